@@ -21,7 +21,7 @@ from pdrouter.planner.inventory import Entry, Stock, take_stock
 from pdrouter.planner.search import rank
 from pdrouter.planner.shortlist import shortlist
 from pdrouter.planner.trials import MOST_REQUESTS, Question, Trials
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.workloads.generators import generate
 
 PUBLISHED_SUM = 70_085.48  # Tokens a second.

@@ -27,7 +27,7 @@ from bench.harness.processes import BenchError, allow_open_files
 from bench.harness.questions import Judgement, Question, Verdict, ask, questions
 from bench.harness.routers import Launcher, Router
 from pdrouter.cli.arguments import positive_float, positive_int
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 
 REST_SECONDS = 40  # Longer than a lease.
 EXAMPLES = 5  # Kept of each kind of failure.

@@ -21,13 +21,13 @@ from pdrouter.config.settings import PairProbe, PoolSettings, Settings
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile
-from pdrouter.local.cores import shares_of_this_machine
+from pdrouter.host.cores import shares_of_this_machine
 from pdrouter.local.gateway import LocalGateway
 from pdrouter.local.supervisor import LocalWorker
-from pdrouter.measure.endpoint import Endpoint, connect
-from pdrouter.measure.load import closed_loop
-from pdrouter.measure.sender import Options
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.measure.client.endpoint import Endpoint, connect
+from pdrouter.measure.client.loops import closed_loop
+from pdrouter.measure.client.sender import Options
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.worker.checkpoint import fetch

@@ -22,11 +22,11 @@ import httpx
 from pdrouter.cli.arguments import positive_int
 from pdrouter.config.settings import PoolSettings, Settings
 from pdrouter.config.workers import check
-from pdrouter.doctor.endpoints import Pair
 from pdrouter.doctor.fleet import survey_all
-from pdrouter.doctor.judge import TOLERANCE, probe
-from pdrouter.doctor.prompts import recall_prompt
-from tests.doctor import lying_worker
+from pdrouter.pair_probe.judge import TOLERANCE, probe
+from pdrouter.pair_probe.pairs import Pair
+from pdrouter.pair_probe.prompts import recall_prompt
+from tests.pair_probe import lying_worker
 from tests.support.processes import MODEL, PDROUTER, Server
 
 Json = dict[str, Any]

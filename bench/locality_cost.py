@@ -26,10 +26,10 @@ from bench.harness.processes import describe_machine
 from pdrouter.cli.arguments import positive_int
 from pdrouter.config.kv_events import KvEvents
 from pdrouter.engines.base import Api, Body
-from pdrouter.gateway.locality import prompts
-from pdrouter.gateway.locality.mirror import Batch, Mirror
-from pdrouter.gateway.locality.pacer import Pacer
-from pdrouter.routing.exact import ExactIndex, root_key
+from pdrouter.gateway.kv_events import prompts
+from pdrouter.gateway.kv_events.mirror import Batch, Mirror
+from pdrouter.gateway.pacer import Pacer
+from pdrouter.routing.prefix.exact import ExactIndex, root_key
 
 BLOCK_SIZE = 16
 VOCABULARY = 200_000
@@ -73,13 +73,15 @@ class Fleet:
 async def timed(job: Callable[[], Awaitable[object]]) -> tuple[float, float]:
     """The longest turn of the loop, and the whole job's CPU time, in milliseconds."""
     gc.collect()
-    marks = [time.thread_time()]
+    prefix_hashes = [time.thread_time()]
     task = asyncio.ensure_future(job())
     while not task.done():
         await asyncio.sleep(0)
-        marks.append(time.thread_time())
+        prefix_hashes.append(time.thread_time())
     await task
-    return 1000 * max(map(float.__sub__, marks[1:], marks)), 1000 * (marks[-1] - marks[0])
+    return 1000 * max(map(float.__sub__, prefix_hashes[1:], prefix_hashes)), 1000 * (
+        prefix_hashes[-1] - prefix_hashes[0]
+    )
 
 
 async def measure(args: argparse.Namespace) -> dict[str, Any]:

@@ -19,9 +19,9 @@ from pathlib import Path
 from random import Random
 
 from pdrouter import net
-from pdrouter.local.cores import Share
+from pdrouter.host.cores import Share
 from pdrouter.local.supervisor import LocalWorker
-from pdrouter.measure import prose
+from pdrouter.measure.client import synthetic_prompts
 from pdrouter.worker.settings import DEFAULT_MODEL
 
 TOLERANCE = 0.05
@@ -85,7 +85,9 @@ def theirs(aiperf: str, url: str, prompts: Path, users: int) -> Figures:
 
 def compare(aiperf: str, url: str, folder: Path, users: int) -> list[dict[str, object]]:
     rng, prompts = Random(users), folder / f"prompts-{users}.jsonl"
-    texts = (prose.spell(rng.randbytes(PROMPT_WORDS)).strip() for _ in range(users * ROUNDS))
+    texts = (
+        synthetic_prompts.spell(rng.randbytes(PROMPT_WORDS)).strip() for _ in range(users * ROUNDS)
+    )
     prompts.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     one, other = ours(url, prompts, users), theirs(aiperf, url, prompts, users)
     return [

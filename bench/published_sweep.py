@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from bench.harness.command import progress, table
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile
-from pdrouter.measure.fit import OUTSIDE, adjusted, scales_of
-from pdrouter.measure.fit_solver import Values, solve
-from pdrouter.routing.terms import Mode
+from pdrouter.measure.fit.profile import OUTSIDE, adjusted, scales_of
+from pdrouter.measure.fit.solver import Values, solve
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import generate

@@ -16,7 +16,7 @@ from bench.harness.link import Link
 from bench.harness.processes import Child, wait_until
 from bench.harness.routers import url_of
 from pdrouter.net import LOOPBACK, bind
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 
 MODEL = "emulated"
 STEP_MS = 20

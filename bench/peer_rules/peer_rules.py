@@ -9,8 +9,8 @@ from random import Random
 
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.timer import StepTimer
-from pdrouter.routing.prefix import PrefixIndex
-from pdrouter.routing.terms import Goals, Job, Phase
+from pdrouter.routing.prefix.approximate import PrefixIndex
+from pdrouter.routing.types import Job, Phase, Slo
 from pdrouter.routing.worker import Worker
 
 CHUNK_TOKENS = 8192
@@ -26,8 +26,8 @@ def prefill_seconds(timer: StepTimer, tokens: int, cached: int = 0) -> float:
 
 
 class Rule:
-    def __init__(self, goals: Goals) -> None:
-        self.goals = goals
+    def __init__(self, slo: Slo) -> None:
+        self.slo = slo
 
     def __call__(
         self, workers: Sequence[Worker], job: Job, phase: Phase, rng: Random
@@ -53,13 +53,13 @@ class Rule:
 class VllmRouter(Rule):
     """vllm-router 0.1.17, `cache_aware`. It matches against all that it has sent to a worker."""
 
-    def __init__(self, goals: Goals) -> None:
-        super().__init__(goals)
+    def __init__(self, slo: Slo) -> None:
+        super().__init__(slo)
         self.history_tokens = (1 << 25) // 4
         self._histories: dict[str, PrefixIndex] = {}
 
     def pick(self, workers: list[Worker], job: Job, phase: Phase) -> Worker | None:
-        if not job.marks:
+        if not job.prefix_hashes:
             return self.cheapest(workers, job, phase)
         loads = [len(worker.legs) for worker in workers]
         lopsided = max(loads) - min(loads) > 64 and max(loads) > 1.5 * min(loads)
@@ -70,7 +70,7 @@ class VllmRouter(Rule):
         else:
             holders = [worker for place, worker in enumerate(workers) if matches[place] == best]
             winner = self.among_holders(holders, job, phase)
-        self._histories[winner.name].add(job.marks, job.tokens - self._match(winner, job))
+        self._histories[winner.name].add(job.prefix_hashes, job.tokens - self._match(winner, job))
         return winner
 
     def among_holders(self, holders: list[Worker], job: Job, phase: Phase) -> Worker:
@@ -79,14 +79,14 @@ class VllmRouter(Rule):
     def _match(self, worker: Worker, job: Job) -> int:
         if worker.name not in self._histories:
             self._histories[worker.name] = PrefixIndex()
-        return self._histories[worker.name].held_tokens(job.marks, self.history_tokens)
+        return self._histories[worker.name].held_tokens(job.prefix_hashes, self.history_tokens)
 
 
 class SglangGateway(VllmRouter):
     """SGLang's gateway 0.3.2, `cache_aware`. Among the best matches it ignores load."""
 
-    def __init__(self, goals: Goals) -> None:
-        super().__init__(goals)
+    def __init__(self, slo: Slo) -> None:
+        super().__init__(slo)
         self.history_tokens = (1 << 26) // 4
 
     def among_holders(self, holders: list[Worker], job: Job, phase: Phase) -> Worker:
@@ -109,7 +109,7 @@ class LlmD(Rule):
     """llm-d's P/D guide. Its prefill rule also places whole requests."""
 
     def pick(self, workers: list[Worker], job: Job, phase: Phase) -> Worker | None:
-        if phase is not Phase.DECODE and job.marks:
+        if phase is not Phase.DECODE and job.prefix_hashes:
             kept = [w for w in workers if w.cached_tokens(job) >= 0.8 * job.tokens]
             if kept and _least_queued(kept) - _least_queued(workers) <= 18 * 33_821:
                 workers = kept
@@ -146,8 +146,8 @@ class Smg(Rule):
     Throughput counts prompt tokens too, or a prefill worker would have none.
     """
 
-    def __init__(self, goals: Goals) -> None:
-        super().__init__(goals)
+    def __init__(self, slo: Slo) -> None:
+        super().__init__(slo)
         self._seen: dict[str, Throughput] = {}
 
     def cost(self, worker: Worker, job: Job, phase: Phase) -> float:
@@ -174,8 +174,8 @@ class Conductor(Rule):
     Its copying of a prefix between prefill workers is left out: stock engines cannot be asked to.
     """
 
-    def __init__(self, goals: Goals) -> None:
-        super().__init__(goals)
+    def __init__(self, slo: Slo) -> None:
+        super().__init__(slo)
         self._timers: dict[str, StepTimer] = {}
         self._estimates: dict[str, dict[int, float]] = {}
 
@@ -183,12 +183,12 @@ class Conductor(Rule):
         winner = self.cheapest(workers, job, phase)
         if phase is Phase.DECODE:
             return winner
-        if self.goals.ttft is not None and "reference" in winner.spec.topology:
+        if self.slo.ttft is not None and "reference" in winner.spec.topology:
             reference = prefill_seconds(self._timer(winner, "reference"), job.tokens)
-            if self.cost(winner, job, phase) > self.goals.ttft + 3 * reference:
+            if self.cost(winner, job, phase) > self.slo.ttft + 3 * reference:
                 return None
         known = self._estimates.get(winner.name, {})
-        estimates = {leg.job: known[leg.job] for leg in winner.pace.prompts.line}
+        estimates = {leg.job: known[leg.job] for leg in winner.latency.prompts.line}
         estimates[job.id] = self._own_seconds(winner, job)
         self._estimates[winner.name] = estimates
         return winner
@@ -199,7 +199,7 @@ class Conductor(Rule):
             overflow = 1.0 if context > worker.kv_tokens else 0.0
             return overflow + self._timer(worker).seconds(0, len(worker.legs) + 1, context, context)
         seconds = self._own_seconds(worker, job)
-        for leg in worker.pace.prompts.line:
+        for leg in worker.latency.prompts.line:
             seconds += self._estimates[worker.name][leg.job]
         return seconds
 

@@ -13,7 +13,7 @@ from peer_rules import CHUNK_TOKENS, prefill_seconds
 
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.goodput import Meets
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import generate

@@ -12,9 +12,9 @@ from msgspec import structs
 from bench.routing import baselines
 from bench.routing.cases import Arrangement, Case, cases
 from bench.routing.ledger import Found, Ledger
-from pdrouter.columns import table
 from pdrouter.config.settings import Targets
-from pdrouter.routing.terms import Mode
+from pdrouter.output.columns import table
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.setup import Setup
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from unittest.mock import patch
 
-from pdrouter.columns import table
 from pdrouter.config.settings import Targets
 from pdrouter.engines.base import Api
-from pdrouter.gateway import intake
+from pdrouter.gateway.protocol import request
 from pdrouter.hardware.files import load_profile
+from pdrouter.output.columns import table
 from pdrouter.routing.placement import Placer
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
@@ -37,11 +37,11 @@ def decision_times(workers: int, workload: str, targets: Targets) -> list[float]
 def hashing_times() -> list[float]:
     """All that the gateway does to read a request, with no chance for a stream to run."""
     times: list[float] = []
-    parse = _timed(intake.parse, times)
+    parse = _timed(request.parse, times)
     for _ in range(200):
         content = os.urandom(2 * PROMPT_TOKENS).hex()
         body = json.dumps({"messages": [{"role": "user", "content": content}]}).encode()
-        parse(Api.CHAT, intake.read_envelope({}, vetted=False), body, 128)
+        parse(Api.CHAT, request.read_envelope({}, vetted=False), body, 128)
     return sorted(times)
 
 

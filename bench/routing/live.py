@@ -19,11 +19,11 @@ from bench.harness.processes import Child
 from bench.harness.routers import Launcher, Router, url_of
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
-from pdrouter.measure.endpoint import Endpoint, connect
-from pdrouter.measure.load import open_loop
-from pdrouter.measure.sender import Options
+from pdrouter.measure.client.endpoint import Endpoint, connect
+from pdrouter.measure.client.loops import open_loop
+from pdrouter.measure.client.sender import Options
 from pdrouter.net import free_port
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.goodput import MissCounter, attains, highest_rate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import generate

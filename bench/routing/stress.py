@@ -10,7 +10,7 @@ from msgspec import structs
 from bench.routing.cases import Case, cases
 from bench.routing.compare import OURS
 from bench.routing.ledger import Ledger
-from pdrouter.columns import table
+from pdrouter.output.columns import table
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.request import Request, Timing

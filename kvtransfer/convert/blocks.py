@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvtransfer.convert.arrays import Array, Arrays, arrays_for
+from kvtransfer.convert.arrays import arrays_for
+from kvtransfer.convert.base import Array, Arrays
 from kvtransfer.convert.values import Method, Recoder
 from kvtransfer.errors import IncompatibleKv
 from kvtransfer.format import Fit, KvFormat, KvLayout, negotiate

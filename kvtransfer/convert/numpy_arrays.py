@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtransfer.convert.arrays import LARGEST, Array
+from kvtransfer.convert.base import LARGEST, Array
 from kvtransfer.format import KvDtype
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvtransfer.convert.arrays import LARGEST, Array
+from kvtransfer.convert.base import LARGEST, Array
 from kvtransfer.format import KvDtype
 
 TORCH_DTYPES = {

@@ -4,7 +4,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from kvtransfer.convert.arrays import Array, Arrays, arrays_for
+from kvtransfer.convert.arrays import arrays_for
+from kvtransfer.convert.base import Array, Arrays
 from kvtransfer.format import KvDtype
 
 

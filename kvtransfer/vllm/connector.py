@@ -18,9 +18,9 @@ from kvtransfer.agent import KvAgent
 from kvtransfer.format import KvFormat, KvLayout
 from kvtransfer.handle import Handle
 from kvtransfer.vllm import metrics, support
-from kvtransfer.vllm.courier import Courier
+from kvtransfer.vllm.agent_thread import Courier
+from kvtransfer.vllm.metadata import Order, Report
 from kvtransfer.vllm.options import read_options
-from kvtransfer.vllm.orders import Order, Report
 from kvtransfer.vllm.pages import WirePool, wire_format
 from kvtransfer.vllm.scheduler import Scheduler
 from kvtransfer.vllm.worker import Worker, log

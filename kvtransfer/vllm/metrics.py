@@ -6,8 +6,8 @@ from prometheus_client import Gauge
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.stats import NixlKVConnectorStats
 
 from kvtransfer.format import KvClaim, KvLayout
+from kvtransfer.vllm.metadata import Report
 from kvtransfer.vllm.options import read_options
-from kvtransfer.vllm.orders import Report
 
 
 def stats_of(report: Report) -> Any:

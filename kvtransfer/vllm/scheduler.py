@@ -10,7 +10,7 @@ from typing import Any
 
 from kvtransfer.errors import BadHandle
 from kvtransfer.handle import Handle
-from kvtransfer.vllm.orders import Abandon, Expect, Fail, Finish, Load, Order, Save, Withdraw
+from kvtransfer.vllm.metadata import Abandon, Expect, Fail, Finish, Load, Order, Save, Withdraw
 from kvtransfer.vllm.params import Ticket, prompt_digest, read_ticket, write_ticket
 
 

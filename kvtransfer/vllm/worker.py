@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
-from kvtransfer.vllm.courier import Courier
-from kvtransfer.vllm.orders import (
+from kvtransfer.vllm.agent_thread import Courier
+from kvtransfer.vllm.metadata import (
     Abandon,
     Expect,
     Fail,

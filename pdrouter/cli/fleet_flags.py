@@ -22,7 +22,7 @@ from pdrouter.config.settings import (
 from pdrouter.config.workers import check
 from pdrouter.engines.registry import CONNECTORS, ENGINES
 from pdrouter.errors import UsageError
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 
 POOL_FLAGS = ("engine", "connector", "data_parallel_size", "max_inflight")
 PLAIN_FLAGS = (

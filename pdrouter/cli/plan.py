@@ -7,19 +7,19 @@ import msgspec
 
 from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import positive_float, positive_int
-from pdrouter.columns import printable
 from pdrouter.config.settings import BadSetting, Settings, policy_name
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
-from pdrouter.local.cores import shares_of_this_machine
-from pdrouter.measure.presets import P99, PRESETS, Preset, Scenario
+from pdrouter.host.cores import shares_of_this_machine
+from pdrouter.measure.scenarios.presets import P99, PRESETS, Preset, Scenario
+from pdrouter.output.columns import printable
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import MAX_GPUS, Entry, Stock, read_entries, take_stock
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
 from pdrouter.planner.report import Report, render, report_of
 from pdrouter.planner.search import plan
 from pdrouter.planner.trials import MOST_REQUESTS, Question
-from pdrouter.routing.policies import DEFAULT_POLICY
+from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8

@@ -16,9 +16,17 @@ from pdrouter.config import fleet_file
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, Settings, policy_name
 from pdrouter.errors import UsageError
-from pdrouter.measure import host, simulation
-from pdrouter.measure.result import Basis, LatencyLimits, PolicyRun, Result, Simulation, Sweep
-from pdrouter.routing.terms import Mode
+from pdrouter.measure.results import setup
+from pdrouter.measure.results.schema import (
+    Basis,
+    LatencyLimits,
+    PolicyRun,
+    Result,
+    Simulation,
+    Sweep,
+)
+from pdrouter.measure.scenarios import simulation
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.workloads import shaping
 from pdrouter.workloads.request import Request
@@ -87,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         "seed": args.seed,
         "limits": limits,
         "notes": notes,
-        "setup": host.record_setup(facts, host=False),
+        "setup": setup.record_setup(facts, host=False),
     }
     result: Result
     if args.concurrency:

@@ -13,18 +13,18 @@ import httpx
 import msgspec
 
 from pdrouter.cli.status_text import render, render_request
-from pdrouter.columns import printable
 from pdrouter.config.settings import MIB, Tls
 from pdrouter.config.tls import client_context
 from pdrouter.config.workers import KEY, normal_url
 from pdrouter.errors import UsageError
-from pdrouter.gateway.status import (
+from pdrouter.gateway.protocol.admin import (
     RECENT_REQUESTS,
     REQUEST_ID_PATTERN,
     STATUS_VERSION,
     Explanation,
     Status,
 )
+from pdrouter.output.columns import printable
 
 KEY_VARIABLE = "PDROUTER_API_KEY"
 TIMEOUT_SECONDS = 10.0

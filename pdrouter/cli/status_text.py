@@ -2,8 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from pdrouter.columns import printable, table
-from pdrouter.gateway.status import LEARNED, Decision, Explanation, Latency, Status, WorkerStatus
+from pdrouter.gateway.protocol.admin import (
+    LEARNED,
+    Decision,
+    Explanation,
+    Latency,
+    Status,
+    WorkerStatus,
+)
+from pdrouter.output.columns import printable, table
 
 MAX_DECISIONS = 10
 NOTHING = "-"

@@ -26,10 +26,10 @@ from pdrouter.config.settings import (
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
 from pdrouter.gateway.server import Gateway
-from pdrouter.local.cores import shares_of_this_machine
+from pdrouter.host.cores import shares_of_this_machine
 from pdrouter.local.supervisor import LocalWorker
-from pdrouter.routing.policies import DEFAULT_POLICY, POLICIES
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.policies.simple import DEFAULT_POLICY, POLICIES
+from pdrouter.routing.types import Mode, Role
 from pdrouter.worker.checkpoint import fetch
 
 MAX_WORKERS_A_ROLE = 64

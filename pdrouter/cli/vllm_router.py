@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from pdrouter.cli import arguments
 from pdrouter.config.settings import Limits, Settings, policy_name
 from pdrouter.errors import UsageError
-from pdrouter.routing.terms import Mode
+from pdrouter.routing.types import Mode
 
 LIMITS = {
     "--max-payload-size": "body_bytes",

@@ -5,9 +5,9 @@ from dataclasses import fields
 from typing import Any
 
 from kvtransfer import TRANSPORTS, KvDtype, KvLayout
-from pdrouter import numa
 from pdrouter.cli.arguments import port, positive_float, positive_int
 from pdrouter.errors import UsageError
+from pdrouter.host import numa
 from pdrouter.worker.settings import DEFAULT_MODEL, Settings
 
 MAX_BLOCK_SIZE = 4096

@@ -13,7 +13,7 @@ from msgspec import inspect as schema
 from pdrouter.config.settings import FORMAT_VERSION, BadSetting, Settings
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
-from pdrouter.textfile import read_text
+from pdrouter.files.text import read_text
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_VALUES = 100_000  # Aliases can make a small file expand without end.

@@ -5,14 +5,14 @@ from random import Random
 
 from pdrouter.config.settings import BadSetting, Settings, Targets, policy_name
 from pdrouter.errors import UsageError
-from pdrouter.routing.choice import Chooser
 from pdrouter.routing.dispatcher import Dispatcher, QueueLimits
-from pdrouter.routing.habits import Habits
-from pdrouter.routing.in_turn import InTurn
-from pdrouter.routing.least_time import LeastTime
+from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.placement import Placer
-from pdrouter.routing.policies import POLICIES, Policy, least_time
-from pdrouter.routing.terms import Goals
+from pdrouter.routing.policies.base import Policy
+from pdrouter.routing.policies.least_time.policy import LeastTime
+from pdrouter.routing.policies.per_phase import PerPhase
+from pdrouter.routing.policies.simple import POLICIES, Pick, least_time
+from pdrouter.routing.types import Slo
 
 ENTRY_POINT_GROUP = "pdrouter.policies"
 
@@ -38,21 +38,21 @@ def check_routing(settings: Settings) -> None:
 
 
 def build_dispatcher(settings: Settings, rng: Random, now: float) -> Dispatcher:
-    habits = Habits(_goals(settings.targets))
+    stats = FleetStats(_slo(settings.targets))
     prefill_name = policy_name(settings.prefill_policy or settings.policy)
     decode_name = policy_name(settings.decode_policy or settings.policy)
-    policies = {name: _load(name, habits.goals) for name in {prefill_name, decode_name}}
-    chooser: Chooser = InTurn(policies[prefill_name], policies[decode_name], rng)
+    policies = {name: _load(name, stats.slo) for name in {prefill_name, decode_name}}
+    policy: Policy = PerPhase(policies[prefill_name], policies[decode_name], rng)
     if policies[prefill_name] is policies[decode_name] is least_time:
-        chooser = LeastTime(habits, rng)
+        policy = LeastTime(stats, rng)
     limits = settings.limits
     queue = QueueLimits(limits.queue_length, limits.queue_seconds, limits.retries)
-    return Dispatcher(Placer(settings.placement, chooser), habits, queue, now)
+    return Dispatcher(Placer(settings.placement, policy), stats, queue, now)
 
 
-def _goals(targets: Targets) -> Goals:
+def _slo(targets: Targets) -> Slo:
     per_token = targets.ttft_seconds_per_1k_tokens / 1000
-    return Goals(targets.ttft_seconds, per_token, targets.tpot_seconds, targets.refuse_late)
+    return Slo(targets.ttft_seconds, per_token, targets.tpot_seconds, targets.refuse_late)
 
 
 def _is_known(name: str) -> bool:
@@ -63,14 +63,14 @@ def _plug_ins() -> dict[str, EntryPoint]:
     return {policy_name(entry.name): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def _load(name: str, goals: Goals) -> Policy:
+def _load(name: str, slo: Slo) -> Pick:
     if name in POLICIES:
         return POLICIES[name]
     entry = _plug_ins().get(name)
     if entry is None:
         raise UsageError(f"unknown policy {name!r}. Choose from: {', '.join(policy_names())}.")
     try:
-        policy: Policy = entry.load()(goals)
+        policy: Pick = entry.load()(slo)
     except Exception as error:
         raise UsageError(
             f"cannot load the policy {name!r} from {entry.value}: {error!r}."

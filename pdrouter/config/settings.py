@@ -8,8 +8,8 @@ from msgspec import Meta, Struct, field
 from kvtransfer.format import KvDtype, KvLayout
 from pdrouter.config.kv_events import KvEvents
 from pdrouter.config.simulated import Simulated
-from pdrouter.routing.policies import DEFAULT_POLICY
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.policies.simple import DEFAULT_POLICY
+from pdrouter.routing.types import Mode, Role
 
 FORMAT_VERSION = 1
 MIB = 1024 * 1024

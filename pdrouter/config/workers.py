@@ -16,7 +16,7 @@ from pdrouter.config.tls import client_context, server_context
 from pdrouter.engines.base import Dialect, Options
 from pdrouter.engines.registry import find
 from pdrouter.net import authority
-from pdrouter.routing.terms import Role, WorkerSpec
+from pdrouter.routing.types import Role, WorkerSpec
 
 KEY = re.compile(r"[!-~]+")
 NOT_IN_A_NAME = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")

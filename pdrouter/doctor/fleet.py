@@ -7,13 +7,13 @@ from random import Random
 
 from pdrouter.config.settings import Settings
 from pdrouter.config.workers import ServerConfig, check
-from pdrouter.doctor.endpoints import Endpoint, Pair, pairs_by_pools, spare_pairs, splits_at_will
-from pdrouter.doctor.findings import Check, Finding, Level, Verdict
-from pdrouter.doctor.judge import judge
-from pdrouter.doctor.ledger import Ledger
-from pdrouter.doctor.probe import has_connector
-from pdrouter.doctor.prompts import recall_prompt
 from pdrouter.doctor.survey import survey
+from pdrouter.pair_probe.findings import Check, Finding, Level, Verdict
+from pdrouter.pair_probe.judge import judge
+from pdrouter.pair_probe.pairs import Endpoint, Pair, pairs_by_pools, spare_pairs, splits_at_will
+from pdrouter.pair_probe.probe import has_connector
+from pdrouter.pair_probe.prompts import recall_prompt
+from pdrouter.pair_probe.verdicts import Ledger
 
 SURVEYS_AT_ONCE = 32
 SURVEY_SECONDS = 10.0

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from pdrouter.doctor.findings import Check, Level, Timing
 from pdrouter.doctor.fleet import PairResult
+from pdrouter.pair_probe.findings import Check, Level, Timing
 
 FORMAT_VERSION = 1
 LEVEL_WIDTH = max(map(len, Level))

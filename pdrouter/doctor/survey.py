@@ -8,13 +8,13 @@ import msgspec
 
 from kvtransfer.format import KvClaim
 from pdrouter.config.workers import ServerConfig
-from pdrouter.doctor import calls
-from pdrouter.doctor.calls import CallFailed
-from pdrouter.doctor.endpoints import Endpoint
-from pdrouter.doctor.findings import Check, Level
-from pdrouter.doctor.probe import KEY_REMEDY
 from pdrouter.engines.base import Load, Peer
-from pdrouter.routing.terms import Role
+from pdrouter.pair_probe import calls
+from pdrouter.pair_probe.calls import CallFailed
+from pdrouter.pair_probe.findings import Check, Level
+from pdrouter.pair_probe.pairs import Endpoint
+from pdrouter.pair_probe.probe import KEY_REMEDY
+from pdrouter.routing.types import Role
 
 
 class _Card(msgspec.Struct):

@@ -11,17 +11,18 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pdrouter.engines.base import Api
-from pdrouter.gateway import problems
-from pdrouter.gateway.access import Access
-from pdrouter.gateway.admin import admin_routes
-from pdrouter.gateway.dashboard import dashboard_routes
-from pdrouter.gateway.events import Json
-from pdrouter.gateway.explain import request_routes
-from pdrouter.gateway.inference import InferenceRoute
-from pdrouter.gateway.problems import ApiError
-from pdrouter.gateway.roster import Roster
-from pdrouter.gateway.switchboard import Switchboard
-from pdrouter.gateway.visit import Desk
+from pdrouter.gateway.admin.dashboard import dashboard_routes
+from pdrouter.gateway.admin.explain import request_routes
+from pdrouter.gateway.admin.workers import admin_routes
+from pdrouter.gateway.fleet.membership import Membership
+from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.frontend.asgi import InferenceRoute
+from pdrouter.gateway.frontend.handler import Frontend
+from pdrouter.gateway.protocol import errors
+from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.protocol.streams import Json
+from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.tenants.auth import Access
 
 EXPOSED_HEADERS = (
     "retry-after",
@@ -33,22 +34,22 @@ EXPOSED_HEADERS = (
 
 
 def build_app(
-    desk: Desk,
-    roster: Roster,
+    frontend: Frontend,
+    membership: Membership,
     is_draining: Callable[[], bool],
     reload_fleet: Callable[[], None],
     pair_verdicts: Callable[[], list[Json]],
 ) -> ASGIApp:
-    settings, board, access = roster.settings, desk.board, desk.access
+    settings, context, access = membership.settings, frontend.context, frontend.access
     # The interactive docs pages load scripts from other hosts.
     app = FastAPI(title="pdrouter", version=version("pdrouter"), docs_url=None, redoc_url=None)
-    inference = {str(api): InferenceRoute(api, desk) for api in Api}
+    inference = {str(api): InferenceRoute(api, frontend) for api in Api}
     app.router.routes += [Route(path, it, methods=["POST"]) for path, it in inference.items()]
-    app.include_router(_model_routes(board, access))
-    app.include_router(_status_routes(board, is_draining))
-    app.include_router(admin_routes(board, roster, access, reload_fleet))
-    app.include_router(request_routes(board, access))
-    app.include_router(dashboard_routes(board, settings, access, pair_verdicts))
+    app.include_router(_model_routes(context.registry, access))
+    app.include_router(_status_routes(context, is_draining))
+    app.include_router(admin_routes(context, frontend.locator, membership, access, reload_fleet))
+    app.include_router(request_routes(frontend.proxy, access))
+    app.include_router(dashboard_routes(context, frontend.locator, settings, access, pair_verdicts))
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
 
@@ -68,12 +69,12 @@ def build_app(
     )
 
 
-def _model_routes(board: Switchboard, access: Access) -> APIRouter:
+def _model_routes(registry: Registry, access: Access) -> APIRouter:
     routes = APIRouter()
 
     def cards(request: Request) -> dict[str, Json]:
         access.check_client(dict(request.headers.raw))
-        return board.model_cards
+        return registry.model_cards
 
     @routes.get("/v1/models")
     async def list_models(request: Request) -> Json:
@@ -82,13 +83,13 @@ def _model_routes(board: Switchboard, access: Access) -> APIRouter:
     @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str, request: Request) -> Json:
         if (card := cards(request).get(model)) is None:
-            raise problems.unknown_model(model)
+            raise errors.unknown_model(model)
         return card
 
     return routes
 
 
-def _status_routes(board: Switchboard, is_draining: Callable[[], bool]) -> APIRouter:
+def _status_routes(context: Context, is_draining: Callable[[], bool]) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/health")
@@ -99,13 +100,15 @@ def _status_routes(board: Switchboard, is_draining: Callable[[], bool]) -> APIRo
     async def ready() -> Json:
         if is_draining():
             raise ApiError(503, "shutting_down", "The gateway is shutting down.")
-        if not board.can_serve_anything():
+        if not context.registry.can_serve_anything():
             raise ApiError(503, "no_worker", "No placement can serve. See GET /admin/workers.")
         return {"status": "ready"}
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(board.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            generate_latest(context.telemetry.metrics.registry), media_type=CONTENT_TYPE_LATEST
+        )
 
     return routes
 

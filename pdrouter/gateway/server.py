@@ -14,17 +14,25 @@ import uvicorn
 from pdrouter import net
 from pdrouter.config.settings import PairProbe, Settings
 from pdrouter.config.tls import server_context
-from pdrouter.doctor.endpoints import splits_at_will
 from pdrouter.errors import UsageError
-from pdrouter.gateway.access import Access
 from pdrouter.gateway.app import build_app
-from pdrouter.gateway.client_connection import KEEP_ALIVE_SECONDS, ClientConnection
-from pdrouter.gateway.discovery import Discovery
-from pdrouter.gateway.pairs import PairWatcher
-from pdrouter.gateway.problems import ApiError
-from pdrouter.gateway.roster import Roster
-from pdrouter.gateway.switchboard import CHECKS_PER_LIMIT, Switchboard
-from pdrouter.gateway.visit import Desk
+from pdrouter.gateway.dispatch.local import Dispatch
+from pdrouter.gateway.fleet.kubernetes.discovery import Discovery
+from pdrouter.gateway.fleet.membership import Membership
+from pdrouter.gateway.fleet.pair_probe import PairWatcher
+from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.frontend.connection import KEEP_ALIVE_SECONDS, ClientConnection
+from pdrouter.gateway.frontend.handler import Frontend
+from pdrouter.gateway.kv_events.locator import Locator
+from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.proxy.service import CHECKS_PER_LIMIT, ProxyService
+from pdrouter.gateway.tasks import Tasks
+from pdrouter.gateway.telemetry.kv_metrics import KvEventMetrics
+from pdrouter.gateway.telemetry.log import Telemetry
+from pdrouter.gateway.telemetry.metrics import Metrics
+from pdrouter.gateway.tenants.auth import Access
+from pdrouter.pair_probe.pairs import splits_at_will
 from pdrouter.routing.dispatcher import TICK_SECONDS
 
 BACKLOG = 16_384
@@ -67,17 +75,33 @@ class Gateway:
     def __init__(self, settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
         self._settings = settings
         self._reread = reread
-        self._board = Switchboard(settings)
-        self._roster = Roster(self._board, settings)
-        self._pairs = PairWatcher(self._board, settings.placement, splits_at_will(settings))
+        self._tasks = tasks = Tasks()
+        self._dispatch = dispatch = Dispatch(settings)
+        self._registry = registry = Registry(dispatch, tasks, settings.limits)
+        self._locator = locator = Locator()
+        metrics = Metrics(dispatch, registry.endpoints)
+        metrics.registry.register(KvEventMetrics(locator))
+        telemetry = Telemetry(metrics, dispatch, settings.placement)
+        context = Context(settings.limits, dispatch, registry, telemetry, tasks)
+        self._proxy = proxy = ProxyService(context)
+        dispatch.on_actions = proxy.perform
+        self._keep_time = partial(
+            dispatch.keep_time, [proxy.tick], [metrics.sort_samples, registry.tick]
+        )
+        registry.on_put.append(locator.follow)
+        registry.on_removed += (locator.forget, metrics.forget)
+        self._membership = Membership(registry, settings)
+        self._pairs = PairWatcher(registry, dispatch, settings.placement, splits_at_will(settings))
         cluster = settings.kubernetes
-        self._discovery = Discovery(cluster, self._roster) if cluster else None
+        self._discovery = Discovery(cluster, self._membership) if cluster else None
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
-        desk = Desk(self._board, Access(settings.api_keys, settings.admin_key))
+        frontend = Frontend(proxy, locator, Access(settings.api_keys, settings.admin_key))
         config = uvicorn.Config(
-            build_app(desk, self._roster, self._stopping.is_set, self.reload, self._pairs.verdicts),
-            http=partial(ClientConnection, desk),  # type: ignore[arg-type]
+            build_app(
+                frontend, self._membership, self._stopping.is_set, self.reload, self._pairs.verdicts
+            ),
+            http=partial(ClientConnection, frontend),  # type: ignore[arg-type]
             ws="none",
             interface="asgi3",
             lifespan="off",
@@ -95,7 +119,7 @@ class Gateway:
 
     @property
     def models(self) -> list[str]:
-        return list(self._board.model_cards)
+        return list(self._registry.model_cards)
 
     def drain(self) -> None:
         """Fail readiness, and stop once running answers end. Asked twice, stop at once."""
@@ -111,7 +135,7 @@ class Gateway:
         """Read the fleet file again. A bad one raises UsageError and changes nothing."""
         if self._reread is None:
             raise UsageError("this gateway was started without --config.")
-        self._roster.load(self._reread())
+        self._membership.load(self._reread())
         log.info("reloaded the fleet file")
 
     def _reload_or_log(self) -> None:
@@ -122,42 +146,46 @@ class Gateway:
 
     def obey_signals(self) -> None:
         hang_up = self._reload_or_log if self._reread else self.stop
-        self._board.loop.add_signal_handler(signal.SIGHUP, hang_up)
-        self._board.loop.add_signal_handler(signal.SIGTERM, self.drain)
-        self._board.loop.add_signal_handler(signal.SIGINT, self.stop)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, hang_up)
+        loop.add_signal_handler(signal.SIGTERM, self.drain)
+        loop.add_signal_handler(signal.SIGINT, self.stop)
 
     async def serve(self, listener: socket.socket, on_listening: Callable[[], None]) -> None:
         _allow_many_sockets()
-        board, http = self._board, self._http
+        tasks, http = self._tasks, self._http
         try:
-            self._roster.load(self._settings)
+            self._membership.load(self._settings)
             if self._discovery is not None:
-                board.spawn(self._discovery.run())
-            await board.start()
+                tasks.spawn(self._discovery.run())
+            tasks.spawn(self._keep_time())
+            await self._registry.wait_probed()  # So that the first request sees the whole fleet.
             if self._settings.pair_probe is PairProbe.ON:
-                board.spawn(self._pairs.run())
+                tasks.spawn(self._pairs.run())
             net.listen(listener)
-            board.spawn(http.watch_clients())
-            async with asyncio.TaskGroup() as tasks:
-                serving = tasks.create_task(http.serve([listener]))
+            tasks.spawn(http.watch_clients())
+            async with asyncio.TaskGroup() as group:
+                serving = group.create_task(http.serve([listener]))
                 await http.listening.wait()
                 on_listening()
                 await self._stopping.wait()
                 await self._wind_down(serving)
         finally:
-            await board.stop()
+            await tasks.close()
+            await self._locator.close()
+            self._registry.close_idle()
 
     async def _wind_down(self, serving: asyncio.Task[None]) -> None:
         limits = self._settings.limits
-        hurry = self._board.spawn(self._wait_for_hurry())
-        log.info("shutting down with %d requests running", self._board.dispatcher.active)
+        hurry = self._tasks.spawn(self._wait_for_hurry())
+        log.info("shutting down with %d requests running", self._dispatch.active)
         # Load balancers need a moment to see that readiness fails.
         await asyncio.wait([hurry], timeout=limits.drain_delay_seconds)
         self._http.should_exit = True
         await asyncio.wait(
             [serving, hurry], timeout=limits.drain_seconds, return_when=asyncio.FIRST_COMPLETED
         )
-        for exchange in list(self._board.exchanges.values()):
+        for exchange in list(self._proxy.exchanges.values()):
             exchange.give_up(ApiError(503, "shutting_down", "The gateway shut down."))
         await asyncio.wait([serving], timeout=LAST_WRITE_SECONDS)
         for client in self._http.clients:

@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from pdrouter.errors import UsageError
+from pdrouter.files.text import read_text
 from pdrouter.hardware.parts import Accelerator, Model
 from pdrouter.hardware.profile import Profile
-from pdrouter.textfile import read_text
 
 BUILT_IN = Path(__file__).with_name("profiles")
 ACCELERATORS = Path(__file__).with_name("accelerators")

@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 
-from pdrouter import numa
 from pdrouter.cli.main import main
+from pdrouter.host import numa
 
 
 def _exit_with_parent() -> None:

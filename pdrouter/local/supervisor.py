@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from pdrouter.errors import ERROR_PREFIX, UsageError
-from pdrouter.local.cores import Share
+from pdrouter.host.cores import Share
 from pdrouter.net import LOOPBACK
 
 START_SECONDS = 1800.0

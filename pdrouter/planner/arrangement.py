@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kvtransfer.format import KvClaim
 from pdrouter.planner.inventory import Stock
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import LINK_EFFICIENCY
 from pdrouter.simulate.setup import Machine
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from pdrouter.hardware.profile import Profile
 from pdrouter.planner.arrangement import Group
 from pdrouter.planner.inventory import Stock
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 from pdrouter.simulate.links import BYTES_PER_GBIT
 from pdrouter.simulate.setup import Machine
 from pdrouter.workloads.percentiles import percentile

@@ -5,9 +5,9 @@ import yaml
 from pdrouter.config.settings import FORMAT_VERSION
 from pdrouter.planner.arrangement import Arrangement, Group
 from pdrouter.planner.launch import BLOCK_SIZE, Engine
-from pdrouter.planner.seats import Seat, seats_of
+from pdrouter.planner.slots import Seat, seats_of
 from pdrouter.planner.trials import Question
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 
 
 def fleet_text(arrangement: Arrangement, question: Question, engine: Engine) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from pdrouter.planner.arrangement import Arrangement
-from pdrouter.planner.seats import Seat, seats_of
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.planner.slots import Seat, seats_of
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.setup import Machine
 
 BLOCK_SIZE = 64

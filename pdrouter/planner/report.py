@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from pdrouter.columns import table
+from pdrouter.output.columns import table
 from pdrouter.planner.search import Plan, Rated
 from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, Question
-from pdrouter.routing.terms import Mode
+from pdrouter.routing.types import Mode
 
 
 class Pool(Struct, frozen=True):

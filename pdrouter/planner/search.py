@@ -13,7 +13,7 @@ from pdrouter.planner.arrangement import Arrangement, Group
 from pdrouter.planner.inventory import Stock
 from pdrouter.planner.shortlist import shortlist
 from pdrouter.planner.trials import Question, Trials
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 
 CHALLENGERS = 4  # Of each family.
 LINK_PRECISION = 1.15

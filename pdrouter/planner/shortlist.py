@@ -7,7 +7,7 @@ from itertools import chain, product
 from pdrouter.planner.arrangement import Arrangement, Group
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import Stock
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 
 MAX_RATIOS = 32  # Ways to divide one kind between prefill and decode.
 MANY_KINDS = 3  # With more, only each kind's best width for a role is tried.

@@ -10,7 +10,7 @@ from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import Stock
 from pdrouter.planner.shortlist import shortlist
-from pdrouter.routing.policies import DEFAULT_POLICY
+from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.request import Request, Timing

@@ -10,12 +10,14 @@ from math import inf
 
 from msgspec.structs import replace
 
-from pdrouter.routing import messages as m
-from pdrouter.routing.budget import RetryBudget
-from pdrouter.routing.choice import Wait
-from pdrouter.routing.habits import Habits
+from pdrouter.routing import events as m
+from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
-from pdrouter.routing.terms import (
+from pdrouter.routing.policies.base import Wait
+from pdrouter.routing.queue import WaitingQueue
+from pdrouter.routing.retry_budget import RetryBudget
+from pdrouter.routing.types import (
     DECODE,
     PREFILL,
     Choice,
@@ -29,7 +31,6 @@ from pdrouter.routing.terms import (
     Refusal,
     Role,
 )
-from pdrouter.routing.waitlist import Waitlist
 from pdrouter.routing.worker import Health, Worker
 
 TICK_SECONDS = 0.25
@@ -64,14 +65,14 @@ class _Request:
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer, habits: Habits, limits: QueueLimits, now: float) -> None:
+    def __init__(self, placer: Placer, stats: FleetStats, limits: QueueLimits, now: float) -> None:
         self.workers: dict[str, Worker] = {}
         self._placer = placer
-        self._habits = habits
+        self._stats = stats
         self._limits = limits
         self._budget = RetryBudget()
         self._requests: dict[int, _Request] = {}
-        self._queue = Waitlist()
+        self._queue = WaitingQueue()
         self._now = now
         self._last_tick = now
         self._actions: list[m.Action] = []
@@ -89,13 +90,13 @@ class Dispatcher:
         return sum(request.unread is not None for request in self._requests.values())
 
     @property
-    def barred(self) -> frozenset[tuple[str, str]]:
-        return self._placer.barred
+    def pairs(self) -> Pairs:
+        return self._placer.pairs
 
     @property
     def watched(self) -> list[Leg]:
         """The answers to report with `Streamed`: the oldest on each worker."""
-        batches = [worker.pace.batch.streaming for worker in self.workers.values()]
+        batches = [worker.latency.batch.streaming for worker in self.workers.values()]
         return [next(iter(streaming)) for streaming in batches if streaming]
 
     def can_place(self, job: Job, now: float) -> bool:
@@ -114,7 +115,7 @@ class Dispatcher:
             self._note_leg(event)
         elif isinstance(event, m.Streamed):
             if worker := self.workers.get(event.leg.worker):
-                worker.pace.note_tokens(event.leg, event.tokens, now)
+                worker.latency.note_tokens(event.leg, event.tokens, now)
             return actions
         elif isinstance(event, m.ClientLeft):
             if request := self._requests.get(event.job):
@@ -144,12 +145,12 @@ class Dispatcher:
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
             self._queue.add(job.id, -inf, kind, 0.0, inf, wait_ends)
         else:
-            work, start_by = self._placer.chooser.turn(job, request.arrived)
+            work, start_by = self._placer.policy.turn(job, request.arrived)
             self._queue.add(job.id, job.priority, kind, work, start_by, wait_ends)
 
     def _stop_waiting(self, request: _Request, reason: Refusal) -> None:
         """One that waited only for a better place takes what there is, if it may be late."""
-        if self._habits.goals.refuse_late or self._try_start(request, hurry=True) is not None:
+        if self._stats.slo.refuse_late or self._try_start(request, hurry=True) is not None:
             self._refuse(request, reason)
 
     def _try_start(self, request: _Request, hurry: bool = False) -> Wait | None:
@@ -176,20 +177,20 @@ class Dispatcher:
         if placement.prefill is None:
             self._start(request, self._reserve(request, Phase.WHOLE, placement.decode))
             return
-        sender = self.workers[placement.prefill]
-        self._start(request, self._reserve(request, PREFILL, sender.name))
-        decode = self._reserve(request, DECODE, placement.decode, sender)
-        if sender.spec.legs_together:
+        prefiller = self.workers[placement.prefill]
+        self._start(request, self._reserve(request, PREFILL, prefiller.name))
+        decode = self._reserve(request, DECODE, placement.decode, prefiller)
+        if prefiller.spec.legs_together:
             self._start(request, decode)
         else:
             request.reserved = decode
 
     def _reserve(
-        self, request: _Request, phase: Phase, name: str, sender: Worker | None = None
+        self, request: _Request, phase: Phase, name: str, prefiller: Worker | None = None
     ) -> Leg:
         leg, worker = Leg(request.job.id, request.attempt, phase, name), self.workers[name]
-        self._habits.picks += 1
-        worker.reserve(leg, request.job, sender, self._habits.picks, self._now)
+        self._stats.picks += 1
+        worker.reserve(leg, request.job, prefiller, self._stats.picks, self._now)
         if worker.breaker.tripped:
             self._placer.fleet_changed()
         return leg
@@ -220,16 +221,16 @@ class Dispatcher:
             self._placer.fleet_changed()
         worker.note_progress(leg)
         if isinstance(event, m.Prefilled):
-            worker.pace.note_prefilled(leg, event.cached_tokens, self._now)
+            worker.latency.note_prefilled(leg, event.cached_tokens, self._now)
             self._close(request, leg)
             self._hand_over(request, leg, worker.spec.lease_seconds)
             return
         request.answering, request.unread, request.retries = True, None, 0
         if isinstance(event, m.FirstToken):
-            worker.pace.note_first_token(leg, self._now)
+            worker.latency.note_first_token(leg, self._now)
             return
         if event.tokens:
-            worker.pace.note_end(leg, event.tokens, self._now)
+            worker.latency.note_end(leg, event.tokens, self._now)
         self._close(request, leg)
         self._end(request)
 
@@ -295,7 +296,7 @@ class Dispatcher:
 
     def _release_kv(self, prefill: Leg, decode: str | None, avoid: set[str]) -> None:
         holder = self.workers.get(prefill.worker)
-        couriers = [
+        readers = [
             worker
             for worker in self.workers.values()
             if holder is not None
@@ -306,7 +307,7 @@ class Dispatcher:
             and worker.spec.role is not Role.PREFILL
         ]
         # The intended reader most likely has a link to the holder already.
-        via = min(couriers, key=lambda w: (w.name in avoid, w.name != decode), default=None)
+        via = min(readers, key=lambda w: (w.name in avoid, w.name != decode), default=None)
         self._actions.append(m.Release(prefill, via.name if via else None))
 
     def _end(self, request: _Request) -> None:
@@ -338,27 +339,27 @@ class Dispatcher:
         self._budget.earn(seconds=seconds)
         self._last_tick = now
         for worker in list(self.workers.values()):
-            worker.pace.tick(seconds, now)
+            worker.latency.tick(seconds, now)
             if worker.intent is Intent.LEAVE and not worker.legs:
                 del self.workers[worker.name]
-        self._placer.chooser.tick(self.workers.values(), self.queued, now)
+        self._placer.policy.tick(self.workers.values(), self.queued, now)
         for entry in list(self._queue.entries):
             if now >= entry.wait_ends:
                 self._stop_waiting(self._requests[entry.job], Refusal.QUEUE_TIMEOUT)
-            elif now >= entry.start_by and self._habits.goals.refuse_late:
+            elif now >= entry.start_by and self._stats.slo.refuse_late:
                 self._refuse(self._requests[entry.job], Refusal.LATE)
-        self._queue.triage(now, seconds, self._habits.margin)
+        self._queue.triage(now, seconds, self._stats.margin)
 
     def _note_fleet(
-        self, event: m.WorkerReport | m.WorkerListed | m.IntentChanged | m.PairsBarred
+        self, event: m.WorkerReport | m.WorkerListed | m.IntentChanged | m.PairsChanged
     ) -> None:
-        if isinstance(event, m.PairsBarred):
-            self._placer.barred = event.pairs
+        if isinstance(event, m.PairsChanged):
+            self._placer.pairs = event.pairs
             self._placer.fleet_changed()
             return
         if isinstance(event, m.WorkerListed):
             spec = event.spec
-            self.workers.setdefault(spec.name, Worker(spec, self._habits)).spec = spec
+            self.workers.setdefault(spec.name, Worker(spec, self._stats)).spec = spec
             self._placer.fleet_changed()
             return
         worker = self.workers.get(event.worker)

@@ -4,11 +4,11 @@ from dataclasses import fields, replace
 from enum import StrEnum
 
 from kvtransfer.format import KvClaim
-from pdrouter.routing.habits import Habits
-from pdrouter.routing.messages import Probe, WorkerReport
-from pdrouter.routing.pace import Pace
-from pdrouter.routing.prefix import NO_LIMIT, PrefixIndex
-from pdrouter.routing.terms import DECODE, Fault, Intent, Job, Leg, Role, WorkerSpec
+from pdrouter.routing.events import Probe, WorkerReport
+from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.latency.model import LatencyModel
+from pdrouter.routing.prefix.approximate import NO_LIMIT, PrefixIndex
+from pdrouter.routing.types import DECODE, Fault, Intent, Job, Leg, Role, WorkerSpec
 
 MISSED_PROBES_TO_DOWN = 3
 FAILURES_TO_TRIP = 5
@@ -55,7 +55,7 @@ class Breaker:
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, habits: Habits) -> None:
+    def __init__(self, spec: WorkerSpec, stats: FleetStats) -> None:
         self.spec = spec
         self.name = spec.name
         self.health = Health.STARTING
@@ -64,7 +64,7 @@ class Worker:
         self.prefixes = PrefixIndex()
         self.models: frozenset[str] | None = None
         self.kv = spec.kv or KvClaim()
-        self.pace = Pace(habits)
+        self.latency = LatencyModel(stats)
         self.report = WorkerReport(spec.name, Probe.SILENT)  # The last of a healthy probe.
         self.kv_usage = 0.0
         self.kv_tokens = NO_LIMIT
@@ -74,7 +74,7 @@ class Worker:
         self.queued_tokens = 0
         self.foreign_requests = 0  # Other gateways' work, as last reported.
         self.last_pick = 0
-        self._habits = habits
+        self._stats = stats
         self._hands_off = True
         self._cache_tokens = NO_LIMIT  # What running requests leave of its memory.
         self._kv_reported = 0.0  # In tokens, and smoothed like the next.
@@ -111,7 +111,7 @@ class Worker:
     @property
     def decoding_tokens(self) -> int:
         """Of the prompts whose answers it gives, or is reserved for."""
-        return self.pace.batch.tokens
+        return self.latency.batch.tokens
 
     @property
     def has_room(self) -> bool:
@@ -123,24 +123,28 @@ class Worker:
 
     @property
     def fullness(self) -> float:
-        """Near 1 when it can take no more answers, for want of memory, seats or speed."""
-        batch = self.pace.batch
-        spare_seconds = max(1e-6, self._habits.step_ceiling - batch.base)
-        seats = batch.count / self.pace.seats.limit
-        return max(self.kv_share(0), seats, batch.slope * batch.load / spare_seconds)
+        """Near 1 when it can take no more answers, for want of memory, sequence slots or speed."""
+        batch = self.latency.batch
+        spare_seconds = max(1e-6, self._stats.step_ceiling - batch.base)
+        max_seqs = batch.count / self.latency.max_seqs.limit
+        return max(self.kv_share(0), max_seqs, batch.slope * batch.load / spare_seconds)
 
     def kv_share(self, more_tokens: int) -> float:
         """Of its memory that would be in use. Other gateways are taken to do as this one does."""
-        change = (self.pace.batch.tokens - self._kv_booked) * self._habits.gateways
+        change = (self.latency.batch.tokens - self._kv_booked) * self._stats.gateways
         return (self._kv_reported + change + more_tokens) / self.kv_tokens
 
     def learned(self) -> dict[str, float | None]:
         """None for what has not been timed."""
-        pace, link = self.pace, self.pace.link_timed
+        latency, link = self.latency, self.latency.link_timed
         return {
-            "prefill_tokens_per_s": 1 / pace.prompts.unit_seconds if pace.prompts.timed else None,
-            "step_seconds": pace.batch.step_seconds(pace.batch.load) if pace.batch.timed else None,
-            "link_tokens_per_s": None if link is None else 1 / pace.link_seconds[link],
+            "prefill_tokens_per_s": 1 / latency.prompts.unit_seconds
+            if latency.prompts.timed
+            else None,
+            "step_seconds": latency.batch.step_seconds(latency.batch.load)
+            if latency.batch.timed
+            else None,
+            "link_tokens_per_s": None if link is None else 1 / latency.link_seconds[link],
         }
 
     def is_trusted(self, now: float) -> bool:
@@ -162,9 +166,9 @@ class Worker:
     def cached_tokens(self, job: Job) -> int:
         """The last token is always computed."""
         if job.held is None or (exact := job.held.get(self.name)) is None:
-            held = self.prefixes.held_tokens(job.marks, self._cache_tokens)
+            held = self.prefixes.held_tokens(job.prefix_hashes, self._cache_tokens)
         elif self.queued_tokens:  # Its events do not yet tell of the prompts in its line.
-            held = max(exact, self.prefixes.held_tokens(job.marks, self.queued_tokens - 1))
+            held = max(exact, self.prefixes.held_tokens(job.prefix_hashes, self.queued_tokens - 1))
         else:
             held = exact
         return held if held < job.tokens else max(0, job.tokens - 1)
@@ -172,8 +176,10 @@ class Worker:
     def uncached_tokens(self, job: Job) -> int:
         return max(1, job.tokens - self.cached_tokens(job))
 
-    def reserve(self, leg: Leg, job: Job, sender: "Worker | None", pick: int, now: float) -> None:
-        """A decode leg is reserved after its prefill on `sender`."""
+    def reserve(
+        self, leg: Leg, job: Job, prefiller: "Worker | None", pick: int, now: float
+    ) -> None:
+        """A decode leg is reserved after its prefill on `prefiller`."""
         cached = self.cached_tokens(job)
         tokens = (job.tokens - cached or 1) if job.runs_model and leg.phase is not DECODE else 0
         self.legs[leg] = tokens
@@ -182,18 +188,18 @@ class Worker:
             self._peak_inflight = len(self.legs)
         self.last_pick = pick
         self.breaker.note_start(now)
-        if sender is not None:
-            due = now + sender.pace.prompts.backlog(now)
-            self.pace.expect_answer(leg, job, due, cached, self.distance_to(sender))
+        if prefiller is not None:
+            due = now + prefiller.latency.prompts.backlog(now)
+            self.latency.expect_seq(leg, job, due, cached, self.distance_to(prefiller))
         elif job.runs_model:
-            self.prefixes.add(job.marks, job.tokens - cached)
-            self.pace.add_prompt(leg, job, cached, now)
+            self.prefixes.add(job.prefix_hashes, job.tokens - cached)
+            self.latency.add_prompt(leg, job, cached, now)
 
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         """Only now does it get the prefix. A prompt sent to it before would be computed afresh."""
-        answer = self.pace.batch.coming.get(leg)
-        self.prefixes.add(job.marks, job.tokens if answer is None else answer.moved)
-        self.pace.hand_over(leg, job.streamed, now)
+        seq = self.latency.batch.coming.get(leg)
+        self.prefixes.add(job.prefix_hashes, job.tokens if seq is None else seq.moved)
+        self.latency.hand_over(leg, job.streamed, now)
 
     def note_progress(self, leg: Leg) -> None:
         self.queued_tokens -= self.legs[leg]
@@ -202,7 +208,7 @@ class Worker:
 
     def release(self, leg: Leg, now: float) -> None:
         self.queued_tokens -= self.legs.pop(leg)
-        self.pace.release(leg, now)
+        self.latency.release(leg, now)
 
     def note_fault(self, fault: Fault, now: float) -> None:
         if fault is Fault.UNREACHABLE:
@@ -248,7 +254,7 @@ class Worker:
 
     def _note_load(self, report: WorkerReport) -> None:
         self.kv_tokens = report.kv_tokens or self.kv_tokens
-        batch = self.pace.batch
+        batch = self.latency.batch
         # A report tells of some moment since the one before it.
         booked, self._booked_at_report = (self._booked_at_report + batch.tokens) / 2, batch.tokens
         legs, self._legs_at_report = (self._legs_at_report + len(self.legs)) / 2, len(self.legs)

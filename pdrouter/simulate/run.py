@@ -8,9 +8,9 @@ from typing import Final
 from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Settings
 from pdrouter.errors import UsageError
-from pdrouter.routing import messages as m
+from pdrouter.routing import events as m
 from pdrouter.routing.dispatcher import TICK_SECONDS, Dispatcher
-from pdrouter.routing.terms import Job, Leg, Phase, WorkerSpec
+from pdrouter.routing.types import Job, Leg, Phase, WorkerSpec
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer
@@ -174,10 +174,10 @@ class Simulation:
             self.clock.run()
         return self.timings
 
-    def cap_between(self, sender: Machine, receiver: Machine) -> float:
+    def cap_between(self, prefiller: Machine, consumer: Machine) -> float:
         cap = inf
         for label, gbit_per_s in self._setup.crossing_gbit_per_s.items():
-            if sender.topology.get(label) != receiver.topology.get(label):
+            if prefiller.topology.get(label) != consumer.topology.get(label):
                 cap = min(cap, gbit_per_s)
         return cap
 
@@ -234,9 +234,11 @@ class Simulation:
                 for name, node in self.nodes.items()
             }
         step = int(BLOCK_TOKENS * scale)
-        marks = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
+        prefix_hashes = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
         tokens = int(request.input_tokens * scale)
-        return Job(index, None, tokens, marks, SPLITTABLE, priority=request.priority, held=held)
+        return Job(
+            index, None, tokens, prefix_hashes, SPLITTABLE, priority=request.priority, held=held
+        )
 
     def _start_leg(self, gateway: Dispatcher, action: m.StartLeg) -> None:
         leg = action.leg

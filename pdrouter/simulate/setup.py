@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from kvtransfer.format import KvClaim
 from pdrouter.config.settings import Limits, Targets
 from pdrouter.hardware.profile import Profile
-from pdrouter.routing.policies import DEFAULT_POLICY
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.policies.simple import DEFAULT_POLICY
+from pdrouter.routing.types import Mode, Role
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ import uvloop
 from kvtransfer import KvAgent, KvTransferError
 from pdrouter import net
 from pdrouter.errors import UsageError
-from pdrouter.worker.api import Api
-from pdrouter.worker.engine import Engine
-from pdrouter.worker.exchange import TransportProtocol
-from pdrouter.worker.link import Link
-from pdrouter.worker.metrics import Metrics
-from pdrouter.worker.model import Model
-from pdrouter.worker.scheduler import CacheWatcher, Scheduler
+from pdrouter.worker.api.app import Api
+from pdrouter.worker.api.exchange import TransportProtocol
+from pdrouter.worker.engine.core import Engine
+from pdrouter.worker.engine.kv_connector import Link
+from pdrouter.worker.engine.metrics import Metrics
+from pdrouter.worker.engine.model import Model
+from pdrouter.worker.engine.scheduler import CacheWatcher, Scheduler
 from pdrouter.worker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ async def _publisher(settings: Settings, address: str) -> AsyncIterator[CacheWat
     if settings.kv_events_port is None:
         yield None
         return
-    from pdrouter.worker.events import Publisher
+    from pdrouter.worker.engine.kv_events import Publisher
 
     ports = (settings.kv_events_port, settings.kv_replay_port)
     publisher = Publisher(address, *ports, settings.block_size)

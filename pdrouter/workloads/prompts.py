@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from pdrouter.textfile import read_verbatim
+from pdrouter.files.text import read_verbatim
 from pdrouter.workloads import records
 from pdrouter.workloads.records import BadLine, Record, first_of, token_count
 from pdrouter.workloads.request import MAX_REQUESTS, MAX_TOKENS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pdrouter.textfile import read_verbatim
+from pdrouter.files.text import read_verbatim
 from pdrouter.workloads import records
 from pdrouter.workloads.records import BadLine, Record, first_of, shown, token_count
 from pdrouter.workloads.request import BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Request

@@ -10,7 +10,7 @@ import httpx
 import trustme
 
 from tests.cluster.chart import CHART, RELEASE, TOOLS, helm
-from tests.deploy.mock_api import write_kubeconfig
+from tests.gateway.fleet.kubernetes.mock_api import write_kubeconfig
 from tests.support.processes import free_port, wait_until
 
 CONTROLLERS = ("deployment", "replicaset", "serviceaccount", "endpointslice", "disruption")

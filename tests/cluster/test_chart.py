@@ -20,7 +20,7 @@ from tests.cluster.chart import (
     pod_templates,
     render,
 )
-from tests.deploy.mock_api import write_kubeconfig
+from tests.gateway.fleet.kubernetes.mock_api import write_kubeconfig
 from tests.support.processes import Server, free_port
 
 MIXED = "h200-mi350x"

@@ -8,7 +8,7 @@ import pytest
 
 from pdrouter.net import free_port
 from pdrouter.worker.emulated.language import expected_answer
-from tests.doctor.support import (
+from tests.pair_probe.support import (
     doctor,
     doctor_json,
     emulated,

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from pdrouter.config.settings import Tls
 from pdrouter.errors import UsageError
-from pdrouter.measure import prose
-from pdrouter.measure.endpoint import Endpoint, Route, connect
-from pdrouter.measure.load import closed_loop, open_loop
-from pdrouter.measure.sender import Options
-from pdrouter.measure.stream import Stream
+from pdrouter.measure.client import synthetic_prompts
+from pdrouter.measure.client.endpoint import Endpoint, Route, connect
+from pdrouter.measure.client.loops import closed_loop, open_loop
+from pdrouter.measure.client.sender import Options
+from pdrouter.measure.client.stream import Stream
 from pdrouter.net import free_port
 from pdrouter.worker.emulated import language
 from pdrouter.workloads.request import BLOCK_TOKENS, Request, Timing
@@ -143,7 +143,9 @@ async def test_a_closed_loop_keeps_its_concurrency_and_never_repeats_a_prompt():
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(st.integers(1, 3000), st.lists(st.integers(0, 3), max_size=8))
 def test_a_prompt_has_its_length_on_the_emulated_worker(tokens, blocks):
-    text = prose.prompt_for(Request(0, tokens, 1, tuple(blocks)), 0, "seed", prose.Ruler())
+    text = synthetic_prompts.prompt_for(
+        Request(0, tokens, 1, tuple(blocks)), 0, "seed", synthetic_prompts.Ruler()
+    )
     assert len(language.encode(text)) == tokens
 
 

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from pdrouter.measure import loadgen
-from pdrouter.measure.endpoint import Endpoint, connect
-from pdrouter.measure.journal import Journal
-from pdrouter.measure.presets import Scenario
-from pdrouter.measure.result import LatencyLimits
-from pdrouter.measure.sender import Options, Outcome
-from pdrouter.measure.trial import Rules, attempt, search
+from pdrouter.measure.client import mlperf
+from pdrouter.measure.client.endpoint import Endpoint, connect
+from pdrouter.measure.client.sender import Options, Outcome
+from pdrouter.measure.results.schema import LatencyLimits
+from pdrouter.measure.scenarios.journal import Journal
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import Rules, attempt, search
 from pdrouter.workloads.request import Request, Timing
 from tests.measure.scripted import Scripted, plain, text_of, whole_answer
 
@@ -19,7 +19,7 @@ RULES = Rules(Scenario.SERVER, REQUESTS, LatencyLimits(ttft_ms=100), seconds=10)
 
 async def through_loadgen(server, plan, folder, stop=None):
     async with server, connect(Endpoint(server.url)) as client:
-        return await loadgen.run(client, REQUESTS, Options(), plan, folder, stop)
+        return await mlperf.run(client, REQUESTS, Options(), plan, folder, stop)
 
 
 async def test_offline_sends_each_request_once_and_survives_a_failure(tmp_path, monkeypatch):
@@ -27,7 +27,7 @@ async def test_offline_sends_each_request_once_and_survives_a_failure(tmp_path, 
         return plain(500) if len(text_of(body).split()) == 22 else whole_answer(body)
 
     monkeypatch.chdir(tmp_path)
-    outcome = await through_loadgen(Scripted(script), loadgen.Plan(5), tmp_path / "logs")
+    outcome = await through_loadgen(Scripted(script), mlperf.Plan(5), tmp_path / "logs")
     assert [timing.input_tokens for timing in outcome.timings] == [20, 21, 22, 23, 24]
     assert [timing.error for timing in outcome.timings] == ["", "", "HTTP 500", "", ""]
     assert len({timing.due for timing in outcome.timings}) == 1
@@ -36,7 +36,7 @@ async def test_offline_sends_each_request_once_and_survives_a_failure(tmp_path, 
 
 
 async def test_server_times_are_loadgens_schedule_and_not_its_sends(tmp_path):
-    plan = loadgen.Plan(1, rate=100, seconds=0.2, ttft_ms=60_000, seed=3)
+    plan = mlperf.Plan(1, rate=100, seconds=0.2, ttft_ms=60_000, seed=3)
     servers = [Scripted(), Scripted()]
     one, two = [(await through_loadgen(server, plan, tmp_path)).timings for server in servers]
     assert 10 < len(one) == len(two) < 40
@@ -46,7 +46,7 @@ async def test_server_times_are_loadgens_schedule_and_not_its_sends(tmp_path):
 
 
 async def test_a_stopped_run_has_no_verdict(tmp_path):
-    plan = loadgen.Plan(1, rate=10, seconds=600)
+    plan = mlperf.Plan(1, rate=10, seconds=600)
     outcome = await through_loadgen(Scripted(), plan, tmp_path, stop=lambda *_: True)
     assert outcome.verdict is None
 

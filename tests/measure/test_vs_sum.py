@@ -9,13 +9,13 @@ import pytest
 
 from pdrouter.cli.main import build_parser
 from pdrouter.errors import UsageError
-from pdrouter.measure.result import Arm
-from pdrouter.measure.result_math import summarize
+from pdrouter.measure.results.schema import Arm
+from pdrouter.measure.results.stats import summarize
 from pdrouter.measure.vs_sum.accuracy import agreement
 from pdrouter.measure.vs_sum.arms import Member, derive
 from pdrouter.measure.vs_sum.experiment import ratios
 from pdrouter.net import free_port
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 from tests.measure.scripted import Scripted
 from tests.support.processes import PDROUTER, Server, wait_until
 
@@ -136,7 +136,7 @@ def test_bad_flags(line, message):
 
 
 def test_only_mlperf_scenarios_need_loadgen(url, capsys, monkeypatch):
-    monkeypatch.setattr("pdrouter.measure.loadgen.find_spec", lambda name: None)
+    monkeypatch.setattr("pdrouter.measure.client.mlperf.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"\[bench\]"):
         bench(f"run --url {url}")
     sizes = "--input-tokens 700 --output-tokens 5"
@@ -198,7 +198,7 @@ def test_emulated_pools_run_every_arm_and_leave_nothing(capsys):
 
 
 def test_a_fleet_with_a_worker_down_is_refused(url, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdrouter.measure.vs_sum.visit.READY_SECONDS", 0.5)
+    monkeypatch.setattr("pdrouter.measure.vs_sum.arm_run.READY_SECONDS", 0.5)
     down, fleet = f"http://127.0.0.1:{free_port()}", tmp_path / "fleet.yaml"
     pools = f"[{{name: a, workers: [{down}]}}, {{name: b, workers: [{url}]}}]"
     fleet.write_text(f"version: 1\npools: {pools}")

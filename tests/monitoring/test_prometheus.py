@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from pdrouter.net import free_port
-from tests.dashboard.monitoring_files import (
+from tests.support.monitoring_files import (
     ALERTS,
     GRAFANA,
     PROMETHEUS_CONFIG,

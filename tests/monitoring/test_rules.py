@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.dashboard.monitoring_files import ALERTS, PROMETHEUS_CONFIG, RULES
+from tests.support.monitoring_files import ALERTS, PROMETHEUS_CONFIG, RULES
 
 MINUTES = 20
 GATEWAY = {"job": "fleet", "instance": "g:8000"}

@@ -15,7 +15,7 @@ from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import Entry, read_entries, take_stock
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
 from pdrouter.planner.trials import Question
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
 
 QUICK = "--workload fixed --requests 200 --duration 5 --candidates 1 --jobs 1"

@@ -7,10 +7,10 @@ from pdrouter.planner.arrangement import Arrangement, Group
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import Entry, Stock, take_stock
 from pdrouter.planner.search import plan
-from pdrouter.planner.seats import seats_of
 from pdrouter.planner.shortlist import shortlist
+from pdrouter.planner.slots import seats_of
 from pdrouter.planner.trials import Question, Trials
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.workloads.generators import generate
 
 KV_BYTES = 100_000

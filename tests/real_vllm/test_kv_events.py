@@ -11,7 +11,7 @@ from pdrouter.config.kv_events import KvEvents
 from pdrouter.config.settings import PoolSettings
 from pdrouter.net import free_ports
 from tests.engines import calls
-from tests.locality.support import request_of
+from tests.gateway.kv_events.support import request_of
 from tests.real_vllm import servers
 from tests.support.processes import MODEL, wait_until
 
@@ -81,7 +81,7 @@ def test_the_index_foretells_cached_tokens(vllm, rig, tokenizer, caplog, monkeyp
     send(first)  # Before the gateway starts, so it must come by replay.
     events = KvEvents(*ports, tokenizer=tokenizer, tokenize_seconds=30)
     front = rig.gateway(PoolSettings("vllm", [server.url], kv_events=events))
-    locator = front.gateway._board.locator
+    locator = front.gateway._locator
     facts = locator.streams["vllm-0"]
     wait_until(lambda: facts.state == "synced")
     wait_until(lambda: not tokenizer or "is ready" in caplog.text, 120)

@@ -9,11 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Limits, Settings, Targets
-from pdrouter.routing import budget
-from pdrouter.routing import messages as m
+from pdrouter.routing import events as m
+from pdrouter.routing import retry_budget
 from pdrouter.routing.dispatcher import MAX_ATTEMPTS
-from pdrouter.routing.policies import POLICIES
-from pdrouter.routing.terms import Fault, Intent, Job, Mode, Phase, Refusal, Role, WorkerSpec
+from pdrouter.routing.policies.simple import POLICIES
+from pdrouter.routing.types import Fault, Intent, Job, Mode, Phase, Refusal, Role, WorkerSpec
 
 NO_TARGETS = Targets()
 TARGETS = [NO_TARGETS, Targets(1, 0.05), Targets(1, 0.05, refuse_late=True), Targets(None, 0.05)]
@@ -34,8 +34,10 @@ def fleet(names, mode=Mode.AUTO, policy="least-time", targets=NO_TARGETS, **spec
 
 def job(number, splittable=True, model="m"):
     split_by = frozenset({"x"} if splittable else ())
-    marks, tokens = ((number % 3, 20),), (0, 50, 50_000)[number % 3]
-    return Job(number, model, tokens, marks, split_by, streamed=number % 4 > 0, priority=number % 2)
+    prefix_hashes, tokens = ((number % 3, 20),), (0, 50, 50_000)[number % 3]
+    return Job(
+        number, model, tokens, prefix_hashes, split_by, streamed=number % 4 > 0, priority=number % 2
+    )
 
 
 class AnyOrderOfEvents(RuleBasedStateMachine):
@@ -179,14 +181,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         for worker in workers:
             assert len(worker.legs) <= self.room
             assert worker.queued_tokens == sum(worker.legs.values())
-            pace, batch = worker.pace, worker.pace.batch
+            latency, batch = worker.latency, worker.latency.batch
             answers = batch.coming | batch.streaming | batch.unheard
             assert answers.keys() == {leg for leg in worker.legs if leg.phase is not Phase.PREFILL}
             assert (batch.count, batch.tokens) == (
                 len(answers),
                 sum(a.tokens for a in answers.values()),
             )
-            assert pace.prompts.line.keys() <= worker.legs.keys()
+            assert latency.prompts.line.keys() <= worker.legs.keys()
             assert all(0 < value < inf for value in worker.learned().values() if value is not None)
 
     def teardown(self):
@@ -240,7 +242,7 @@ def test_new_output_renews_retries_but_not_without_end():
 def test_a_failing_fleet_is_not_buried_under_retries():
     dispatcher = fleet([f"b{index}" for index in range(9)])
     attempts = sum(len(fail_until_refused(dispatcher, n, Fault.ERROR)) for n in range(1000))
-    assert 1000 < attempts <= 1000 * (1 + budget.PER_REQUEST) + budget.BURST
+    assert 1000 < attempts <= 1000 * (1 + retry_budget.PER_REQUEST) + retry_budget.BURST
 
 
 def test_a_queued_request_is_refused_when_its_last_worker_dies():

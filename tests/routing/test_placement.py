@@ -3,23 +3,24 @@ from random import Random
 import pytest
 
 from kvtransfer.format import KvClaim, KvDtype
-from pdrouter.routing.choice import Wait
-from pdrouter.routing.habits import Habits
-from pdrouter.routing.in_turn import InTurn
-from pdrouter.routing.least_time import LeastTime
+from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
-from pdrouter.routing.policies import POLICIES, cache_aware
-from pdrouter.routing.prefix import mark_prefixes
-from pdrouter.routing.terms import (
+from pdrouter.routing.policies.base import Wait
+from pdrouter.routing.policies.least_time.policy import LeastTime
+from pdrouter.routing.policies.per_phase import PerPhase
+from pdrouter.routing.policies.simple import POLICIES, cache_aware
+from pdrouter.routing.prefix.approximate import hash_prefixes
+from pdrouter.routing.types import (
     Choice,
     Fault,
-    Goals,
     Job,
     Leg,
     Mode,
     Phase,
     Refusal,
     Role,
+    Slo,
     WorkerSpec,
 )
 from pdrouter.routing.worker import FAILURES_TO_TRIP, TRIPPED_SECONDS, Health, Worker
@@ -31,7 +32,7 @@ FN, FNUZ = KvClaim(dtype=KvDtype.FP8_E4M3FN), KvClaim(dtype=KvDtype.FP8_E4M3FNUZ
 
 
 def worker(name, inflight=0, health=Health.HEALTHY, models=("m",), dialect="x", **spec):
-    made = Worker(WorkerSpec(name, ROLES[name[0]], dialect, **spec), Habits(Goals()))
+    made = Worker(WorkerSpec(name, ROLES[name[0]], dialect, **spec), FleetStats(Slo()))
     made.health, made.models = health, frozenset(models)
     for job in range(inflight):
         made.reserve(Leg(job, 1, Phase.DECODE, name), SPLITTABLE, made, 0, 0.0)
@@ -40,9 +41,9 @@ def worker(name, inflight=0, health=Health.HEALTHY, models=("m",), dialect="x", 
 
 def place(fleet, job=SPLITTABLE, mode="auto", policy=cache_aware, avoid=(), now=0.0, barred=()):
     rng = Random(0)
-    chooser = InTurn(policy, policy, rng) if policy else LeastTime(Habits(Goals()), rng)
-    placer = Placer(Mode(mode), chooser)
-    placer.barred = frozenset(barred)
+    policy = PerPhase(policy, policy, rng) if policy else LeastTime(FleetStats(Slo()), rng)
+    placer = Placer(Mode(mode), policy)
+    placer.pairs = Pairs(frozenset(barred))
     workers = [worker(item) if isinstance(item, str) else item for item in fleet]
     decision = placer.place(job, workers, avoid, now)
     if isinstance(decision, Choice):
@@ -115,10 +116,10 @@ def test_a_tripped_breaker_allows_one_trial_after_its_cool_down():
 
 @pytest.mark.parametrize(("depth", "want"), [(0, "p2>d"), (8, "p2>d"), (9, "p1>d")])
 def test_a_cached_prefix_attracts_until_its_worker_leads_by_too_much(depth, want):
-    marks = mark_prefixes(b"", [memoryview(b"x" * 40_000)])
+    prefix_hashes = hash_prefixes(b"", [memoryview(b"x" * 40_000)])
     holder = worker("p2", inflight=depth)
-    holder.prefixes.add(marks)
-    job = Job(1, "m", 10_050, marks, frozenset({"x"}))
+    holder.prefixes.add(prefix_hashes)
+    job = Job(1, "m", 10_050, prefix_hashes, frozenset({"x"}))
     assert place(["p1", holder, "d"], job) == want
 
 

@@ -1,5 +1,5 @@
 from pdrouter.hardware.profile import Profile
-from pdrouter.routing.terms import Role
+from pdrouter.routing.types import Role
 from pdrouter.simulate.setup import Machine
 
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "b": Role.BOTH}

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, Stated
-from pdrouter.routing.terms import Mode
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.goodput import attainment, attains, highest_rate
 from pdrouter.simulate.links import LATENCY_SECONDS
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
 from pdrouter.worker.emulated.runner import step_load
-from pdrouter.worker.scheduler import Scheduler, Sequence
+from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request
 from tests.simulate.support import machine

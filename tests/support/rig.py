@@ -11,7 +11,7 @@ import uvloop
 from pdrouter import net
 from pdrouter.config.settings import Limits, PairProbe, PoolSettings, Settings
 from pdrouter.gateway.server import Gateway
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.routing.types import Mode, Role
 from pdrouter.worker.emulated.language import expected_answer
 from tests.support.mock_engine import Link, MockEngine
 from tests.support.processes import metric, wait_until
@@ -91,7 +91,7 @@ class Front:
         wait_until(lambda: self.metric("requests_active") == 0, what="requests to end")
         assert self.metric("worker_inflight") == self.metric("kv_handles") == 0
         wait_until(lambda: not self.link.leases, what="leases to be released")
-        wait_until(lambda: not self.gateway._board.exchanges, what="exchanges to be forgotten")
+        wait_until(lambda: not self.gateway._proxy.exchanges, what="exchanges to be forgotten")
         assert self.link.stale_reads == 0
 
 

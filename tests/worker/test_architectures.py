@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from pdrouter.cli.worker import add_arguments
 from pdrouter.errors import UsageError
 from pdrouter.worker.checkpoint import fetch
-from pdrouter.worker.sampling import Sampling
-from pdrouter.worker.scheduler import Scheduler, Sequence
+from pdrouter.worker.engine.sampling import Sampling
+from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.worker.settings import Settings
 from pdrouter.worker.torch_runner.loading import load_real
 from tests.worker.support import uncached, workers

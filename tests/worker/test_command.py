@@ -109,7 +109,7 @@ def test_a_dead_engine_fails_its_requests_and_its_health():
 
 def test_a_client_that_stops_reading_is_cut_off():
     code = (
-        "from pdrouter.worker import exchange; exchange.STALL_SECONDS = 0.1\n"
+        "from pdrouter.worker.api import exchange; exchange.STALL_SECONDS = 0.1\n"
         "from pdrouter.cli.main import main; main()"
     )
     body = {"prompt": "x", "max_tokens": 100_000, "n": 64, "stream": True}

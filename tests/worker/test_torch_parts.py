@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from kvtransfer import KvDtype, KvFormat, KvLayout
-from pdrouter.worker.sampling import Sampling
-from pdrouter.worker.scheduler import Sequence
+from pdrouter.worker.engine.sampling import Sampling
+from pdrouter.worker.engine.scheduler import Sequence
 from pdrouter.worker.torch_runner.calibration import scales_for
 from pdrouter.worker.torch_runner.pool import LARGEST, PagedPool
 from pdrouter.worker.torch_runner.sampler import sample

@@ -18,12 +18,12 @@ from pdrouter.config.simulated import Simulated
 from pdrouter.config.workers import members_of
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
-from pdrouter.measure.endpoint import checked_url
-from pdrouter.measure.result import Basis, Cost
+from pdrouter.measure.client.endpoint import checked_url
+from pdrouter.measure.results.schema import Basis, Cost
 from pdrouter.measure.vs_sum import arms
 from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
 from pdrouter.measure.vs_sum.local_pools import LocalPools
-from pdrouter.routing.terms import Mode
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.worker.settings import DEFAULT_MODEL
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from pdrouter.measure.reports import comparison, page, text
-from pdrouter.measure.result_file import FILE_NAME, read_result, to_json, write_whole
+from pdrouter.measure.results.file import FILE_NAME, read_result, to_json, write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

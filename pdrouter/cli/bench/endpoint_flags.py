@@ -5,7 +5,7 @@ import os
 
 from pdrouter.cli.arguments import positive_float
 from pdrouter.config.settings import Tls
-from pdrouter.measure.endpoint import Endpoint, Route
+from pdrouter.measure.client.endpoint import Endpoint, Route
 
 
 def add_arguments(parser: argparse.ArgumentParser, url_required: bool = True) -> None:

@@ -11,13 +11,13 @@ import uvloop
 
 from pdrouter.cli.arguments import positive_float, positive_int
 from pdrouter.cli.bench import endpoint_flags
-from pdrouter.columns import printable, table
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile, profile_text
 from pdrouter.hardware.profile import Profile, Stated
-from pdrouter.measure.endpoint import Client, connect
-from pdrouter.measure.fit import Burst, Timed, bursts_for, fit
-from pdrouter.measure.fit_live import read_facts, time_bursts
+from pdrouter.measure.client.endpoint import Client, connect
+from pdrouter.measure.fit.live import read_facts, time_bursts
+from pdrouter.measure.fit.profile import Burst, Timed, bursts_for, fit
+from pdrouter.output.columns import printable, table
 from pdrouter.simulate.setup import Machine
 
 USUAL_INPUT_TOKENS = 2048

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from pdrouter.cli.arguments import positive_float
-from pdrouter.columns import printable
 from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, folder, sheet, text
-from pdrouter.measure.result import Cost, Result
-from pdrouter.measure.result_file import FILE_NAME, read_result, to_json
-from pdrouter.measure.result_math import restated
+from pdrouter.measure.results.file import FILE_NAME, read_result, to_json
+from pdrouter.measure.results.schema import Cost, Result
+from pdrouter.measure.results.stats import restated
+from pdrouter.output.columns import printable
 
 MAX_FACTS = 100
 MAX_FACT_CHARACTERS = 1000

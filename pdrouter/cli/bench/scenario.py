@@ -5,11 +5,12 @@ import argparse
 from pdrouter.cli import workload_flags
 from pdrouter.cli.bench import endpoint_flags, report, scenario_flags, session
 from pdrouter.errors import UsageError
-from pdrouter.measure import host, loadgen
-from pdrouter.measure.drivers import live
-from pdrouter.measure.presets import Scenario
-from pdrouter.measure.result import Basis, Point, Run
-from pdrouter.measure.trial import Trial, attempt, guess_rate, search
+from pdrouter.measure.client import mlperf
+from pdrouter.measure.results.schema import Basis, Point, Run
+from pdrouter.measure.results.setup import now, record_setup
+from pdrouter.measure.scenarios.drivers import live
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import Trial, attempt, guess_rate, search
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if searches:
         scenario_flags.require_limits(rules.limits, "with no fixed --rate, the search for one")
     if rules.scenario is not Scenario.REPLAY:
-        loadgen.require()
-    started, setup = host.now(), host.record_setup(report.facts_from(args))
+        mlperf.require()
+    started, setup = now(), record_setup(report.facts_from(args))
     with (
         session.opened(args, workload) as (runner, journal, logs),
         live(runner, endpoint_flags.endpoint_from(args), logs) as driver,

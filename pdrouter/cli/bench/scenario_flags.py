@@ -6,10 +6,10 @@ from pdrouter.cli.arguments import positive_float
 from pdrouter.cli.bench import session
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.errors import UsageError
-from pdrouter.measure.presets import PRESETS, Scenario
-from pdrouter.measure.result import Cost, LatencyLimits
-from pdrouter.measure.sender import Options
-from pdrouter.measure.trial import Rules
+from pdrouter.measure.client.sender import Options
+from pdrouter.measure.results.schema import Cost, LatencyLimits
+from pdrouter.measure.scenarios.presets import PRESETS, Scenario
+from pdrouter.measure.scenarios.trial import Rules
 from pdrouter.workloads.request import MAX_REQUESTS
 
 DEFAULT_SECONDS = 60.0

@@ -18,7 +18,7 @@ import uvloop
 from pdrouter.cli.arguments import positive_float, positive_int
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.errors import UsageError
-from pdrouter.measure.journal import Journal
+from pdrouter.measure.scenarios.journal import Journal
 
 MAX_SECONDS = 1e6
 MAX_CONNECTIONS = 60_000  # One address has about as many ports.

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from pdrouter.cli import workload_flags
 from pdrouter.cli.bench import endpoint_flags, report, session
-from pdrouter.measure import host
-from pdrouter.measure.drivers import Live, live
-from pdrouter.measure.presets import Scenario
-from pdrouter.measure.result import Basis, Sweep
-from pdrouter.measure.result_math import summarize
-from pdrouter.measure.sender import Options
-from pdrouter.measure.trial import Rules, Trial, merged_warnings
+from pdrouter.measure.client.sender import Options
+from pdrouter.measure.results.schema import Basis, Sweep
+from pdrouter.measure.results.setup import now, record_setup
+from pdrouter.measure.results.stats import summarize
+from pdrouter.measure.scenarios.drivers import Live, live
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import Rules, Trial, merged_warnings
 
 DEFAULT_SECONDS = 30.0
 MAX_POINTS = 64
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         options=Options(workload.texts),
         cost=report.cost_from(args),
     )
-    started, setup = host.now(), host.record_setup(report.facts_from(args))
+    started, setup = now(), record_setup(report.facts_from(args))
     with (
         session.opened(args, workload) as (runner, journal, logs),
         live(runner, endpoint_flags.endpoint_from(args), logs) as driver,

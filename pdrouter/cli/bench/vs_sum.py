@@ -10,12 +10,13 @@ from pdrouter.cli.arguments import positive_float, positive_int
 from pdrouter.cli.bench import arm_flags, endpoint_flags, report, scenario_flags, session
 from pdrouter.cli.bench.arm_flags import LOCAL_BATCH, Fleet
 from pdrouter.cli.workload_flags import Workload
-from pdrouter.measure import host, loadgen
-from pdrouter.measure.presets import Scenario
-from pdrouter.measure.result import Basis, Cost, VsSum
+from pdrouter.measure.client import mlperf
+from pdrouter.measure.results.schema import Basis, Cost, VsSum
+from pdrouter.measure.results.setup import now, record_setup
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.vs_sum.arm_run import Stage
 from pdrouter.measure.vs_sum.arms import TOGETHER
 from pdrouter.measure.vs_sum.experiment import Experiment, Method, ratios
-from pdrouter.measure.vs_sum.visit import Stage
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.settings import DEFAULT_MODEL
 from pdrouter.workloads import shaping
@@ -78,12 +79,12 @@ def run(args: argparse.Namespace) -> int:
         scenario_flags.require_limits(rules.limits, "outside offline, each arm's search for a rate")
     is_simulated = fleet.basis is Basis.SIMULATED
     if not is_simulated and rules.scenario is not Scenario.REPLAY:
-        loadgen.require()
+        mlperf.require()
     arms = fleet.arms
     if (cost := report.cost_from(args)) != Cost():
         arms = [replace(arm, cost=cost) if arm.pool == TOGETHER else arm for arm in arms]
-    started = host.now()
-    setup = host.record_setup(fleet.facts | report.facts_from(args), host=not is_simulated)
+    started = now()
+    setup = record_setup(fleet.facts | report.facts_from(args), host=not is_simulated)
     # Local workers have new ports each time, and the flags say all the rest.
     targets = fleet.facts if fleet.local else [arm.target for arm in arms]
     with (

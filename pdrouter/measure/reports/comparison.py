@@ -6,8 +6,16 @@ from msgspec import Struct
 
 from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, tables
-from pdrouter.measure.reports.document import NOTHING, Chart, Document, Table, number
-from pdrouter.measure.result import FORMAT_VERSION, Point, Result, Run, Simulation, Sweep, VsSum
+from pdrouter.measure.results.schema import (
+    FORMAT_VERSION,
+    Point,
+    Result,
+    Run,
+    Simulation,
+    Sweep,
+    VsSum,
+)
+from pdrouter.output.document import NOTHING, Chart, Document, Table, number
 
 Figures = dict[str, float | None]
 # Results that differ in these did not do the same work.

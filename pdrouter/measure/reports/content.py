@@ -4,7 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from pdrouter.measure.reports import tables
-from pdrouter.measure.reports.document import (
+from pdrouter.measure.results.schema import (
+    Arm,
+    LatencyLimits,
+    Point,
+    Ratio,
+    Result,
+    Run,
+    Simulation,
+    Sweep,
+    VsSum,
+)
+from pdrouter.output.document import (
     NOTHING,
     Bar,
     BarChart,
@@ -15,17 +26,6 @@ from pdrouter.measure.reports.document import (
     Table,
     number,
     percent,
-)
-from pdrouter.measure.result import (
-    Arm,
-    LatencyLimits,
-    Point,
-    Ratio,
-    Result,
-    Run,
-    Simulation,
-    Sweep,
-    VsSum,
 )
 
 Body = tuple[str, list[str], list[Chart], list[Table]]  # A title, findings, charts and tables.

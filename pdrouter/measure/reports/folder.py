@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pdrouter.measure.reports import content, page, sheet
-from pdrouter.measure.result import Result
-from pdrouter.measure.result_file import FILE_NAME, write_result, write_whole
+from pdrouter.measure.results.file import FILE_NAME, write_result, write_whole
+from pdrouter.measure.results.schema import Result
 
 CSV_NAME = "result.csv"
 PAGE_NAME = "report.html"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pdrouter.measure.reports import svg
-from pdrouter.measure.reports.document import Chart, Document, Table
 from pdrouter.measure.reports.svg import safe
+from pdrouter.output.document import Chart, Document, Table
 
 STYLE = Path(__file__).with_name("page.css")
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"

@@ -5,9 +5,9 @@ import io
 
 import msgspec
 
-from pdrouter.columns import printable
 from pdrouter.measure.reports.tables import labelled_points
-from pdrouter.measure.result import Point, Result, Run, Simulation, VsSum
+from pdrouter.measure.results.schema import Point, Result, Run, Simulation, VsSum
+from pdrouter.output.columns import printable
 from pdrouter.workloads.percentiles import Percentiles
 
 LEADING = ("basis", "model", "workload", "scenario", "name")

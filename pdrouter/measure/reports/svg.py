@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-from pdrouter.columns import printable
-from pdrouter.measure.reports.document import Bar, BarChart, Chart, LineChart, number
+from pdrouter.output.columns import printable
+from pdrouter.output.document import Bar, BarChart, Chart, LineChart, number
 
 WIDTH = 400  # About a phone's, so that its text is not scaled down much.
 LINE_HEIGHT = 270

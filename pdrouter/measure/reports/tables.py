@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from pdrouter.measure.reports.document import NOTHING, Table, number, percent
-from pdrouter.measure.result import Basis, Point, Result, Run, Sweep, VsSum
+from pdrouter.measure.results.schema import Basis, Point, Result, Run, Sweep, VsSum
+from pdrouter.output.document import NOTHING, Table, number, percent
 
 STATISTICS = ("min", "mean", "P50", "P90", "P95", "P99", "P99.9", "max")
 LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "Latency": "latency_ms"}

@@ -1,7 +1,7 @@
 """A report for a terminal."""
 
-from pdrouter import columns
-from pdrouter.measure.reports.document import Document, Table
+from pdrouter.output import columns
+from pdrouter.output.document import Document, Table
 
 
 def render(document: Document) -> str:

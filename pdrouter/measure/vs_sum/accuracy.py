@@ -9,11 +9,11 @@ from itertools import zip_longest
 from random import Random
 from statistics import fmean
 
-from pdrouter.doctor.prompts import ANSWER_TOKENS, LIST_WORDS, recall_prompt
-from pdrouter.measure.drivers import Live
-from pdrouter.measure.endpoint import Route
-from pdrouter.measure.load import closed_loop
-from pdrouter.measure.sender import Options
+from pdrouter.measure.client.endpoint import Route
+from pdrouter.measure.client.loops import closed_loop
+from pdrouter.measure.client.sender import Options
+from pdrouter.measure.scenarios.drivers import Live
+from pdrouter.pair_probe.prompts import ANSWER_TOKENS, LIST_WORDS, recall_prompt
 from pdrouter.workloads.request import Request
 
 CONCURRENCY = 8

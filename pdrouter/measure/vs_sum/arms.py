@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from pdrouter.config.settings import PairProbe, Settings
 from pdrouter.config.workers import check, members_of
 from pdrouter.errors import UsageError
-from pdrouter.measure.result import Cost
-from pdrouter.routing.terms import Mode, Role
+from pdrouter.measure.results.schema import Cost
+from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import SimulatedFleet
 from pdrouter.simulate.setup import Setup
 

@@ -7,12 +7,12 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from pdrouter.measure import result
-from pdrouter.measure.journal import Journal
-from pdrouter.measure.presets import Scenario
-from pdrouter.measure.result import Accuracy, Point, Ratio
-from pdrouter.measure.result_math import ratio_of
-from pdrouter.measure.trial import (
+from pdrouter.measure.results import schema
+from pdrouter.measure.results.schema import Accuracy, Point, Ratio
+from pdrouter.measure.results.stats import ratio_of
+from pdrouter.measure.scenarios.journal import Journal
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import (
     Rules,
     Trial,
     attempt,
@@ -21,9 +21,9 @@ from pdrouter.measure.trial import (
     search,
 )
 from pdrouter.measure.vs_sum import accuracy
+from pdrouter.measure.vs_sum.arm_run import Stage, Visit
 from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
-from pdrouter.measure.vs_sum.visit import Stage, Visit
-from pdrouter.routing.terms import Mode
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 
 STRAY_SHARE = 0.05
@@ -120,11 +120,11 @@ class Experiment:
             for name, share in shares.items()
         ]
 
-    def arms(self) -> list[result.Arm]:
+    def arms(self) -> list[schema.Arm]:
         pools = list(dict.fromkeys(arm.pool for arm in self._arms if arm.pool != TOGETHER))
         wrong = {check.arm for check in self.accuracy() if not check.passed}
         return [
-            result.Arm(
+            schema.Arm(
                 name=arm.name,
                 pools=pools if arm.pool == TOGETHER else [arm.pool],
                 placement=arm.placement,
@@ -152,7 +152,7 @@ class Experiment:
         return notes if self._answers else [*notes, "The arms' answers were not compared."]
 
 
-def _splits(arm: Arm | result.Arm) -> bool:
+def _splits(arm: Arm | schema.Arm) -> bool:
     return arm.placement.startswith(Mode.SPLIT)
 
 
@@ -171,15 +171,15 @@ def _strayed(arm: Arm, point: Point) -> Iterator[str]:
         yield "Some requests were split, although the arm is whole."
 
 
-def ratios(arms: Sequence[result.Arm]) -> list[Ratio]:
+def ratios(arms: Sequence[schema.Arm]) -> list[Ratio]:
     """The headline first: the best arm together, over each pool's best arm alone."""
     together = sorted((arm for arm in arms if len(arm.pools) > 1), key=lambda arm: -arm.mean)
-    by_pool: dict[str, list[result.Arm]] = {}
+    by_pool: dict[str, list[schema.Arm]] = {}
     for arm in arms:
         if len(arm.pools) == 1:
             by_pool.setdefault(arm.pools[0], []).append(arm)
 
-    def best(choices: Sequence[result.Arm]) -> result.Arm:
+    def best(choices: Sequence[schema.Arm]) -> schema.Arm:
         return max(choices, key=lambda arm: arm.mean)
 
     alone = [best(own) for own in by_pool.values()]

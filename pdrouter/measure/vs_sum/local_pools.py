@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from pdrouter import net
 from pdrouter.config.settings import Limits, PoolSettings, Settings, WorkerEntry
-from pdrouter.local.cores import Share, shares_of_this_machine
+from pdrouter.host.cores import Share, shares_of_this_machine
 from pdrouter.local.supervisor import LocalWorker
-from pdrouter.measure.host import spans
+from pdrouter.measure.results.setup import spans
 
 # In Offline, a prefilled request can wait this long for its turn to decode.
 LEASE_SECONDS = 3600.0

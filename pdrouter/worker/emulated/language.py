@@ -11,7 +11,7 @@ from itertools import product
 from struct import pack
 from zlib import crc32
 
-from pdrouter.worker.model import Conversation
+from pdrouter.worker.engine.model import Conversation
 
 TOKEN_BYTES = 4
 END = 0

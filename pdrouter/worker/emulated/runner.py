@@ -12,9 +12,9 @@ from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, StepLoad
 from pdrouter.worker.emulated import language
 from pdrouter.worker.emulated.pool import HEAD_SIZE, ToyPool
-from pdrouter.worker.model import Model
-from pdrouter.worker.sampling import Sample
-from pdrouter.worker.scheduler import Chunk, Sequence
+from pdrouter.worker.engine.model import Model
+from pdrouter.worker.engine.sampling import Sample
+from pdrouter.worker.engine.scheduler import Chunk, Sequence
 from pdrouter.worker.settings import Settings
 
 log = logging.getLogger(__name__)

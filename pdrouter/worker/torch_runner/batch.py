@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from pdrouter.worker.scheduler import Chunk
+from pdrouter.worker.engine.scheduler import Chunk
 from pdrouter.worker.torch_runner.pool import PagedPool
 
 MAX_GROUP_TOKENS = 4096  # Keeps a group's decoded KV in the CPU's cache.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvtransfer.convert.torch_arrays import TORCH_DTYPES
 from kvtransfer.format import KvDtype, KvFormat, KvLayout
-from pdrouter.worker.scheduler import Chunk, Sequence
+from pdrouter.worker.engine.scheduler import Chunk, Sequence
 from pdrouter.worker.torch_runner.network import Network, Unsupported
 from pdrouter.worker.torch_runner.pool import LARGEST, PagedPool
 

@@ -11,7 +11,7 @@ import transformers
 from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
 from pdrouter.worker.checkpoint import unsupported
-from pdrouter.worker.model import Model
+from pdrouter.worker.engine.model import Model
 from pdrouter.worker.settings import Settings
 from pdrouter.worker.torch_runner import calibration, packing
 from pdrouter.worker.torch_runner.network import Network, Unsupported

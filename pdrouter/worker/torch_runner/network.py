@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from pdrouter.worker.scheduler import Chunk
+from pdrouter.worker.engine.scheduler import Chunk
 from pdrouter.worker.torch_runner.attention import PagedAttention
 from pdrouter.worker.torch_runner.batch import Batch
 from pdrouter.worker.torch_runner.pool import PagedPool

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from pdrouter.worker.sampling import Sample
-from pdrouter.worker.scheduler import Chunk, Sequence
+from pdrouter.worker.engine.sampling import Sample
+from pdrouter.worker.engine.scheduler import Chunk, Sequence
 from pdrouter.worker.torch_runner.network import Network
 from pdrouter.worker.torch_runner.pool import PagedPool
 from pdrouter.worker.torch_runner.sampler import sample

@@ -5,8 +5,8 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
-from pdrouter.worker.sampling import Sample, Sampling
-from pdrouter.worker.scheduler import Sequence
+from pdrouter.worker.engine.sampling import Sample, Sampling
+from pdrouter.worker.engine.scheduler import Sequence
 
 GREEDY_BELOW = 1e-5
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.

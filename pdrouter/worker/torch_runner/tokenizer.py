@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from pdrouter.worker.model import Conversation
+from pdrouter.worker.engine.model import Conversation
 
 
 class CheckpointTokenizer:

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from kvtransfer import KvAgent
-from kvtransfer.vllm.courier import Courier
+from kvtransfer.vllm.agent_thread import Courier
 from kvtransfer.vllm.scheduler import Scheduler
 from kvtransfer.vllm.worker import Worker
 from tests.support.processes import wait_until

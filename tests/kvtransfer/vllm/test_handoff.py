@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvtransfer import KvDtype
-from kvtransfer.vllm.orders import Save
+from kvtransfer.vllm.metadata import Save
 from kvtransfer.vllm.pages import WirePool
 from kvtransfer.vllm.scheduler import Scheduler
 from kvtransfer.vllm.support import Page

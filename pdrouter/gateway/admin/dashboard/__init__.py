@@ -1,0 +1,72 @@
+"""The dashboard: a static page, and the status that it polls."""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from pdrouter.config.settings import Settings
+from pdrouter.gateway.admin.explain import fresh_json
+from pdrouter.gateway.admin.overview import Verdict, overview
+from pdrouter.gateway.kv_events.locator import Locator
+from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.tenants.auth import Access
+
+MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+# The last rule makes the browser refuse to parse any string as markup.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+PAGE_HEADERS = {
+    "content-security-policy": CONTENT_SECURITY_POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+def dashboard_routes(
+    context: Context,
+    locator: Locator,
+    settings: Settings,
+    access: Access,
+    pair_verdicts: Callable[[], Sequence[Verdict]],
+) -> APIRouter:
+    routes = APIRouter()
+    started = context.loop.time()
+    assets = {
+        file.name: (file.read_bytes(), media_type)
+        for file in (files(__name__) / "static").iterdir()
+        if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
+    }
+
+    def respond(asset: tuple[bytes, str] | None) -> Response:
+        if asset is None:
+            raise HTTPException(404)
+        return Response(asset[0], headers=PAGE_HEADERS, media_type=asset[1])
+
+    @routes.get("/admin/status")
+    async def status(request: Request) -> Response:
+        access.check_viewer(dict(request.headers.raw))
+        return fresh_json(overview(context, locator, settings, pair_verdicts(), started))
+
+    # These files say nothing about the fleet, so they need no key.
+    index = assets.pop("index.html")
+
+    @routes.get("/dashboard", include_in_schema=False)
+    async def page() -> Response:
+        return respond(index)
+
+    @routes.get("/dashboard/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        return respond(assets.get(name))
+
+    return routes

@@ -1,0 +1,162 @@
+"""Why a recent request went where it did, and what came of it."""
+
+import math
+from itertools import chain, islice
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import asdict
+
+from pdrouter.gateway.protocol import admin as s
+from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.proxy.service import ProxyService
+from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.gateway.tenants.auth import Access
+from pdrouter.routing.types import Option, Phase, Placement, Refusal, Why
+
+LISTED_REQUESTS = 100
+MAX_LISTED_REQUESTS = 1000
+
+WHY_PLACED = {
+    Why.PAIR_AVAILABLE: "A matching pair had room",
+    Why.WHOLE_PREFERRED: "The settings prefer one worker",
+    Why.UNSPLITTABLE: "This kind of request cannot be split",
+    Why.NO_PARTNER: "No partner was healthy with matching KV",
+    Why.SOONER_WHOLE: "A handoff would have cost more time than it saved",
+}
+WHY_UNPLACED: dict[int | str | None, str] = {
+    0: "The client left before a worker was chosen.",
+    401: "The API key was missing or wrong.",
+    404: "No worker serves that model.",
+    413: "The body was too large.",
+    429: "There was no room, and it could not wait.",
+    503: "No worker or pair could serve it.",
+    Refusal.LATE: "It would have missed the latency targets.",
+    Refusal.DISPLACED: "A more urgent request took its place in the queue.",
+}
+
+
+def request_routes(proxy: ProxyService, access: Access) -> APIRouter:
+    routes = APIRouter(prefix="/admin/requests")
+    context = proxy.context
+
+    @routes.get("")
+    async def list_requests(request: Request, limit: str = str(LISTED_REQUESTS)) -> Response:
+        access.check_viewer(dict(request.headers.raw))
+        if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LISTED_REQUESTS):
+            message = f"`limit` must be a number from 1 to {MAX_LISTED_REQUESTS}."
+            raise ApiError(400, "invalid_limit", message, "limit")
+        now, newest = context.loop.time(), islice(reversed(context.telemetry.recent), int(limit))
+        return fresh_json({"requests": [decision(record, now) for record in newest]})
+
+    @routes.get("/{request_id}")
+    async def explain_request(request_id: str, request: Request) -> Response:
+        access.check_viewer(dict(request.headers.raw))
+        running = (exchange.record for exchange in reversed(proxy.exchanges.values()))
+        for record in chain(running, reversed(context.telemetry.recent)):
+            if record.request_id == request_id:
+                return fresh_json(explanation(record, context.loop.time()))
+        message = f"No request with that id is running, or among the last {s.RECENT_REQUESTS}."
+        raise ApiError(404, "unknown_request", message)
+
+    return routes
+
+
+def fresh_json(value: object) -> Response:
+    headers = {"cache-control": "no-store"}
+    return Response(msgspec.json.encode(value), headers=headers, media_type="application/json")
+
+
+def decision(record: Record, now: float) -> s.Decision:
+    choice, ended = record.choice, record.ended or now
+    return s.Decision(
+        request_id=record.request_id,
+        route=record.api,
+        seconds_ago=round(now - ended, 1),
+        status=record.status or None,
+        outcome=record.outcome if record.ended else "running",
+        placement=record.placement,
+        prefill=choice.placement.prefill if choice else None,
+        decode=choice.placement.decode if choice else None,
+        reason=reason(record),
+        ttft_ms=_if_known(record.ttft),
+        duration_ms=milliseconds(ended - record.arrived),
+    )
+
+
+def explanation(record: Record, now: float) -> s.Explanation:
+    choice = record.choice
+    forecast = choice.forecast if choice else None
+    candidates, ttft = [], None
+    if choice and forecast:
+        candidates = [_candidate(option, choice.placement) for option in forecast.options]
+        # A stream that was continued had its first token from an earlier attempt.
+        continued = record.first_output and any(
+            at >= record.first_output for *_, at in record.faults
+        )
+        if forecast.ttft is not None and record.started is not None and not continued:
+            ttft = record.started - record.arrived + forecast.ttft
+    return s.Explanation(
+        **asdict(decision(record, now)),
+        version=s.STATUS_VERSION,
+        why=choice.placement.why if choice else None,
+        error=record.error,
+        priority=record.priority,
+        prompt_tokens=record.prompt_tokens,
+        cached_tokens=record.cached_tokens,
+        attempts=choice.leg.attempt if choice else 0,
+        failed_legs=[
+            s.FailedLeg(
+                leg.attempt, leg.phase, leg.worker, fault, milliseconds(at - record.arrived)
+            )
+            for leg, fault, at in record.faults
+        ],
+        candidates=candidates,
+        predicted_ttft_ms=_if_known(ttft),
+        predicted_tpot_ms=_if_known(forecast.tpot if forecast else None),
+        tpot_ms=_if_known(record.tpot),
+        ttft_stages_ms=dict(zip(STAGES, map(milliseconds, record.stages() or ()), strict=False)),
+    )
+
+
+def _candidate(option: Option, placement: Placement) -> s.Candidate:
+    chosen = {
+        Phase.PREFILL: placement.prefill,
+        Phase.DECODE: placement.decode,
+        Phase.WHOLE: None if placement.prefill else placement.decode,
+    }
+    return s.Candidate(
+        worker=option.worker,
+        phase=option.phase,
+        predicted_ms=_if_known(option.seconds),
+        cached_tokens=option.cached_tokens,
+        obstacle=option.obstacle,
+        chosen=chosen[option.phase] == option.worker,
+    )
+
+
+def reason(record: Record) -> str:
+    if (choice := record.choice) is None:
+        if not record.ended:
+            return "It is waiting for a worker."
+        usual = WHY_UNPLACED.get(record.status, "It ended before a worker was chosen.")
+        return WHY_UNPLACED.get(record.error, usual)
+    why = choice.placement.why
+    text = f"{WHY_PLACED.get(why, why)}; {_counted(choice.ahead, 'request')} ahead"
+    if choice.uncached_tokens:
+        text += f", about {_counted(choice.uncached_tokens, 'token')} uncached"
+    if choice.leg.attempt > 1:
+        text += f". This was attempt {choice.leg.attempt}"
+    return f"{text}."
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 2)
+
+
+def _if_known(seconds: float | None) -> float | None:
+    return milliseconds(seconds) if seconds is not None and math.isfinite(seconds) else None

@@ -1,0 +1,1 @@
+"""The workers: who belongs, who is healthy, and which pairs answer rightly."""

@@ -1,0 +1,215 @@
+"""Probes one server, over and over, and reports what it finds to the dispatcher."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from pdrouter.config.settings import Limits
+from pdrouter.engines.base import Load
+from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
+from pdrouter.gateway.protocol.streams import Json
+from pdrouter.http.client import Fetched, Pool
+from pdrouter.http.errors import Failure, FetchFailed
+from pdrouter.routing.events import Probe, WorkerReport
+from pdrouter.routing.types import Role
+
+PROBES_PER_MODEL_LIST = 10
+
+_Number = TypeVar("_Number", int, float)
+
+log = logging.getLogger(__name__)
+
+
+class _ModelList(msgspec.Struct):
+    data: list[Json]
+
+
+class _Unwell(Exception):
+    pass
+
+
+class Monitor:
+    def __init__(self, server: Server, limits: Limits, tell: Callable[[WorkerReport], None]):
+        self._server = server
+        self._limits = limits
+        self._tell = tell
+        self._last: Probe | None = None
+        self._overdue: asyncio.Future[Fetched] | None = None  # The first probe that timed out.
+        self._probes_since_models = 0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._probe()
+                except Exception:
+                    log.exception("the probe of worker %r broke", self._server.config.name)
+                self._server.probed.set()
+                await asyncio.sleep(self._limits.probe_interval_seconds)
+        finally:
+            if self._overdue is not None:
+                self._overdue.cancel()
+
+    async def _probe(self) -> None:
+        server = self._server
+        server.pool.heard = False
+        try:
+            await self._check_health()
+            await self._discover()
+        except FetchFailed as failure:
+            self._report(self._judge(failure.kind), str(failure))
+        except _Unwell as unwell:
+            self._report(Probe.UNHEALTHY, str(unwell))
+        else:
+            await self._drop_dead_connections()
+            loads = await self._read_loads()
+            models = await self._read_models() if self._models_are_due(loads) else None
+            self._report(Probe.HEALTHY, None, loads, models)
+
+    def _judge(self, failure: Failure) -> Probe:
+        if failure is Failure.UNREACHABLE:
+            return Probe.REFUSED
+        if failure is Failure.STALE or (failure is Failure.TIMEOUT and self._server.pool.heard):
+            return Probe.BUSY
+        return Probe.SILENT if failure is Failure.TIMEOUT else Probe.UNHEALTHY
+
+    async def _check_health(self) -> None:
+        path = self._server.dialect.health_path
+        status = (await self._get(path)).status
+        if status == 404 and path != "/health":  # Older releases have only this one.
+            status = (await self._get(path := "/health")).status
+        if status != 200:
+            raise _Unwell(f"answered {status} on {path}")
+
+    async def _drop_dead_connections(self) -> None:
+        """A worker that was only slow answers the overdue probe too. If it does not, the network
+        has lost that connection, and with it any other that stays silent."""
+        overdue, self._overdue = self._overdue, None
+        if overdue is None:
+            return
+        before = self._server.pool.progress()
+        try:
+            await asyncio.wait([overdue], timeout=self._limits.probe_timeout_seconds / 2)
+        finally:
+            if overdue.cancel():
+                self._server.pool.drop_silent(before)
+
+    async def _discover(self) -> None:
+        """Every time, because a restart between two probes changes the answer."""
+        server = self._server
+        url = server.dialect.discovery_url(server.endpoints[0].peer)
+        if (
+            url is None
+            or not server.config.specs()[0].takes_legs
+            or server.config.role is Role.DECODE
+        ):
+            return
+        parts = urlsplit(url)
+        pool = Pool(f"{parts.scheme}://{parts.netloc}", None, self._limits.connect_seconds)
+        try:
+            reply = await pool.fetch(parts.path, b"", None, self._limits.probe_timeout_seconds)
+            server.note_discovery(server.dialect.read_discovery(reply.body))
+        except (FetchFailed, ValueError, KeyError) as error:
+            raise _Unwell(f"has no usable bootstrap server at {url}: {error}") from None
+        finally:
+            pool.close_idle(0)
+
+    async def _read_loads(self) -> dict[int, Load]:
+        dialect = self._server.dialect
+        body = await self._get_optional(dialect.load_path)
+        return dialect.read_load(body) if body else {}
+
+    def _models_are_due(self, loads: dict[int, Load]) -> bool:
+        server = self._server
+        self._probes_since_models += 1
+        return (
+            server.models_in_doubt
+            or self._last is not Probe.HEALTHY
+            or self._probes_since_models >= PROBES_PER_MODEL_LIST
+            or any(load.started != server.started for load in loads.values())
+        )
+
+    async def _read_models(self) -> frozenset[str] | None:
+        self._probes_since_models, self._server.models_in_doubt = 0, False
+        try:
+            cards = msgspec.json.decode(await self._get_optional("/v1/models"), type=_ModelList)
+        except (ValueError, RecursionError):
+            self._server.models_in_doubt = True
+            return None
+        named = [card for card in cards.data if isinstance(card.get("id"), str)]
+        self._server.model_cards = named
+        return frozenset(card["id"] for card in named) or None
+
+    async def _get(self, path: str) -> Fetched:
+        pool, seconds = self._server.pool, self._limits.probe_timeout_seconds
+        reply = pool.ask(path, self._server.authorization, None)
+        try:
+            if (await asyncio.wait([reply], timeout=seconds))[0]:
+                return reply.result()
+            pool.close_idle(0)
+            if path == self._server.dialect.health_path:
+                self._overdue = self._overdue or reply
+            raise FetchFailed(Failure.TIMEOUT, f"did not answer within {seconds:g} s")
+        finally:
+            if reply is not self._overdue:
+                reply.cancel()
+
+    async def _get_optional(self, path: str) -> bytes:
+        try:
+            reply = await self._get(path)
+        except FetchFailed:
+            return b""
+        return reply.body if reply.status == 200 else b""
+
+    def _report(
+        self,
+        probe: Probe,
+        problem: str | None,
+        loads: dict[int, Load] | None = None,
+        models: frozenset[str] | None = None,
+    ) -> None:
+        server = self._server
+        server.problem = problem
+        if probe is not self._last:
+            level = logging.INFO if problem is None else logging.WARNING
+            name, url = server.config.name, server.config.url
+            log.log(level, "worker %r at %s %s", name, url, problem or "is healthy")
+        self._last = probe
+        for rank, endpoint in enumerate(server.endpoints):
+            shares = list((loads or {}).values())
+            if len(server.endpoints) > 1:
+                shares = [loads[rank]] if loads and rank in loads else []
+            self._tell(_summarize(endpoint, WorkerReport(endpoint.name, probe, models), shares))
+
+
+def _summarize(endpoint: WorkerEndpoint, report: WorkerReport, loads: list[Load]) -> WorkerReport:
+    """A server whose ranks the fleet does not list balances them itself, and counts as one."""
+    if not loads:
+        return report
+    endpoint.server.started = loads[0].started
+    endpoint.cache_hit_rate.update(
+        sum(load.cache_hits for load in loads), sum(load.cache_queries for load in loads)
+    )
+    endpoint.transfer_seconds.update(
+        sum(load.transfer_seconds for load in loads), sum(load.transfers for load in loads)
+    )
+    return msgspec.structs.replace(
+        report,
+        requests=sum(load.running + load.waiting for load in loads),
+        kv_usage=max(load.kv_usage for load in loads),
+        kv=loads[0].kv,
+        started=loads[0].started,
+        waiting=sum(load.waiting for load in loads),
+        kv_tokens=_total([load.kv_tokens for load in loads]),
+        prompt_tokens=_total([load.computed_tokens for load in loads]),
+        output_tokens=_total([load.output_tokens for load in loads]),
+    )
+
+
+def _total(parts: list[_Number | None]) -> _Number | None:
+    known = [part for part in parts if part is not None]
+    return sum(known) if len(known) == len(parts) else None

@@ -1,0 +1,1 @@
+"""Clients' connections, and the one handler of their requests."""

@@ -1,0 +1,160 @@
+"""Owns the exact index, its subscribers and its tokenizers, and looks requests up in it."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from pdrouter.config.kv_events import KvEvents
+from pdrouter.engines.base import value_of
+from pdrouter.gateway.fleet.endpoint import Server
+from pdrouter.gateway.kv_events.facts import Located, Lookup, StreamFacts, Sync
+from pdrouter.gateway.kv_events.local_tokenizer import LocalTokenizer
+from pdrouter.gateway.kv_events.mirror import Mirror
+from pdrouter.gateway.kv_events.prompts import prompt_of
+from pdrouter.gateway.kv_events.subscriber import Socket, Subscriber
+from pdrouter.gateway.kv_events.tokens import Source, Tokens
+from pdrouter.gateway.pacer import Pacer, Steps
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.routing.prefix.exact import TOKEN_BYTES, ExactIndex, root_key
+
+MAX_SOCKETS = 65_535  # A worker takes up to four.
+MAX_SALT_CHARS = 4096
+GROUP_SECONDS = 1.0  # How long it may take to notice that a worker serves another model.
+MAX_GROUPS = 1024
+
+
+@dataclass(slots=True)
+class _Followed:
+    source: Source
+    wiring: object  # Whatever its subscribers were made from.
+    mirrors: list[Mirror] = field(default_factory=list)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Group:
+    """The followed workers of one model."""
+
+    fresh_until: float
+    adapter: str | None = None
+    sources: list[Source] = field(default_factory=list)
+    mirrors: list[Mirror] = field(default_factory=list)
+
+
+class Tracker:
+    def __init__(self, streams: dict[str, StreamFacts]) -> None:
+        self._streams = streams
+        self._loop = asyncio.get_running_loop()
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        self._index = ExactIndex()
+        # Two, so that a request never waits behind a fleet's worth of events.
+        self._event_pacer, self._request_pacer = Pacer(), Pacer()
+        self._tokens = Tokens(self._request_pacer)
+        self._followed: dict[str, _Followed] = {}
+        self._groups: dict[str | None, _Group] = {}
+        self._tokenizers: dict[tuple[str, int], tuple[LocalTokenizer, asyncio.Task[None]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def follow(self, server: Server, settings: KvEvents) -> None:
+        config = server.config
+        ports = [settings.ports_of(config.url, rank) for rank in range(len(server.endpoints))]
+        wiring = (ports, settings.max_blocks)
+        source = Source(server, settings, self._tokenizer_for(settings))
+        old = self._followed.get(config.name)
+        followed = self._followed[config.name] = _Followed(source, wiring)
+        if old and old.wiring == wiring:
+            followed.mirrors, followed.tasks = old.mirrors, old.tasks
+        else:
+            if old:
+                self._unsubscribe(old)
+            for endpoint, own in zip(server.endpoints, ports, strict=True):
+                mirror = Mirror(self._index.add_worker(endpoint.name, settings.max_blocks))
+                pacer, host = self._event_pacer, endpoint.peer.host
+                subscriber = Subscriber(self._context, pacer, mirror, host, *own)
+                followed.mirrors.append(mirror)
+                followed.tasks.append(self._spawn(subscriber.run()))
+                self._streams[endpoint.name] = mirror.facts
+        self._tidy()
+
+    def forget(self, server: Server) -> None:
+        if followed := self._followed.pop(server.config.name, None):
+            self._unsubscribe(followed)
+            self._tidy()
+
+    async def locate(self, request: ClientRequest) -> Located | Lookup:
+        group = self._group(request.model)
+        if all(mirror.facts.state is Sync.DOWN for mirror in group.mirrors):
+            return Lookup.NO_STREAM
+        prompt, salt = prompt_of(request.api, request.body), value_of(request.body, "cache_salt")
+        if prompt is None or not isinstance(salt, str | None) or len(salt or "") > MAX_SALT_CHARS:
+            return Lookup.UNSUPPORTED
+        tokens = await self._tokens.of(prompt, group.sources, request.envelope)
+        if isinstance(tokens, Lookup):
+            return tokens
+        heard = (each.holdings for each in group.mirrors if each.facts.state is not Sync.DOWN)
+        search = self._index.search(tokens, root_key(group.adapter, salt), heard)
+        return Located(len(tokens) // TOKEN_BYTES, await self._request_pacer.run(search))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._context.destroy(linger=0)
+
+    def _group(self, model: str | None) -> _Group:
+        now = self._loop.time()
+        if (group := self._groups.get(model)) and now < group.fresh_until:
+            return group
+        group = _Group(now + GROUP_SECONDS)
+        bases = set()
+        for followed in self._followed.values():
+            cards = followed.source.server.model_cards
+            card = next((card for card in cards if model in (None, card["id"])), None)
+            if card is None and cards:
+                continue
+            group.sources.append(followed.source)
+            group.mirrors += followed.mirrors
+            if card is not None:
+                bases.add(card["id"])
+                group.adapter = card["id"] if card.get("parent") else group.adapter
+        if len(bases) > 1:  # It names no model, so each worker would use its own tokenizer.
+            group.mirrors.clear()
+        if bases and len(self._groups) < MAX_GROUPS:
+            self._groups[model] = group
+        return group
+
+    def _tokenizer_for(self, settings: KvEvents) -> LocalTokenizer | None:
+        if settings.tokenizer is None:
+            return None
+        key = (settings.tokenizer, settings.tokenizer_processes)
+        if key not in self._tokenizers:
+            tokenizer = LocalTokenizer(settings.tokenizer)
+            self._tokenizers[key] = tokenizer, self._spawn(tokenizer.run(key[1]))
+        return self._tokenizers[key][0]
+
+    def _unsubscribe(self, followed: _Followed) -> None:
+        for mirror, task in zip(followed.mirrors, followed.tasks, strict=True):
+            task.cancel()
+            del self._streams[mirror.holdings.name]
+            self._event_pacer.run(self._drop(mirror))
+
+    def _drop(self, mirror: Mirror) -> Steps[None]:
+        mirror.set_heard(False)
+        yield from self._index.drop_worker(mirror.holdings)
+
+    def _tidy(self) -> None:
+        self._groups.clear()
+        for key, (tokenizer, task) in list(self._tokenizers.items()):
+            if not any(each.source.local is tokenizer for each in self._followed.values()):
+                task.cancel()
+                del self._tokenizers[key]
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,1 @@
+"""The shapes of requests, streams, errors and admin replies. No I/O."""

@@ -1,0 +1,1 @@
+"""A request's legs on its workers, and the relay of its answer."""

@@ -1,0 +1,48 @@
+"""One try at a request: the workers that it was placed on, and what each is sent."""
+
+from msgspec import Struct
+
+from pdrouter.engines.base import Body, Handoff, Message
+from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.proxy.migration.stitch import Stitch
+from pdrouter.gateway.proxy.reply import Headers
+
+PLACEMENT_HEADERS = (
+    b"x-pdrouter-placement: %b\r\nx-pdrouter-prefill: %b\r\nx-pdrouter-decode: %b\r\n"
+)
+
+
+class Attempt(Struct):
+    number: int
+    request: ClientRequest
+    body: Body  # The request's, unless this attempt continues a stream.
+    prefill: WorkerEndpoint | None
+    decode: WorkerEndpoint
+    nonce: int
+    stitch: Stitch | None = None
+    handle: object = None
+    cached_tokens: int | None = None
+    made: Handoff | None = None
+
+    def headers(self) -> Headers:
+        decode = self.decode.header_name
+        if self.prefill is None:
+            return PLACEMENT_HEADERS % (b"whole", decode, decode)
+        return PLACEMENT_HEADERS % (b"split", self.prefill.header_name, decode)
+
+    def handoff(self) -> Handoff:
+        if self.made is None:
+            assert self.prefill is not None
+            api, request_id = self.request.api, self.request.envelope.request_id
+            peers = self.prefill.peer, self.decode.peer
+            self.made = Handoff(api, self.body, request_id, self.nonce, *peers)
+        return self.made
+
+    def answering_message(self) -> Message:
+        """For the decode or whole leg."""
+        request, endpoint = self.request, self.decode
+        dialect = endpoint.server.dialect
+        if self.prefill is None:
+            return dialect.whole(request.api, self.body, request.envelope.request_id, endpoint.peer)
+        return dialect.decode(self.handoff(), self.handle)

@@ -1,0 +1,283 @@
+"""Carries out the dispatcher's actions for one request, and tells it what came of them."""
+
+from collections.abc import Iterable
+
+from pdrouter.engines.base import Handoff, PrefillReply
+from pdrouter.gateway.protocol import errors
+from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.proxy.legs import AnswerCall, LegCall, PrefillCall
+from pdrouter.gateway.proxy.migration import continuation
+from pdrouter.gateway.proxy.migration.task import Migration, cannot_continue
+from pdrouter.gateway.proxy.migration.transcript import Transcript
+from pdrouter.gateway.proxy.relay import Relay
+from pdrouter.gateway.proxy.reply import Reply
+from pdrouter.gateway.telemetry.record import Record
+from pdrouter.routing import events as m
+from pdrouter.routing.types import Fault, Job, Leg, Phase, Refusal
+
+PREFILL = Phase.PREFILL  # An enum's members are slow to look up.
+
+
+class Exchange:
+    def __init__(
+        self,
+        context: Context,
+        exchanges: dict[int, "Exchange"],
+        request: ClientRequest,
+        job: Job,
+        reply: Reply,
+        record: Record,
+    ) -> None:
+        self.request = request
+        self.reply = reply
+        self.limits = context.limits
+        self.record = record
+        record.priority, record.prompt_tokens = job.priority, job.tokens
+        self.paused = False
+        self.streaming = False  # Once it is, a retry has to continue the answer.
+        self.attempt: Attempt | None = None
+        self._over = False
+        self._migration: Migration | None = None
+        self._error: ApiError | None = None
+        self._context = context
+        self._exchanges = exchanges  # It is listed there for as long as it may be due an action.
+        self._job = job
+        self._calls: dict[Leg, LegCall] = {}
+        self._hung_up: list[LegCall] = []  # Cancelled prefills that may yet answer.
+        self._handles: dict[Leg, tuple[Handoff, object]] = {}
+        self._transcript = Transcript(context.limits.failover_bytes)
+
+    # The client's side.
+
+    def start(self) -> None:
+        self._exchanges[self._job.id] = self
+        self._context.dispatch.tell(m.Arrived(self._job))
+
+    def pause(self) -> None:
+        self.paused = True
+        for leg_call in self._calls.values():
+            if isinstance(leg_call, AnswerCall):
+                leg_call.pause()
+
+    def resume(self) -> None:
+        self.paused = False
+        for leg_call in self._calls.values():
+            leg_call.call.resume()
+
+    def abandon(self) -> None:
+        if not self._over:
+            self._over = True
+            self.reply.drop()
+            self._tell(m.ClientLeft(self._job.id))
+
+    def give_up(self, error: ApiError) -> None:
+        if not self._over:
+            self._send_error(error)
+            self._tell(m.ClientLeft(self._job.id))
+
+    def check_time(self, now: float) -> None:
+        for leg_call in list(self._calls.values()):
+            if leg_call.leg in self._calls:
+                leg_call.check_time(now)
+
+    def report_progress(self, leg: Leg) -> None:
+        leg_call = self._calls.get(leg)
+        if isinstance(leg_call, AnswerCall) and (tokens := leg_call.paced_tokens()):
+            self._context.dispatch.tell(m.Streamed(leg, tokens))
+
+    # The dispatcher's actions.
+
+    def perform(self, action: m.Action) -> None:
+        if type(action) is m.StartLeg:
+            if not self._over:  # Otherwise its cancellation is among the actions to come.
+                self._start_leg(action)
+                return
+        elif type(action) is m.CancelLeg:
+            self._cancel_leg(action.leg)
+        elif type(action) is m.ExpireLeg:
+            self._expire_leg(action.leg)
+        elif type(action) is m.Release:
+            handoff, handle = self._handles.pop(action.leg)
+            self._context.release(action.via, handoff, handle, self.request.envelope)
+        elif type(action) is m.Refuse and not self._over:
+            stands = self._error if action.reason is Refusal.FAILED else None
+            self._send_error(stands or errors.refusal(action.reason, self.request.model))
+        self._leave_if_settled()
+
+    def _start_leg(self, action: m.StartLeg) -> None:
+        attempt = self.attempt
+        if attempt is None or attempt.number != action.leg.attempt:
+            attempt = self.attempt = self._new_attempt(action)
+            if self.streaming:
+                self._migration = Migration(self._context, self, self._transcript, action.leg)
+        if self._migration is None:
+            self._call(attempt, action)
+        else:
+            self._migration.deferred[action.leg] = action
+
+    def _new_attempt(self, action: m.StartLeg) -> Attempt:
+        context, record, request, placement = (
+            self._context,
+            self.record,
+            self.request,
+            action.placement,
+        )
+        prefill = context.registry.endpoints[placement.prefill] if placement.prefill else None
+        decode = context.registry.endpoints[placement.decode]
+        record.choice = action
+        record.prefill_pool = prefill.server.config.pool.name if prefill else None
+        record.decode_pool = decode.server.config.pool.name
+        if record.first_output is None:
+            record.started, record.prefilled = context.loop.time(), None
+            record.transfer_seconds = decode.transfer_seconds.value
+        return Attempt(
+            action.leg.attempt, request, request.body, prefill, decode, context.ids.nonce()
+        )
+
+    def _call(self, attempt: Attempt, action: m.StartLeg) -> None:
+        leg, request, limits = action.leg, self.request, self.limits
+        endpoint = self._context.registry.endpoints[leg.worker]
+        server = endpoint.server
+        leg_call: LegCall
+        if leg.phase is PREFILL:
+            leg_call = PrefillCall(self, leg, endpoint, limits.first_token_seconds)
+            leg_call.handoff = attempt.handoff()
+            message = server.dialect.prefill(leg_call.handoff)
+        else:
+            seconds = limits.first_token_seconds if request.streamed else limits.unstreamed_seconds
+            leg_call = AnswerCall(self, leg, endpoint, seconds)
+            message = attempt.answering_message()
+        headers, body = server.encode(message, request.envelope)
+        leg_call.call = server.pool.call(request.api, headers, body, leg_call, action.send_by)
+        self._calls[leg] = leg_call
+        endpoint.legs[leg.phase] += 1
+
+    def _cancel_leg(self, leg: Leg) -> None:
+        if self._migration is not None and leg in self._migration.deferred:
+            self._stop_migration()
+        leg_call = self._calls.pop(leg, None)
+        if leg_call is None:
+            return
+        # A handle may be on its way. Closing now would strand its blocks for a whole lease.
+        if leg.phase is PREFILL and leg_call.endpoint.server.dialect.abilities.can_release:
+            if leg_call.call.hang_up():
+                self._hung_up.append(leg_call)
+        else:
+            leg_call.cancel()
+
+    def _expire_leg(self, leg: Leg) -> None:
+        detail = "stopped answering"
+        if leg in self._calls:
+            self._calls[leg].on_fault(Fault.TIMEOUT, detail)
+        elif self._migration is not None and leg in self._migration.deferred:
+            self.on_migration_failed(leg, Fault.TIMEOUT, detail)
+
+    # What the legs report.
+
+    def open_relay(self, leg_call: AnswerCall) -> Relay:
+        assert self.attempt is not None
+        if self.paused:
+            leg_call.pause()
+        return Relay(leg_call, self.request, self.reply, self._transcript, self.attempt.stitch)
+
+    def on_prefilled(self, leg_call: PrefillCall, reply: PrefillReply) -> None:
+        leg, attempt, record = leg_call.leg, self.attempt, self.record
+        self._handles[leg] = (leg_call.handoff, reply.handle)
+        if self._calls.pop(leg, None) is not None:
+            assert attempt is not None
+            attempt.handle = reply.handle
+            attempt.cached_tokens = record.cached_tokens = reply.cached_tokens
+            if record.first_output is None:
+                record.prefilled = self._context.loop.time()
+        elif leg_call in self._hung_up:
+            self._hung_up.remove(leg_call)
+        self._tell(m.Prefilled(leg, reply.cached_tokens))
+
+    def on_first_output(self, leg_call: AnswerCall) -> None:
+        assert self.attempt is not None
+        if self.streaming:
+            self._context.telemetry.metrics.continued_streams += 1
+        else:
+            self.streaming = True
+            self.record.first_output = self.record.first_output or self._context.loop.time()
+            self.reply.begin(self.attempt.headers())
+        self._context.dispatch.tell(m.FirstToken(leg_call.leg))
+
+    def on_stream_complete(self, leg_call: AnswerCall, last: bytes, events: int) -> None:
+        leg = leg_call.leg
+        if self._calls.pop(leg, None) is not None:
+            self._over = True
+            self.record.events = events if leg.attempt == 1 else 0
+            self.reply.end(last)
+            self._tell(m.Finished(leg, leg_call.paced_tokens(events)))
+
+    def on_answer(self, leg_call: AnswerCall, body: bytes) -> None:
+        assert self.attempt is not None
+        del self._calls[leg_call.leg]
+        self._over = True
+        self.reply.respond(self.attempt.headers(), body)
+        self._tell(m.Finished(leg_call.leg))
+
+    def on_failed(self, leg_call: LegCall, fault: Fault, error: ApiError) -> None:
+        if self._calls.pop(leg_call.leg, None) is not None:
+            self._report_failure(leg_call.leg, fault, error)
+        elif leg_call in self._hung_up:
+            self._hung_up.remove(leg_call)
+            self._leave_if_settled()
+
+    def _report_failure(self, leg: Leg, fault: Fault, error: ApiError) -> None:
+        obstacle = None
+        if self.streaming:
+            self._transcript.catch_up()
+            obstacle = continuation.obstacle(self.request) or self._transcript.obstacle
+        self._error = cannot_continue(error, obstacle) if obstacle else error
+        self.record.faults += ((leg, fault, self._context.loop.time()),)
+        self._context.telemetry.note_fault(self.request.envelope.request_id, leg, fault)
+        self._tell(m.Failed(leg, fault, can_retry=obstacle is None))
+
+    # What a migration reports.
+
+    def on_migration_planned(
+        self, plan: continuation.Continuation | continuation.Ending, legs: Iterable[m.StartLeg]
+    ) -> None:
+        assert self.attempt is not None
+        self._migration = None
+        if isinstance(plan, continuation.Ending):
+            self._over = True
+            self.reply.end(plan.events)
+            self._tell(m.ClientLeft(self._job.id))
+            return
+        self.attempt.body, self.attempt.stitch = plan.body, plan.stitch
+        for action in legs:
+            self._call(self.attempt, action)
+
+    def on_migration_failed(self, leg: Leg, fault: Fault, detail: str) -> None:
+        self._stop_migration()
+        self._report_failure(leg, fault, errors.worker_fault(leg.worker, fault, detail))
+
+    def on_migration_impossible(self, obstacle: str) -> None:
+        assert self._error is not None
+        self._migration = None
+        self.give_up(cannot_continue(self._error, obstacle))
+
+    def _stop_migration(self) -> None:
+        if self._migration is not None:
+            self._migration.cancel()
+            self._migration = None
+
+    # Ending.
+
+    def _send_error(self, error: ApiError) -> None:
+        self._over = True
+        self.reply.fail(error, self.attempt.headers() if self.attempt else b"")
+
+    def _tell(self, event: m.Event) -> None:
+        self._context.dispatch.tell(event)
+        self._leave_if_settled()
+
+    def _leave_if_settled(self) -> None:
+        if self._over and not self._hung_up and not self._calls:
+            self._exchanges.pop(self._job.id, None)

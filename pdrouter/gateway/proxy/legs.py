@@ -1,0 +1,179 @@
+"""One call to one worker, from its request to the event that ends it."""
+
+from typing import Protocol
+
+import msgspec
+
+from pdrouter.config.settings import Limits
+from pdrouter.engines.base import Handoff, NoHandoff, PrefillReply
+from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
+from pdrouter.gateway.protocol import errors
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.protocol.scrub import scrub_body
+from pdrouter.gateway.protocol.streams import Json, status_of_error
+from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.relay import Relay
+from pdrouter.http.client import Collector
+from pdrouter.http.connection import Call
+from pdrouter.http.errors import Failure
+from pdrouter.http.splice import Splice
+from pdrouter.http.sse import DONE
+from pdrouter.routing.types import Fault, Leg
+
+
+class Owner(Protocol):
+    """The exchange that a leg belongs to."""
+
+    request: ClientRequest
+    limits: Limits
+    attempt: Attempt | None
+    paused: bool
+    streaming: bool
+
+    def open_relay(self, leg_call: "AnswerCall") -> Relay: ...
+    def on_prefilled(self, leg_call: "PrefillCall", reply: PrefillReply) -> None: ...
+    def on_first_output(self, leg_call: "AnswerCall") -> None: ...
+    def on_stream_complete(self, leg_call: "AnswerCall", last: bytes, events: int) -> None: ...
+    def on_answer(self, leg_call: "AnswerCall", body: bytes) -> None: ...
+    def on_failed(self, leg_call: "LegCall", fault: Fault, error: errors.ApiError) -> None: ...
+
+
+class LegCall(Collector):
+    call: Call
+
+    def __init__(self, exchange: Owner, leg: Leg, endpoint: WorkerEndpoint, seconds: float) -> None:
+        self.body = bytearray()
+        self.leg = leg
+        self.endpoint = endpoint
+        self._exchange = exchange
+        self._seconds = seconds
+        self._deadline = endpoint.server.pool.loop.time() + seconds
+
+    def check_time(self, now: float) -> None:
+        if now > self._deadline:
+            self.on_fault(Fault.TIMEOUT, f"sent no output for {self._seconds:g} s")
+
+    def cancel(self) -> None:
+        self.call.cancel()
+
+    def on_failure(self, failure: Failure, detail: str) -> None:
+        self.on_fault(errors.FAULTS[failure], detail)
+
+    def on_fault(self, fault: Fault, detail: str) -> None:
+        self._fail(fault, errors.worker_fault(self.endpoint.name, fault, detail))
+
+    def _fail(self, fault: Fault, error: errors.ApiError) -> None:
+        self.cancel()
+        self._exchange.on_failed(self, fault, error)
+
+    def _fail_with_reply(self, status: int, content_type: bytes, body: bytes) -> None:
+        key_is_ours = self.endpoint.server.authorization or self._exchange.request.envelope.vetted
+        if status in (401, 403) and key_is_ours:
+            self.on_fault(Fault.ERROR, "refused the gateway's key. Check the pool's `api_key`")
+        else:
+            self._fail(*errors.worker_reply(self.endpoint.name, status, content_type, body))
+
+    def _fail_with_status(self) -> None:
+        content_type = self.headers.get(b"content-type", b"application/json")
+        self._fail_with_reply(self.status, content_type, bytes(self.body))
+
+
+class PrefillCall(LegCall):
+    handoff: Handoff
+
+    def on_end(self) -> None:
+        if self.status != 200:
+            self._fail_with_status()
+            return
+        try:
+            reply = self.endpoint.server.dialect.read_prefill(self.handoff, bytes(self.body))
+        except NoHandoff as error:
+            self.on_fault(Fault.NO_HANDOFF, f"gave no usable KV handle: {error}")
+        else:
+            self._exchange.on_prefilled(self, reply)
+
+
+class AnswerCall(LegCall):
+    """A decode or whole leg, whose reply is the client's answer."""
+
+    relay: Relay | None = None
+    _held_up = False  # Whether the client ever was too slow, which makes the pace its own.
+    _events_seen = 0
+
+    def paced_tokens(self, events: int = 0) -> int:
+        """What it has streamed for each sequence, or 0 if that says nothing of its worker."""
+        events = self.relay.events if self.relay else events
+        return 0 if self._held_up else events // (self._exchange.request.sequences or 1)
+
+    def pause(self) -> None:
+        self._held_up = True
+        self.call.pause()
+
+    @property
+    def cached_tokens(self) -> int | None:
+        attempt = self._exchange.attempt
+        return attempt.cached_tokens if attempt else None
+
+    def check_time(self, now: float) -> None:
+        exchange, relay = self._exchange, self.relay
+        # While the client is behind we read nothing, so silence says nothing about the worker.
+        if relay is not None and (relay.events != self._events_seen or exchange.paused):
+            self._events_seen = relay.events
+            self._seconds = exchange.limits.between_tokens_seconds
+            self._deadline = now + self._seconds
+        else:
+            super().check_time(now)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.relay = None  # It refers back to this object.
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status, self.headers = status, headers
+        if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            self.relay = self._exchange.open_relay(self)
+            self.call.on_body = self.relay.feed
+
+    def on_end(self) -> None:
+        if self.relay is not None:
+            self.on_fault(Fault.LOST, "ended its stream before the answer was complete")
+        elif self.status != 200:
+            self._fail_with_status()
+        elif self._exchange.streaming:
+            self.on_fault(Fault.ERROR, "did not stream the rest of the answer")
+        else:
+            self._answer_at_once()
+
+    def _answer_at_once(self) -> None:
+        try:
+            body = scrub_body(bytes(self.body), self.cached_tokens)
+        except (ValueError, RecursionError):
+            self.on_fault(Fault.ERROR, "answered 200 with a body that is not a JSON object")
+        else:
+            self._exchange.on_answer(self, body)
+
+    def on_fault(self, fault: Fault, detail: str) -> None:
+        if self.relay is not None and self.relay.lacks_only_end_marker:
+            self.on_stream_complete(DONE)
+        else:
+            super().on_fault(fault, detail)
+
+    def on_splice(self, splice: Splice) -> None:
+        self.call.splice = splice
+
+    def on_first_output(self) -> None:
+        self._exchange.on_first_output(self)
+
+    def on_stream_complete(self, last: bytes) -> None:
+        self.call.detach()
+        relay, self.relay = self.relay, None
+        self._exchange.on_stream_complete(self, last, relay.events if relay else 0)
+
+    def on_stream_error(self, payload: Json) -> None:
+        if "choices" in payload:
+            payload = {"message": "the engine aborted the request"}
+        body = msgspec.json.encode(payload)
+        self._fail_with_reply(status_of_error(payload), b"application/json", body)
+
+    def on_stream_broken(self, detail: str) -> None:
+        self.on_fault(Fault.ERROR, detail)

@@ -1,0 +1,1 @@
+"""Request migration: another worker continues a broken stream."""

@@ -1,0 +1,42 @@
+"""The two ends of an answer on its way to the client."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from pdrouter.gateway.protocol.errors import ApiError
+
+Headers = bytes  # Lines as they are sent, with lower-case names.
+
+JSON_HEADERS = b"content-type: application/json\r\n"
+STREAM_HEADERS = (
+    b"content-type: text/event-stream; charset=utf-8\r\n"
+    b"cache-control: no-cache\r\n"
+    b"x-accel-buffering: no\r\n"  # Or nginx would hold tokens back.
+)
+
+
+class Work(Protocol):
+    """Whatever is producing an answer."""
+
+    def start(self) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Reply(Protocol):
+    """Either `respond`, or `begin`, whole events and `end`. `fail` and `drop` fit any point."""
+
+    # Takes whole HTTP chunks, if the client's socket can be written to just now.
+    write_chunks: Callable[[bytes], None] | None
+
+    def respond(self, headers: Headers, body: bytes) -> None: ...
+    def begin(self, headers: Headers) -> None: ...
+    def write(self, events: bytes) -> None: ...
+    def end(self, last: bytes) -> None: ...
+    def fail(self, error: ApiError, headers: Headers) -> None: ...
+    def drop(self) -> None: ...
+
+
+def error_headers(error: ApiError) -> Headers:
+    return b"".join([b"%b: %b\r\n" % header for header in error.headers()])

@@ -1,0 +1,117 @@
+"""Opens an exchange for each request, and hands it the dispatcher's actions."""
+
+import logging
+from collections import deque
+from itertools import count
+
+from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, Api
+from pdrouter.gateway.kv_events.facts import Located
+from pdrouter.gateway.protocol.errors import ApiError, internal_error
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.proxy.exchange import Exchange
+from pdrouter.gateway.proxy.fanout import FanOut, parts_of
+from pdrouter.gateway.proxy.reply import Reply, Work
+from pdrouter.gateway.telemetry.record import Record
+from pdrouter.routing.events import Action, Refuse
+from pdrouter.routing.types import Job
+
+CHECKS_PER_LIMIT = 20
+
+log = logging.getLogger(__name__)
+
+
+class ProxyService:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.exchanges: dict[int, Exchange] = {}
+        self._due: deque[tuple[Exchange, Action]] = deque()
+        self._performing = False
+        self._next_time_check = 0.0
+        self._job_ids = count(1)
+
+    def open(
+        self, request: ClientRequest, located: Located | None, reply: Reply, record: Record
+    ) -> Work:
+        """What will answer the request, once it is started. Raises ApiError."""
+        context, job = self.context, self._job_for(request, located)
+        if (
+            job.split_by
+            or not job.runs_model
+            or context.dispatch.can_place(job)
+            or not self._fans_out(request)
+        ):
+            return Exchange(context, self.exchanges, request, job, reply, record)
+
+        def open_part(part: ClientRequest, part_reply: Reply) -> Work:
+            return Exchange(context, self.exchanges, part, self._job_for(part), part_reply, record)
+
+        return FanOut(request, reply, open_part)
+
+    def perform(self, actions: list[Action]) -> None:
+        due = self._due
+        for action in actions:
+            job = action.job if isinstance(action, Refuse) else action.leg.job
+            if exchange := self.exchanges.get(job):  # One that has left has no leg to act on.
+                due.append((exchange, action))
+        if self._performing:  # An action caused these. Order is kept, so they wait.
+            return
+        self._performing = True
+        try:
+            while due:
+                exchange, action = due.popleft()
+                try:
+                    exchange.perform(action)
+                except Exception:
+                    log.exception("request %s broke the gateway", exchange.record.request_id)
+                    exchange.give_up(internal_error())
+        finally:
+            self._performing = False
+
+    def tick(self) -> None:
+        for leg in self.context.dispatch.watched:
+            if exchange := self.exchanges.get(leg.job):
+                exchange.report_progress(leg)
+        now, limits = self.context.loop.time(), self.context.limits
+        if now >= self._next_time_check:
+            # At every tick, thousands of open streams would cost more than their tokens do.
+            shortest = min(
+                limits.first_token_seconds, limits.between_tokens_seconds, limits.unstreamed_seconds
+            )
+            self._next_time_check = now + shortest / CHECKS_PER_LIMIT
+            for exchange in list(self.exchanges.values()):
+                exchange.check_time(now)
+
+    def _job_for(self, request: ClientRequest, located: Located | None = None) -> Job:
+        api, hashes, split_by = request.api, request.prefix_hashes, []
+        if request.sequences == 1 and api in GENERATING_APIS:
+            for name, dialect in self.context.registry.dialects.items():
+                if dialect.can_split(api, request.body):
+                    split_by.append(name)
+        return Job(
+            id=next(self._job_ids),
+            model=request.model,
+            tokens=located.tokens if located else hashes[-1][1] if hashes else 0,
+            prefix_hashes=hashes,
+            split_by=frozenset(split_by),
+            runs_model=api in GENERATING_APIS or api is Api.EMBEDDINGS,
+            session=request.envelope.session,
+            priority=request.priority,
+            streamed=request.streamed,
+            held=located.held if located else None,
+        )
+
+    def _fans_out(self, request: ClientRequest) -> bool:
+        """For a request that no worker can take as it is. If not, the dispatcher says why."""
+        dispatch = self.context.dispatch
+        several = request.api in CHUNKED_APIS and (request.sequences or 0) > 1
+        if several and dispatch.can_place(self._job_for(next(parts_of(request))[0])):
+            return True
+        serving = [worker for worker in dispatch.workers.values() if worker.serves(request.model)]
+        if serving and not any(worker.spec.serves_whole for worker in serving):
+            message = (
+                "This request cannot be split into a prefill and a decode, and no worker for its "
+                "model can serve one whole. Add a worker with the role `both`."
+            )
+            raise ApiError(400, "needs_whole_worker", message)
+        return False

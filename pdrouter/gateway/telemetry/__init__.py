@@ -1,0 +1,1 @@
+"""Each request's record, the metrics and the access log."""

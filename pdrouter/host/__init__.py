@@ -1,0 +1,1 @@
+"""What this machine has: cores, NUMA nodes, GPUs and RDMA ports."""

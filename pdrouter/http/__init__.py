@@ -1,0 +1,1 @@
+"""HTTP plumbing on callbacks: the client for workers, and server-sent events."""

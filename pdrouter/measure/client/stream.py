@@ -1,0 +1,191 @@
+"""Reads one streamed answer into its timing."""
+
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+from msgspec import Struct
+
+from pdrouter.http.errors import Failure
+from pdrouter.http.sse import split_event
+from pdrouter.workloads.request import Timing
+
+MAX_EVENT_BYTES = 16 * 1024 * 1024
+MAX_REFUSAL_BYTES = 4096
+MAX_NAME = 128
+
+CUT = "cut stream"
+NO_USAGE = "no usage"
+NOT_A_STREAM = "not a stream"
+STALE = "stale connection"
+UNREACHABLE = "unreachable"
+TIMED_OUT = "timed out"
+ERROR_OF = {
+    Failure.LOST: CUT,
+    Failure.STALE: STALE,
+    Failure.UNREACHABLE: UNREACHABLE,
+    Failure.TIMEOUT: TIMED_OUT,
+}
+
+
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: object = None
+
+
+class _Choice(Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: object = None
+    kind: str | None = msgspec.field(name="object", default=None)
+    system_fingerprint: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class Stream:
+    """The listener of one call. `on_done` is called once, whatever happens."""
+
+    def __init__(
+        self,
+        timing: Timing,
+        origin: float,
+        on_done: Callable[["Stream"], None],
+        on_first_token: Callable[[], None] | None = None,
+        keeps_text: bool = False,
+    ) -> None:
+        self.timing = timing
+        self.status = 0
+        self.heard_at = monotonic()
+        self.fingerprint = ""
+        self.pieces: list[str] = []
+        self.detail = ""  # A server may quote the prompt here, so it is never stored.
+        self._origin = origin
+        self._on_done: Callable[[Stream], None] | None = on_done
+        self._on_first_token = on_first_token
+        self._keeps_text = keeps_text
+        self._rest = b""
+        self._events = 0
+        self._finished = False
+        self._usage: _Usage | None = None
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status = status
+        decode = headers.get(b"x-pdrouter-decode", b"")
+        self.timing.decode = decode[:MAX_NAME].decode(errors="replace")
+        prefill = headers.get(b"x-pdrouter-prefill") or decode
+        self.timing.prefill = prefill[:MAX_NAME].decode(errors="replace")
+
+    def on_body(self, data: bytes) -> None:
+        self.heard_at = monotonic()
+        data = self._rest + data
+        if self.status != 200:
+            self._rest = data[:MAX_REFUSAL_BYTES]
+            return
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n")
+        *events, self._rest = data.split(b"\n\n")
+        for event in events:
+            self._read(event)
+        if len(self._rest) > MAX_EVENT_BYTES:
+            self.fail(NOT_A_STREAM)
+
+    def on_end(self) -> None:
+        if self.status != 200:
+            self.fail(f"HTTP {self.status}", self._rest.decode(errors="replace"))
+        elif not self._events:
+            self.fail(NOT_A_STREAM if self._rest.strip()[:1] in (b"{", b"<") else CUT)
+        else:
+            self._read(self._rest.strip())
+            self._conclude()
+
+    def on_failure(self, failure: Failure, detail: str) -> None:
+        self.fail(ERROR_OF.get(failure, NOT_A_STREAM), detail)
+
+    def fail(self, error: str, detail: str = "") -> None:
+        if self._on_done is not None:
+            self.timing.error, self.timing.ended = error, monotonic() - self._origin
+            self.detail = detail
+            self._report()
+
+    def _read(self, event: bytes) -> None:
+        data = split_event(event)[1]
+        if not data or self._on_done is None:
+            return
+        self._events += 1
+        if data.startswith(b"[DONE]"):
+            self._finished = True
+            return
+        try:
+            chunk = _decode(data)
+        except (ValueError, RecursionError):
+            self.fail("bad event")
+            return
+        if chunk.error or chunk.kind == "error":
+            self.fail("error event", data[:MAX_REFUSAL_BYTES].decode(errors="replace"))
+            return
+        self._usage = chunk.usage or self._usage
+        if chunk.choices:
+            self.fingerprint = chunk.system_fingerprint or self.fingerprint
+            self._read_choice(chunk.choices[0])
+
+    def _read_choice(self, choice: _Choice) -> None:
+        # An engine that shuts down finishes its streams like this, under status 200.
+        if choice.finish_reason in ("abort", "error"):
+            self.fail("aborted")
+            return
+        delta = choice.delta
+        text = choice.text
+        if delta is not None:
+            text = text or delta.content or delta.reasoning or delta.reasoning_content
+        if choice.finish_reason:
+            self._finished = True
+        elif not (text or (delta is not None and delta.tool_calls)):
+            return  # A role alone is no token.
+        timing = self.timing
+        timing.ended = self.heard_at - self._origin
+        if text and self._keeps_text:
+            self.pieces.append(text)
+        if timing.first_token is None:
+            timing.first_token = timing.ended
+            if self._on_first_token is not None:
+                self._on_first_token()
+
+    def _conclude(self) -> None:
+        usage, timing = self._usage, self.timing
+        if not self._finished:
+            self.fail(CUT)
+        elif usage is None or usage.completion_tokens is None:
+            self.fail(NO_USAGE)
+        elif timing.first_token is None or usage.completion_tokens < 1:
+            self.fail("empty answer")
+        elif self._on_done is not None:
+            timing.output_tokens = usage.completion_tokens
+            timing.input_tokens = usage.prompt_tokens or timing.input_tokens
+            if usage.prompt_tokens_details is not None:
+                timing.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
+            self._report()
+
+    def _report(self) -> None:
+        on_done, self._on_done, self._on_first_token = self._on_done, None, None
+        assert on_done is not None
+        on_done(self)

@@ -1,0 +1,1 @@
+"""What a run found: the schema, its file and its statistics."""

@@ -1,0 +1,186 @@
+"""From timings to a point, and from repeats to a ratio."""
+
+import bisect
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import variance
+
+from msgspec.structs import replace
+
+from pdrouter.errors import UsageError
+from pdrouter.measure.results.schema import (
+    Arm,
+    Cost,
+    LatencyLimits,
+    Point,
+    Ratio,
+    Result,
+    Run,
+    Simulation,
+    Sweep,
+)
+from pdrouter.workloads.percentiles import in_milliseconds, percentile
+from pdrouter.workloads.request import Timing
+
+CONFIDENCE = 0.95
+MAX_ERROR_KINDS = 10
+
+
+def summarize(
+    timings: Sequence[Timing],
+    *,
+    concurrency: int | None = None,
+    rate: float | None = None,
+    limits: LatencyLimits | None = None,
+    cost: Cost | None = None,
+    seconds: float | None = None,
+    tokens_per_s: float | None = None,
+) -> Point:
+    """Rates are over the time from the first send to the last end, unless `seconds` is given.
+
+    A caller that counts tokens in a window of its own passes `tokens_per_s`.
+    """
+    limits, cost = limits or LatencyLimits(), cost or Cost()
+    done = [timing for timing in timings if not timing.error]
+    if seconds is None:
+        start = min((timing.due for timing in timings), default=0.0)
+        seconds = max([start, *(timing.ended for timing in timings)]) - start
+    tokens = sum(timing.output_tokens for timing in done)
+    if tokens_per_s is None:
+        tokens_per_s = tokens / seconds if seconds else 0.0
+    tpot_ms = in_milliseconds(timing.tpot for timing in done)
+    errors = Counter(timing.error for timing in timings if timing.error)
+    splits = [bool(t.prefill) and t.prefill != t.decode for t in done if t.decode]
+    limited = limits != LatencyLimits()
+    reasons = _broken_limits(timings, limits) if limited else []
+    within = sum(meets(timing, limits) for timing in done) / max(1, len(timings))
+    point = Point(
+        concurrency=concurrency,
+        rate=rate,
+        seconds=seconds,
+        requests=len(timings),
+        failed=errors.total(),
+        errors=dict(errors.most_common(MAX_ERROR_KINDS)),
+        input_tokens=sum(timing.input_tokens for timing in done),
+        output_tokens=tokens,
+        cached_tokens=sum(timing.cached_tokens for timing in done),
+        requests_per_s=len(done) / seconds if seconds else 0.0,
+        tokens_per_s=tokens_per_s,
+        tokens_per_s_per_user=1000 / tpot_ms.mean if tpot_ms.mean else None,
+        ttft_ms=in_milliseconds(timing.ttft for timing in done),
+        tpot_ms=tpot_ms,
+        latency_ms=in_milliseconds(timing.ended - timing.due for timing in done),
+        within_limits=within if limited else None,
+        valid=not reasons if limited else None,
+        reasons=reasons,
+        split_share=sum(splits) / len(splits) if splits else None,
+    )
+    return _priced(point, cost)
+
+
+def tokens_per_s_between(timings: Sequence[Timing], start: float, end: float) -> float | None:
+    """Each complete answer's tokens count as evenly spaced. None for an empty window."""
+    if end <= start:
+        return None
+    tokens = 0.0
+    for timing in timings:
+        first, last = timing.first_token, timing.ended
+        if timing.error or first is None or last < start or first > end:
+            continue
+        inside = (min(last, end) - max(first, start)) / (last - first) if last > first else 1.0
+        tokens += timing.output_tokens * inside
+    return tokens / (end - start)
+
+
+def _priced(point: Point, cost: Cost) -> Point:
+    if cost.watts:
+        point = replace(point, tokens_per_joule=point.tokens_per_s / cost.watts)
+    if cost.dollars_per_hour:
+        point = replace(point, tokens_per_dollar=point.tokens_per_s * 3600 / cost.dollars_per_hour)
+    return point
+
+
+def restated(result: Result, cost: Cost, fleet_facts: Mapping[str, str]) -> Result:
+    """With what was learned of the fleet after the run. Raises UsageError."""
+    result = replace(
+        result, setup=replace(result.setup, fleet={**result.setup.fleet, **fleet_facts})
+    )
+    if isinstance(result, Run):
+        trials = [_priced(trial, cost) for trial in result.trials]
+        return replace(result, point=_priced(result.point, cost), trials=trials)
+    if isinstance(result, Sweep):
+        return replace(result, points=[_priced(point, cost) for point in result.points])
+    if isinstance(result, Simulation):
+        return replace(result, runs=[replace(r, point=_priced(r.point, cost)) for r in result.runs])
+    if cost != Cost():
+        raise UsageError("the arms of vs-sum differ in hardware, so no one power or price fits.")
+    return result
+
+
+def meets(timing: Timing, limits: LatencyLimits) -> bool:
+    return (
+        not timing.error
+        and _charged_ttft(timing, limits) * 1000 <= (limits.ttft_ms or math.inf)
+        and (timing.tpot or 0.0) * 1000 <= (limits.tpot_ms or math.inf)
+    )
+
+
+def _charged_ttft(timing: Timing, limits: LatencyLimits) -> float:
+    return (timing.ttft or 0.0) - limits.ttft_ms_per_1k_tokens * timing.input_tokens / 1e6
+
+
+def _broken_limits(timings: Sequence[Timing], limits: LatencyLimits) -> list[str]:
+    """A request that failed counts as one that took for ever."""
+    if not timings:
+        return ["no request was sent"]
+    ttfts = sorted(math.inf if t.error else _charged_ttft(t, limits) for t in timings)
+    tpots = sorted(math.inf if t.error else t.tpot or 0.0 for t in timings)
+    if percentile(ttfts, 0.99) == math.inf:
+        return ["more than 1% of the requests failed"]
+    ttft = "TTFT less its allowance" if limits.ttft_ms_per_1k_tokens else "TTFT"
+    return [
+        f"p99 {name} is {p99:,.1f} ms, over the limit of {limit:,g}"
+        for name, times, limit in ((ttft, ttfts, limits.ttft_ms), ("TPOT", tpots, limits.tpot_ms))
+        if limit is not None and (p99 := percentile(times, 0.99) * 1000) > limit
+    ]
+
+
+def ratio_of(name: str, together: Arm, alone: Sequence[Arm]) -> Ratio:
+    """The mean of one arm over the sum of the others' means.
+
+    The interval takes the runs as independent: the delta method, with Welch's degrees of freedom.
+    """
+    total = sum(arm.mean for arm in alone)
+    value = together.mean / total if total else None
+    low = high = None
+    if value is not None and all(len(arm.runs) > 1 for arm in (together, *alone)):
+        weights = [(together, 1 / total), *((arm, value / total) for arm in alone)]
+        parts = [(w * w * variance(a.scores) / len(a.runs), len(a.runs) - 1) for a, w in weights]
+        spread = sum(part for part, _ in parts)
+        margin = 0.0
+        if spread > 1e-24:
+            freedom = spread**2 / sum(part**2 / degrees for part, degrees in parts)
+            margin = student_t(freedom) * math.sqrt(spread)
+        low, high = max(0.0, value - margin), value + margin
+    return Ratio(
+        name=name,
+        together=together.name,
+        alone=[arm.name for arm in alone],
+        value=value,
+        low=low,
+        high=high,
+        confidence=CONFIDENCE,
+    )
+
+
+def student_t(freedom: float, steps: int = 2000) -> float:
+    """The two-sided critical value. Over the angle atan(t / sqrt(freedom)), the range is finite."""
+    step = math.pi / 2 / steps
+    densities = (math.cos((index + 0.5) * step) ** (freedom - 1) for index in range(steps))
+    below = list(itertools.accumulate(densities))
+    wanted = CONFIDENCE * below[-1]
+    index = bisect.bisect(below, wanted)
+    angle = (index + (wanted - below[index - 1]) / (below[index] - below[index - 1])) * step
+    return math.sqrt(freedom) * math.tan(angle)

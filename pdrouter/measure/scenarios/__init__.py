@@ -1,0 +1,1 @@
+"""Runs and searches, on an endpoint or on the simulator."""

@@ -1,0 +1,131 @@
+"""The two things that a scenario runs on: an endpoint, and the simulator."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from pdrouter.measure.client import mlperf
+from pdrouter.measure.client.endpoint import Client, Endpoint
+from pdrouter.measure.client.loops import closed_loop, open_loop
+from pdrouter.measure.client.sender import Outcome
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import Rules
+from pdrouter.simulate.run import simulate
+from pdrouter.simulate.setup import Setup
+from pdrouter.workloads.request import Request, Stop
+
+WARM_UP_CONCURRENCY = 32
+BUSY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Live:
+    runner: asyncio.Runner
+    client: Client
+    logs: Path
+
+    def scenario(self, rules: Rules, rate: float | None, step: str, stop: Stop | None) -> Outcome:
+        options = replace(rules.options, label=step)
+        if rules.scenario is Scenario.REPLAY:
+            return self._watched(open_loop(self.client, rules.replayed(rate), options, stop))
+        plan = mlperf.Plan(len(rules.requests), seed=rules.seed % 2**32)
+        if rules.scenario is not Scenario.OFFLINE:
+            plan = replace(
+                plan,
+                queries=rules.fewest_queries,
+                rate=rate,
+                seconds=rules.seconds or 0.0,
+                ttft_ms=rules.limits.ttft_ms,
+                tpot_ms=rules.limits.tpot_ms,
+            )
+        folder = self.logs / re.sub(r"[^\w.]+", "-", step).strip(".-")[:200]
+        return self._watched(mlperf.run(self.client, rules.requests, options, plan, folder, stop))
+
+    def users(self, rules: Rules, concurrency: int, seconds: float | None, step: str) -> Outcome:
+        options = replace(rules.options, label=step)
+        return self._watched(
+            closed_loop(self.client, rules.requests, options, concurrency, seconds)
+        )
+
+    def warm_up(self, rules: Rules, count: int) -> None:
+        if count:
+            some = replace(rules, requests=rules.requests[:count])
+            self.users(some, WARM_UP_CONCURRENCY, None, "warm-up")
+
+    def _watched(self, run: Coroutine[None, None, Outcome]) -> Outcome:
+        idle_before, total_before = _processor_ticks()
+        outcome = self.runner.run(run)
+        idle, total = _processor_ticks()
+        is_here = re.match(r"https?://(127\.|localhost:|\[::1\])", self.client.url)
+        busy = idle - idle_before < (1 - BUSY_SHARE) * (total - total_before)
+        if outcome.emulated and is_here and busy:
+            outcome.warnings.append(
+                "This machine's cores were full, so emulated workers may have fallen behind "
+                "their profiles."
+            )
+        return outcome
+
+
+@contextlib.contextmanager
+def live(runner: asyncio.Runner, endpoint: Endpoint, logs: Path) -> Iterator[Live]:
+    async def create() -> Client:
+        return Client(endpoint)
+
+    with contextlib.closing(runner.run(create())) as client:
+        runner.run(client.learn())
+        yield Live(runner, client, logs)
+
+
+def _processor_ticks() -> tuple[int, int]:
+    """Idle and all, or zeros where the system does not say."""
+    try:
+        with open("/proc/stat") as file:
+            ticks = [int(word) for word in file.readline().split()[1:9]]
+    except (OSError, ValueError):
+        return 0, 0
+    return sum(ticks[3:5]), sum(ticks)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """Draws its own Poisson arrivals, since LoadGen knows no virtual clock."""
+
+    setup: Setup
+
+    def scenario(self, rules: Rules, rate: float | None, step: str, stop: Stop | None) -> Outcome:
+        rng = Random(rules.seed)
+        requests: Sequence[Request]
+        if rules.scenario is Scenario.REPLAY:
+            requests = rules.replayed(rate)
+        elif rate is None:
+            requests = _as_queries(rules.requests, [0.0] * len(rules.requests))
+        else:
+            times = [0.0]
+            while times[-1] < (rules.seconds or 0.0):
+                times.append(times[-1] + rng.expovariate(rate))
+            requests = _as_queries(rules.requests, times)
+        return Outcome(simulate(replace(self.setup, seed=rules.seed), requests, stop=stop))
+
+    def users(self, rules: Rules, concurrency: int, seconds: float | None, step: str) -> Outcome:
+        return Outcome(simulate(self.setup, rules.requests, concurrency))
+
+
+def _as_queries(samples: Sequence[Request], times: Sequence[float]) -> list[Request]:
+    """None waits for another, and a lap shares no prefix with an earlier one."""
+    ids: dict[tuple[int, int], int] = {}
+    laps = ((lap, sample) for lap in itertools.count() for sample in samples)
+    return [
+        Request(
+            at,
+            sample.input_tokens,
+            sample.output_tokens,
+            tuple(ids.setdefault((lap, block), len(ids)) for block in sample.blocks),
+            priority=sample.priority,
+        )
+        for at, (lap, sample) in zip(times, laps, strict=False)
+    ]

@@ -1,0 +1,115 @@
+"""Brings one arm up, and takes it down again."""
+
+import asyncio
+import logging
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import structs
+
+from pdrouter.config.settings import Limits, Settings, Targets
+from pdrouter.errors import UsageError
+from pdrouter.local import shell
+from pdrouter.local.gateway import LocalGateway
+from pdrouter.measure.client.endpoint import Endpoint, wait_until_up
+from pdrouter.measure.scenarios.drivers import Live, Simulated, live
+from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.trial import Rules
+from pdrouter.measure.vs_sum.arms import Arm
+from pdrouter.simulate.setup import Setup
+
+READY_SECONDS = 20.0  # For workers that no command of ours has just started.
+PATIENT_SECONDS = 1e6
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all visits share."""
+
+    runner: asyncio.Runner
+    endpoint: Endpoint  # All but its URL.
+    logs: Path
+    command_seconds: float
+    warm_up: int
+
+
+class Visit(ExitStack):
+    """Nothing starts until a driver is asked for, so a resumed command skips finished arms."""
+
+    def __init__(self, stage: Stage, arm: Arm, rules: Rules) -> None:
+        super().__init__()
+        self._stage = stage
+        self._arm = arm
+        self._rules = rules
+        self._live: Live | None = None
+
+    def driver(self) -> Live | Simulated:
+        target = self._arm.target
+        if isinstance(target, Setup):
+            return Simulated(
+                replace(target, limits=self._limits(target), targets=self._targets(target))
+            )
+        return self.live()
+
+    def live(self) -> Live:
+        if self._live is None:
+            try:
+                self._live = self._start()
+            except UsageError as error:
+                raise UsageError(f"{self._arm.name}: {error}") from None
+        return self._live
+
+    def _start(self) -> Live:
+        stage, arm = self._stage, self._arm
+        background = self.enter_context(ExitStack())  # Its jobs end after the take-down.
+        self.callback(self._take_down)  # Also after a set-up that fails half way.
+        for command in arm.set_up:
+            background.enter_context(self._ran("set-up", command))
+        patience = stage.command_seconds if arm.set_up else READY_SECONDS
+        if isinstance(target := arm.target, Settings):
+            limits, targets = self._limits(target), self._targets(target)
+            gateway = LocalGateway(structs.replace(target, limits=limits, targets=targets))
+            self.callback(lambda: stage.runner.run(gateway.stop()))
+            stage.runner.run(gateway.start(patience))
+            endpoint = replace(stage.endpoint, url=gateway.url, api_key=gateway.key)
+        else:
+            endpoint = replace(stage.endpoint, url=str(target))
+            if arm.set_up:
+                stage.runner.run(wait_until_up(endpoint, patience))
+        driver = self.enter_context(live(stage.runner, endpoint, stage.logs))
+        driver.warm_up(self._rules, stage.warm_up)
+        return driver
+
+    def _take_down(self) -> None:
+        for command in self._arm.take_down:
+            with self._ran("take-down", command):
+                pass
+
+    def _ran(self, what: str, command: str) -> AbstractContextManager[None]:
+        arm = self._arm
+        log.info("%s: running its %s command", arm.name, what)
+        variables = {"PDROUTER_POOL": arm.pool, "PDROUTER_PLACEMENT": arm.placement}
+        return shell.ran(f"the {what} command", command, variables, self._stage.command_seconds)
+
+    def _limits(self, fleet: Settings | Setup) -> Limits:
+        """Offline is one long backlog, which a gateway would otherwise refuse."""
+        if self._rules.scenario is not Scenario.OFFLINE:
+            return fleet.limits
+        return structs.replace(
+            fleet.limits,
+            queue_length=max(fleet.limits.queue_length, len(self._rules.requests)),
+            queue_seconds=PATIENT_SECONDS,
+            first_token_seconds=PATIENT_SECONDS,
+        )
+
+    def _targets(self, fleet: Settings | Setup) -> Targets:
+        """Routing aims for the limits that it is judged by, unless the fleet has its own."""
+        if self._rules.scenario is Scenario.OFFLINE:
+            return Targets()
+        if fleet.targets != Targets():
+            return fleet.targets
+        ttft, tpot = self._rules.limits.ttft_ms, self._rules.limits.tpot_ms
+        return Targets(ttft and ttft / 1000, tpot and tpot / 1000)

@@ -1,0 +1,1 @@
+"""Tables and documents, as commands show them."""

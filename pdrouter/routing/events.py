@@ -1,0 +1,142 @@
+"""What the dispatcher is told (events), and what it asks for (actions)."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from kvtransfer.format import KvClaim
+from pdrouter.routing.pairs import Pairs
+from pdrouter.routing.types import Fault, Forecast, Intent, Job, Leg, Placement, Refusal, WorkerSpec
+
+
+class Probe(StrEnum):
+    HEALTHY = "healthy"
+    BUSY = "busy"  # No answer in time, but its streams are moving.
+    SILENT = "silent"  # No answer in time, and no other sign of life.
+    UNHEALTHY = "unhealthy"
+    REFUSED = "refused"
+
+
+class Arrived(Struct, frozen=True):
+    job: Job
+
+
+class Prefilled(Struct, frozen=True):
+    """The worker now holds KV. This may arrive for a leg that was already cancelled."""
+
+    leg: Leg
+    cached_tokens: int | None = None  # Of the prompt, if the worker tells.
+
+
+class FirstToken(Struct, frozen=True):
+    leg: Leg
+
+
+class Streamed(Struct, frozen=True):
+    """How far an answer has come. Due at each tick, for the legs in `Dispatcher.watched`."""
+
+    leg: Leg
+    tokens: int
+
+
+class Finished(Struct, frozen=True):
+    leg: Leg
+    tokens: int = 0  # That this leg streamed; 0 if it did not stream, or its client held it up.
+
+
+class Failed(Struct, frozen=True):
+    leg: Leg
+    fault: Fault
+    can_retry: bool = True  # False once the client holds output that cannot be continued.
+
+
+class ClientLeft(Struct, frozen=True):
+    job: int
+
+
+class WorkerReport(Struct, frozen=True):
+    """None means that this report does not say."""
+
+    worker: str
+    probe: Probe
+    models: frozenset[str] | None = None
+    requests: int | None = None
+    kv_usage: float | None = None
+    kv: KvClaim | None = None
+    started: float | None = None
+    waiting: int | None = None  # Those of `requests` that have not begun.
+    kv_tokens: int | None = None  # The size of its KV memory.
+    # Running totals of the tokens that it has computed, for all gateways.
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+
+
+class WorkerListed(Struct, frozen=True):
+    """A new worker, or a new description of a known one."""
+
+    spec: WorkerSpec
+
+
+class IntentChanged(Struct, frozen=True):
+    worker: str
+    intent: Intent
+
+
+class PairsChanged(Struct, frozen=True):
+    """The pair probe's verdicts, as they now stand."""
+
+    pairs: Pairs
+
+
+class Tick(Struct, frozen=True):
+    """Due several times a second."""
+
+
+Event = (
+    Arrived
+    | Prefilled
+    | FirstToken
+    | Streamed
+    | Finished
+    | Failed
+    | ClientLeft
+    | WorkerReport
+    | WorkerListed
+    | IntentChanged
+    | PairsChanged
+    | Tick
+)
+
+
+class StartLeg(Struct, frozen=True):
+    leg: Leg
+    placement: Placement
+    ahead: int = 0  # Other requests on that worker.
+    uncached_tokens: int = 0  # Of the prompt, for that worker to compute; an estimate.
+    send_by: float | None = None  # After this the KV handle is unsafe: report `Fault.STALE`.
+    forecast: Forecast | None = None  # Only from a policy that predicts times.
+
+
+class CancelLeg(Struct, frozen=True):
+    leg: Leg
+
+
+class ExpireLeg(Struct, frozen=True):
+    """Its worker went silent. End the leg, and report `Failed`."""
+
+    leg: Leg
+
+
+class Release(Struct, frozen=True):
+    """Nobody will read this prefill's KV. With no `via`, it is held until its lease ends."""
+
+    leg: Leg
+    via: str | None
+
+
+class Refuse(Struct, frozen=True):
+    job: int
+    reason: Refusal
+
+
+Action = StartLeg | CancelLeg | ExpireLeg | Release | Refuse

@@ -1,0 +1,1 @@
+"""Each worker's learned times. Nothing here decides anything."""

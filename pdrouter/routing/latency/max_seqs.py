@@ -1,0 +1,36 @@
+"""How many answers a worker takes at once. Engines have such a limit, and do not report it.
+
+It shows when handoffs wait although the batch is as large as it has ever been. A hiccup can look
+the same, so the belief is tested again and again, ever more boldly.
+"""
+
+from math import inf
+from typing import Final
+
+FEWEST: Final = 16
+NEAR_SHARE: Final = 0.9
+FULL_SHARE: Final = 0.98
+RISE_PER_SECOND: Final = 0.005
+ADDED_PER_SECOND: Final = 4.0
+BOLDER_PER_TICK: Final = 1.05
+PEAK_DECAY_PER_TICK: Final = 0.999
+
+
+class MaxNumSeqs:
+    def __init__(self) -> None:
+        self.seen = inf
+        self.limit = inf  # That, or else the fleet's.
+        self.nearly_taken = False
+        self._peak = 0.0
+        self._boldness = 1.0
+
+    def tick(self, taken: int, reserved: int, overdue: bool, usual: float, seconds: float) -> None:
+        self._peak = max(float(taken), self._peak * PEAK_DECAY_PER_TICK)
+        self.nearly_taken = taken + reserved >= NEAR_SHARE * self.limit
+        if overdue and taken >= max(FEWEST, NEAR_SHARE * self._peak):
+            self.seen, self._boldness = taken + 1.0, 1.0
+        elif taken + reserved >= FULL_SHARE * self.limit - 1 and not overdue:
+            rise = self.limit * RISE_PER_SECOND + ADDED_PER_SECOND
+            self.seen = self.limit + rise * self._boldness * seconds
+            self._boldness *= BOLDER_PER_TICK
+        self.limit = self.seen if self.seen < inf else usual

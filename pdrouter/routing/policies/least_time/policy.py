@@ -1,0 +1,141 @@
+"""The default policy. Every term is a time, so unlike workers compare directly.
+
+With targets, a placement that would make anyone miss is passed over, and a request waits in the
+gateway until a worker is about to be free.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from math import inf
+from random import Random
+from typing import Final
+
+from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.policies.base import Decision, Policy, Wait
+from pdrouter.routing.policies.least_time.cost import CAUTION, Constraints, CostSearch
+from pdrouter.routing.policies.least_time.packing import Packing
+from pdrouter.routing.policies.least_time.subsets import Subset, Subsets
+from pdrouter.routing.policies.per_phase import PerPhase
+from pdrouter.routing.policies.simple import least_time
+from pdrouter.routing.types import Job
+from pdrouter.routing.worker import Worker
+
+MAX_HOMES: Final = 1 << 18
+HOME_EVERY_HASHES: Final = 8
+PATIENCE_SECONDS: Final = 1.0  # With a TPOT target alone.
+HANDOFF_SHARE: Final = 0.12  # Of the TTFT target: for the handoff, and for sharing a step.
+
+
+class LeastTime(Policy):
+    def __init__(self, stats: FleetStats, rng: Random) -> None:
+        self.lends = True
+        self._stats = stats
+        self._rng = rng
+        self._packing = Packing(stats)
+        self._plain = PerPhase(
+            least_time, least_time, rng
+        )  # It knows the ways of having no choice.
+        self._homes: OrderedDict[int, str] = OrderedDict()  # Who computed a prefix, by its hash.
+        self._quickest = 0.0
+
+    def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
+        self._packing.update(fleet, queued, now)
+
+    def turn(self, job: Job, arrived: float) -> tuple[float, float]:
+        work = self._quickest if self._quickest < inf else 0.0
+        return work, arrived + self._limit(job) - work * CAUTION
+
+    def choose(
+        self, job: Job, candidates: Candidates, now: float, waited: float | None
+    ) -> Decision:
+        self._quickest = inf
+        subsets = candidates.memo
+        if not isinstance(subsets, Subsets):
+            subsets = candidates.memo = Subsets(candidates)
+        if not job.runs_model or not subsets.all:
+            return self._plain.choose(job, candidates, now, None)
+        stats, sampled = self._stats, self._subsets_for(job, subsets)
+        if not stats.longest_timed or stats.ttft == stats.tpot == inf:
+            waited = None  # No job waits on a guess, or for no target.
+        may_wait = waited is not None
+        time_left = inf if waited is None else self._limit(job) - waited
+        band = self._band(job, sampled[0]) if may_wait and self._packing.has_bands else -1.0
+        constraints = Constraints(time_left, may_wait, self._packing.saturated, band)
+        best = self._weigh(job, sampled, constraints, now)
+        if best.cost == inf and (waited is None or not self._holds_out(best, waited, time_left)):
+            constraints.time_left, constraints.minds_obstacles, constraints.band = inf, False, -1.0
+            best = self._weigh(job, sampled, constraints, now)
+        if best.cost < inf:
+            choice = best.choice()
+            stats.note_wait(best.wait)
+            self._packing.recent_sizes.append(best.uncached or 1)
+            if len(subsets.all) > 1:
+                self._note_home(job, choice.placement.prefill or choice.placement.decode)
+            return choice
+        if not may_wait:
+            return self._plain.choose(job, candidates, now, None)
+        self._quickest = best.quickest
+        return Wait.FOR_A_FIT if best.misfit else Wait.FOR_ROOM
+
+    def _holds_out(self, best: CostSearch, waited: float, time_left: float) -> bool:
+        """Whether to wait for a place inside the targets. Unless it may be refused, a job does not
+        spend its TTFT on waiting for a TPOT that may be out of reach."""
+        stats = self._stats
+        if stats.slo.refuse_late:
+            return True
+        if stats.ttft == inf:
+            return waited < PATIENCE_SECONDS
+        return waited < stats.ttft / 2 if best.could_start else time_left > 0
+
+    def _limit(self, job: Job) -> float:
+        stats = self._stats
+        return stats.ttft * (1 - HANDOFF_SHARE) + stats.slo.ttft_per_token * job.tokens
+
+    def _band(self, job: Job, subset: Subset) -> float:
+        return self._packing.band_of(min([s.worker.uncached_tokens(job) for s in subset.members]))
+
+    def _weigh(
+        self, job: Job, subsets: list[Subset], constraints: Constraints, now: float
+    ) -> CostSearch:
+        best: CostSearch | None = None
+        for subset in subsets:
+            self._packing.arrange(subset)
+            search = CostSearch(job, subset, self._stats, constraints, now)
+            if best is None or search.cost < best.cost:
+                best = search
+            if best.cost < inf and best.wait <= best.quickest:
+                break
+        assert best is not None
+        return best
+
+    def _subsets_for(self, job: Job, subsets: Subsets) -> list[Subset]:
+        """In a large fleet: the subset that holds most of the prompt, and others at random."""
+        if len(subsets.all) == 1:
+            return subsets.all
+        first, second = self._rng.sample(subsets.all, 2)
+        if second.depth < first.depth:
+            first, second = second, first
+        home = subsets.by_worker.get(self._home_of(job), first)
+        return [home, first if second is home else second]
+
+    def _home_of(self, job: Job) -> str:
+        held = job.held
+        if held and held[holder := max(held, key=held.__getitem__)] > job.tokens / 4:
+            return holder
+        for digest, tokens in reversed(job.prefix_hashes):
+            if tokens < job.tokens / 4:
+                break
+            if digest in self._homes:
+                return self._homes[digest]
+        return ""
+
+    def _note_home(self, job: Job, worker: str) -> None:
+        homes = self._homes
+        for digest, _ in (
+            job.prefix_hashes[HOME_EVERY_HASHES - 1 :: HOME_EVERY_HASHES] + job.prefix_hashes[-2:]
+        ):
+            homes[digest] = worker
+            homes.move_to_end(digest)
+        while len(homes) > MAX_HOMES:
+            homes.popitem(last=False)

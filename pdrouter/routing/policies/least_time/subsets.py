@@ -1,0 +1,74 @@
+"""Candidates in subsets of a few workers, so that a fleet's size costs a decision no time."""
+
+from math import inf
+from typing import Final
+
+from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.worker import Worker
+
+SUBSET_WORKERS: Final = 24
+
+
+class Candidate:
+    """A worker's part in a subset."""
+
+    def __init__(self, worker: Worker, candidates: Candidates) -> None:
+        self.worker = worker
+        self.latency = worker.latency
+        self.partners = set(candidates.partners(worker))
+        self.prefills = worker in candidates.prefillers
+        self.decodes = worker in candidates.decoders
+        alone = self.decodes and worker.spec.serves_whole
+        self.serves_whole = alone and not (self.partners and candidates.mode is Mode.SPLIT)
+        # The operator meant it to receive, so only measured times may say otherwise.
+        stands_in = all(other.spec.role is not Role.DECODE for other in candidates.kv_consumers)
+        self.meant_to_decode = any(
+            worker.spec.role is Role.DECODE or (stands_in and partner.spec.role is Role.PREFILL)
+            for partner in self.partners
+        )
+        # These two are set by `Packing.arrange`, where gateways share the fleet.
+        self.kept_clear = False  # Of prompts.
+        self.band = 0.0  # From 0, for the shortest prompts, to 1.
+        # What the decision under way has found.
+        self.turn = 1.0
+        self.cached = 0
+        self.backlog = 0.0
+        self.ready = 0.0  # Seconds until it would have computed the prompt.
+        self.cost = 0.0  # Of computing it there.
+
+
+class Subset:
+    def __init__(self, candidates: Candidates) -> None:
+        self.candidates = candidates
+        self.members = [Candidate(worker, candidates) for worker in candidates.workers]
+        self.decoders = [
+            candidate for candidate in self.members if candidate.decodes
+        ]  # In packing order.
+        self.viable = any(
+            candidate.serves_whole or candidate.partners for candidate in self.decoders
+        )
+        self.labelled = any(worker.spec.topology for worker in candidates.workers)
+        self.arranged_at = -inf
+
+    @property
+    def depth(self) -> float:
+        return sum([len(candidate.worker.legs) for candidate in self.members]) / len(self.members)
+
+
+class Subsets:
+    """Each gets a like share of each role. A scarce role's workers are in several."""
+
+    def __init__(self, candidates: Candidates) -> None:
+        count = -(-len(candidates.workers) // SUBSET_WORKERS)
+        roles = [[w for w in candidates.workers if w.spec.role is role] for role in Role]
+        parts = [candidates] if count <= 1 else []
+        for index in range(0 if parts else count):
+            members = [w for role in roles if role for w in role[index % len(role) :: count]]
+            parts.append(
+                Candidates(members, candidates.job, candidates.mode, candidates.pairs, lends=True)
+            )
+        self.all = [subset for subset in map(Subset, parts) if subset.viable]
+        self.by_worker = {
+            candidate.worker.name: subset for subset in self.all for candidate in subset.members
+        }

@@ -1,0 +1,163 @@
+"""The nouns of routing."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Final
+
+from msgspec import Struct
+
+from kvtransfer.format import KvClaim
+from pdrouter.routing.prefix.approximate import PrefixHash
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    BOTH = "both"
+
+
+class Phase(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+    WHOLE = "whole"
+
+
+# Naming a member through its class takes 0.1 µs, many times in each request.
+PREFILL: Final = Phase.PREFILL
+DECODE: Final = Phase.DECODE
+
+
+class Mode(StrEnum):
+    """Which placements the operator prefers."""
+
+    AUTO = "auto"
+    SPLIT = "split"
+    WHOLE = "whole"
+
+
+class Intent(StrEnum):
+    """What the operator wants of a worker. Running legs finish whatever it is."""
+
+    SERVE = "serve"
+    DRAIN = "drain"
+    LEAVE = "leave"  # Drain, then be forgotten.
+
+
+class Why(StrEnum):
+    """Why a placement is split or whole."""
+
+    PAIR_AVAILABLE = "pair_available"
+    WHOLE_PREFERRED = "whole_preferred"  # By `--placement whole`, or by the role `both`.
+    UNSPLITTABLE = "unsplittable"
+    NO_PARTNER = "no_partner"  # The other role is down or doubted, or its KV does not fit.
+    SOONER_WHOLE = "sooner_whole"  # A handoff would cost more time than it saves.
+
+
+class Fault(StrEnum):
+    """Why a leg ended badly."""
+
+    REJECTED = "rejected"  # A 4xx: the request is at fault, and would be anywhere.
+    BUSY = "busy"  # The worker is well, and asks us to try another.
+    UNREACHABLE = "unreachable"  # No connection, so the worker never saw the request.
+    ERROR = "error"
+    LOST = "lost"  # The connection ended before the answer did.
+    TIMEOUT = "timeout"
+    NO_HANDOFF = "no_handoff"  # The prefill answered without a usable KV handle.
+    STALE = "stale"  # A lease or an idle connection ran out; nobody is at fault.
+
+
+class Refusal(StrEnum):
+    UNKNOWN_MODEL = "unknown_model"
+    NO_WORKER = "no_worker"
+    KV_MISMATCH = "kv_mismatch"  # Workers are up, but no two can share KV and none serves whole.
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    LATE = "late"  # It could not have met the targets.
+    DISPLACED = "displaced"  # A more urgent request took its place in a full queue.
+    FAILED = "failed"  # The last leg's failure stands.
+
+
+class Slo(Struct, frozen=True):
+    """The operator's latency targets, in seconds."""
+
+    ttft: float | None = None
+    ttft_per_token: float = 0.0  # Added for each token of the prompt.
+    tpot: float | None = None
+    refuse_late: bool = False
+
+
+class WorkerSpec(Struct, frozen=True):
+    name: str
+    role: Role
+    dialect: str
+    serves_whole: bool = True
+    takes_legs: bool = True
+    legs_together: bool = False
+    lease_seconds: float = 30.0
+    can_release: bool = True
+    max_inflight: int = 16_384
+    kv: KvClaim | None = None  # As the operator declared it.
+    topology: Mapping[str, str] = {}
+
+
+class Job(Struct, frozen=True):
+    """What routing knows of a request."""
+
+    id: int
+    model: str | None
+    tokens: int  # The prompt's length, estimated.
+    prefix_hashes: tuple[PrefixHash, ...] = ()
+    split_by: frozenset[str] = frozenset()  # The dialects that can split it.
+    runs_model: bool = True  # Tokenizing does not, so any worker can do it.
+    session: str = ""
+    streamed: bool = True  # Otherwise nothing is heard of its answer until the end.
+    priority: int = 0  # Lower is more urgent.
+    # Prompt tokens in each worker's cache, for the workers whose KV events tell.
+    held: Mapping[str, int] | None = None
+
+
+class Placement(Struct, frozen=True):
+    prefill: str | None  # None when one worker serves the request whole.
+    decode: str
+    why: Why
+
+
+class Obstacle(StrEnum):
+    """Why a candidate was passed over, whatever its time."""
+
+    STALLS_OTHERS = "stalls_others"  # Answers under way there would miss their TPOT target.
+    KV_FULL = "kv_full"
+    SATURATED = "clogged"  # Answers that were handed to it are waiting to begin.
+    SLOW_TOKENS = "slow_tokens"  # This answer would miss its TPOT target.
+
+
+class Option(Struct, frozen=True, gc=False):
+    """One worker, as it was weighed for one phase."""
+
+    worker: str
+    phase: Phase
+    seconds: float  # For a prefill, until its end. For a decode, between two tokens.
+    cached_tokens: int
+    obstacle: Obstacle | None = None
+
+
+class Forecast(Struct, frozen=True, gc=False):
+    """What a policy expects of a placement. A time is None until its workers have been timed."""
+
+    ttft: float | None  # From the start of the attempt.
+    tpot: float | None
+    options: tuple[Option, ...]
+
+
+class Choice(Struct, frozen=True, gc=False):
+    placement: Placement
+    forecast: Forecast | None = None
+
+
+class Leg(Struct, frozen=True, gc=False, cache_hash=True):
+    """One call to one worker."""
+
+    job: int
+    attempt: int
+    phase: Phase
+    worker: str

@@ -1,0 +1,1 @@
+"""The worker's HTTP side, in vLLM's shapes."""

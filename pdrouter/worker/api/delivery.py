@@ -1,0 +1,64 @@
+"""Carries a generation to its client, and leaves a lease only if the client was sent the handle."""
+
+from kvtransfer import Handle
+from pdrouter.worker.api.exchange import EVENT_STREAM, JSON, Exchange
+from pdrouter.worker.api.generation import Generation
+from pdrouter.worker.api.replies import Json, Reply
+from pdrouter.worker.engine.choice import Delta
+from pdrouter.worker.engine.core import Engine
+from pdrouter.worker.engine.handoff import Ticket, write_params
+
+
+class Delivery:
+    def __init__(
+        self, exchange: Exchange, generation: Generation, reply: Reply, engine: Engine
+    ) -> None:
+        self._exchange = exchange
+        self._generation = generation
+        self._reply = reply
+        self._engine = engine
+        self._handle: Handle | None = None
+
+    async def run(self, ticket: Ticket | None, holds_kv: bool, lease_seconds: float) -> None:
+        delivered = False
+        try:
+            self._generation.start(ticket, holds_kv)
+            send = self._stream if self._generation.body.stream else self._whole
+            delivered = await send(lease_seconds)
+        finally:
+            self._generation.close(leased=self._handle is not None)
+            if self._handle and not delivered:
+                self._engine.link.withdraw(self._handle)
+        await self._exchange.end()
+
+    async def _whole(self, lease_seconds: float) -> bool:
+        deltas: list[Delta] = []
+        while not self._generation.finished:
+            for delta in await self._generation.next_deltas():
+                self._generation.note(delta)
+                deltas.append(delta)
+        data = self._reply.whole(deltas, self._offer(lease_seconds))
+        await self._exchange.start(200, JSON, len(data))
+        return await self._exchange.write(data)
+
+    async def _stream(self, lease_seconds: float) -> bool:
+        generation = self._generation
+        while True:
+            data = []
+            for delta in await generation.next_deltas():
+                generation.note(delta)
+                params = self._offer(lease_seconds) if generation.finished else None
+                data.append(self._reply.events(delta, params))
+            # The status waits for the first token, so that an early failure gets a real one.
+            if not self._exchange.started:
+                await self._exchange.start(200, EVENT_STREAM)
+            if generation.finished:
+                return await self._exchange.write(b"".join(data) + self._reply.closing())
+            await self._exchange.write(b"".join(data))
+
+    def _offer(self, lease_seconds: float) -> Json | None:
+        first = self._generation.choices[0]
+        if not first.holds_kv:
+            return None
+        self._handle = self._engine.offer(first)
+        return write_params(self._handle, self._generation.cached_tokens, lease_seconds)

@@ -1,0 +1,50 @@
+"""What the engine needs of a model, real or emulated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kvtransfer.format import KvFormat
+from pdrouter.hardware.profile import Profile
+from pdrouter.worker.engine.sampling import Sample
+from pdrouter.worker.engine.scheduler import Chunk
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, str]]
+    add_generation_prompt: bool
+    continue_final_message: bool
+    template_variables: Mapping[str, Any]
+
+
+class Tokenizer(Protocol):
+    vocabulary_size: int
+    end_tokens: frozenset[int]
+
+    def render(self, conversation: Conversation) -> str:
+        """Raises ValueError if the chat template refuses the conversation."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str: ...
+
+
+class Runner(Protocol):
+    async def run(self, chunks: list[Chunk]) -> list[Sample]:
+        """One step. Returns a sample for each chunk that samples, in order."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Model:
+    runner: Runner
+    tokenizer: Tokenizer
+    kv_format: KvFormat
+    pool: Any  # The memory behind the blocks, as KvAgent takes it.
+    blocks: int
+    max_length: int
+    max_running: int
+    prefill_budget: int  # Prompt tokens in one step.
+    emulates: Profile | None = None

@@ -1,0 +1,246 @@
+"""Continuous batching with chunked prefill. No tensors, no I/O and no clock.
+
+The driver calls `plan`, runs the chunks, reports them with `computed`, and appends each sampled
+token to its sequence. Anything but `plan` may be called while a step runs: only `plan` hands out
+blocks, so a block that is freed during a step gets no second writer.
+
+A sequence's last token is always a chunk of its own, and only such a chunk samples. A worker that
+received a prompt's KV therefore does the same arithmetic as one that computed it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from pdrouter.worker.engine.blocks import BlockAllocator, chain_hash, root_hash
+from pdrouter.worker.engine.sampling import Sampling
+
+
+class Phase(Enum):
+    WAITING = auto()
+    RECEIVING = auto()  # Has blocks, which a transfer is filling.
+    RUNNING = auto()
+    HELD = auto()  # Finished; keeps its prompt's blocks for another worker to read.
+    DONE = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    salt: str = ""
+    expects_kv: bool = False
+    prompt_length: int = field(init=False)
+    phase: Phase = Phase.WAITING
+    computed: int = 0  # Leading tokens whose KV is in `blocks`.
+    cached_tokens: int | None = None  # Found in the prefix cache when first admitted.
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Compute the KV of `sequence.tokens[start:end]`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    blocks: list[int]  # Stays valid if the sequence is finished while the step runs.
+    samples: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[Sequence] = field(default_factory=list)  # Those RECEIVING need a transfer.
+
+
+@dataclass(slots=True)
+class Totals:
+    """Prompt tokens by where their KV came from, and preemptions."""
+
+    queried: int = 0
+    cache_hits: int = 0
+    received: int = 0
+    computed: int = 0
+    preemptions: int = 0
+
+
+class CacheWatcher(Protocol):
+    def stored(self, sequence: Sequence, index: int) -> None:
+        """This block of the sequence has entered the prefix cache."""
+
+    def evicted(self, digest: bytes) -> None: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        max_running: int,
+        prefill_budget: int,
+        watcher: CacheWatcher | None = None,
+    ) -> None:
+        self.allocator = BlockAllocator(blocks, watcher.evicted if watcher else None)
+        self._watcher = watcher
+        self.block_size = block_size
+        self.totals = Totals()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.receiving: set[Sequence] = set()
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self._max_running = max_running
+        self._prefill_budget = prefill_budget
+
+    def add(self, sequence: Sequence) -> None:
+        """The caller ends every sequence before it outgrows the whole pool."""
+        self.waiting[sequence] = None
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        self._grow_running()
+        budget = self._prefill_budget
+        for sequence in self.running:
+            budget -= self._add_chunk(plan, sequence, budget)
+        self._admit_waiting(plan, budget)
+        return plan
+
+    def computed(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if chunk.start < sequence.prompt_length:
+                self.totals.computed += min(chunk.end, sequence.prompt_length) - chunk.start
+            if sequence.phase is Phase.RUNNING:
+                self._advance(sequence, chunk.end)
+
+    def received(self, sequence: Sequence) -> None:
+        """The transfer filled the blocks. The last token is computed again, to sample from it."""
+        self.totals.received += sequence.prompt_length - 1 - sequence.computed
+        self._advance(sequence, sequence.prompt_length - 1)
+        self.compute_locally(sequence)
+
+    def compute_locally(self, sequence: Sequence) -> None:
+        """No more KV will arrive for this waiting or receiving sequence."""
+        sequence.expects_kv = False
+        if sequence.phase is Phase.RECEIVING:
+            self.receiving.remove(sequence)
+            self._run(sequence)
+
+    def hold(self, sequence: Sequence) -> None:
+        """Stop a running sequence, keeping its prompt's blocks until `finish`."""
+        del self.running[sequence]
+        kept = self._blocks_for(sequence.prompt_length)
+        self.allocator.release(sequence.blocks[kept:])
+        sequence.blocks = sequence.blocks[:kept]
+        sequence.phase = Phase.HELD
+
+    def finish(self, sequence: Sequence) -> None:
+        """Free a sequence in any phase. If it is receiving, its transfer must have stopped."""
+        self.waiting.pop(sequence, None)
+        self.receiving.discard(sequence)
+        self.running.pop(sequence, None)
+        self._drop_blocks(sequence)
+        sequence.phase = Phase.DONE
+
+    def _grow_running(self) -> None:
+        for sequence in list(self.running):
+            while (
+                sequence.phase is Phase.RUNNING
+                and len(sequence.tokens) > len(sequence.blocks) * self.block_size
+            ):
+                if block := self.allocator.acquire((), 1):
+                    sequence.blocks += block
+                else:
+                    self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        sequence, _ = self.running.popitem()
+        self._drop_blocks(sequence)
+        sequence.phase = Phase.WAITING
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.totals.preemptions += 1
+
+    def _admit_waiting(self, plan: Plan, budget: int) -> None:
+        while self.waiting and len(self.running) + len(self.receiving) < self._max_running:
+            sequence = next(iter(self.waiting))
+            if not (budget or sequence.expects_kv) or not self._reserve(sequence):
+                return
+            del self.waiting[sequence]
+            plan.admitted.append(sequence)
+            if sequence.expects_kv:
+                sequence.phase = Phase.RECEIVING
+                self.receiving.add(sequence)
+            else:
+                self._run(sequence)
+                budget -= self._add_chunk(plan, sequence, budget)
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        length = len(sequence.tokens)
+        # The last token is always computed, so its block must not be a shared one.
+        shared = self.allocator.cached_prefix(
+            self._hashes(sequence, 0, (length - 1) // self.block_size)
+        )
+        # A spare block for each of the others, or the newcomer is preempted as soon as they grow.
+        spare = len(self.running) + len(self.receiving)
+        blocks = self.allocator.acquire(shared, self._blocks_for(length) - len(shared), spare)
+        if blocks is None:
+            return False
+        sequence.blocks = blocks
+        sequence.computed = len(shared) * self.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            self.totals.queried += length
+            self.totals.cache_hits += sequence.computed
+        return True
+
+    def _run(self, sequence: Sequence) -> None:
+        sequence.phase = Phase.RUNNING
+        self.running[sequence] = None
+
+    @staticmethod
+    def _add_chunk(plan: Plan, sequence: Sequence, budget: int) -> int:
+        """Returns how much of the prefill budget the chunk takes."""
+        start, last = sequence.computed, len(sequence.tokens) - 1
+        if start == last:
+            plan.chunks.append(Chunk(sequence, start, last + 1, sequence.blocks, samples=True))
+            return 0
+        size = min(last - start, budget)
+        if size:
+            plan.chunks.append(Chunk(sequence, start, start + size, sequence.blocks, samples=False))
+        return size
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        first, end = sequence.computed // self.block_size, computed // self.block_size
+        sequence.computed = computed
+        if first < end:
+            for index, digest in enumerate(self._hashes(sequence, first, end), first):
+                if self.allocator.publish(sequence.blocks[index], digest) and self._watcher:
+                    self._watcher.stored(sequence, index)
+
+    def _hashes(self, sequence: Sequence, first: int, end: int) -> Iterator[bytes]:
+        hashes, size = sequence.hashes, self.block_size
+        for index in range(first, end):
+            while (known := len(hashes)) <= index:
+                parent = hashes[-1] if hashes else root_hash(sequence.salt)
+                hashes.append(
+                    chain_hash(parent, sequence.tokens[known * size : (known + 1) * size])
+                )
+            yield hashes[index]
+
+    def _drop_blocks(self, sequence: Sequence) -> None:
+        self.allocator.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

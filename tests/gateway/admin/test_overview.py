@@ -1,0 +1,134 @@
+"""`GET /admin/status`, and the sums behind it."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdrouter.engines.base import Api
+from pdrouter.gateway.admin import explain, overview
+from pdrouter.gateway.protocol.admin import Latency
+from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.pair_probe.findings import Verdict
+from pdrouter.routing.types import Why
+from tests.gateway.admin.fleets import status_after
+from tests.support.processes import wait_until
+from tests.support.rig import chat, pool
+
+
+def test_status_tells_where_requests_went_and_why(rig):
+    _, decode, front = rig.pair()
+    front.events(chat(), "/v1/chat/completions")
+    front.post(chat(n=2))
+    front.post(chat(model="secret-model"))
+    decode.once(lambda call: call.error(500, "broken"))
+    front.post()
+    status = status_after(front, 4)
+    rows = [(d["outcome"], d["placement"], d["reason"].split(";")[0]) for d in status["decisions"]]
+    assert rows == [
+        ("ok", "whole", "No partner was healthy with matching KV"),
+        ("rejected", "none", "No worker serves that model."),
+        ("ok", "whole", "This kind of request cannot be split"),
+        ("ok", "split", "A matching pair had room"),
+    ]
+    assert status["decisions"][0]["reason"].endswith("This was attempt 2.")
+    flows = {
+        (f["prefill_pool"], f["decode_pool"], f["requests"]) for f in status["traffic"]["flows"]
+    }
+    assert flows == {("prefill", "decode", 1), (None, "decode", 1), (None, "prefill", 1)}
+    assert tuple(status["ttft_stages_ms"]) == STAGES
+    assert status["ttft"]["samples"] == 1
+    assert sum(status["ttft_stages_ms"].values()) == pytest.approx(
+        status["ttft"]["p50_ms"], abs=0.1
+    )
+    assert "herons" not in str(status)
+    assert "secret-model" not in str(status)
+
+
+def test_status_counts_running_and_queued_requests(rig):
+    engine = rig.engine()
+    engine.behaviour = lambda call: call.cut("hang")
+    front = rig.gateway(pool("both", engine, max_inflight=1))
+    with front.open(chat()), front.open(chat()), front.open(chat()):
+        wait_until(lambda: front.metric("requests_queued") == 2)
+        status = status_after(front, 0)
+    assert (status["running"], status["queued"], status["pools"][0]["requests"]) == (1, 2, 1)
+    assert status["pools"][0]["workers"][0]["queued_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "code"),
+    [
+        ("/admin/status", None, 401),
+        ("/admin/status", "wrong", 401),
+        ("/admin/status", "client", 200),
+        ("/admin/status", "admin", 200),
+        ("/dashboard", None, 200),
+        ("/dashboard/main.js", None, 200),
+        ("/dashboard/missing.js", None, 404),
+        ("/dashboard/..%2F__init__.py", None, 404),
+    ],
+)
+def test_who_sees_what(rig, path, key, code):
+    front = rig.gateway(api_keys=["client"], admin_key="admin")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    assert front.http.get(path, headers=headers).status_code == code
+
+
+@pytest.mark.parametrize(
+    ("ends", "started", "count", "seconds"),
+    [
+        pytest.param([], 0, 0, 60, id="idle"),
+        pytest.param([10, 40, 41, 99], 0, 2, 60, id="old-ones-drop-out"),
+        pytest.param([96, 99], 95, 2, 5, id="just-started"),
+        pytest.param([100], 100, 1, 0.001, id="no-time-has-passed"),
+        pytest.param([98 + i / 1000 for i in range(1, 2001)], 0, 1000, 1, id="heavy-traffic"),
+    ],
+)
+def test_window(ends, started, count, seconds):
+    recent = [Record("id", Api.CHAT, 0, ended=end) for end in ends]
+    records, covered = overview.window(recent, 100, started)
+    assert (len(records), covered) == (count, pytest.approx(seconds))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "target", "want"),
+    [
+        ([], None, Latency(0, None, None, None, None, None)),
+        ([], 2, Latency(0, None, None, None, 2000, None)),
+        ([2], 2, Latency(1, 2000, 2000, 2000, 2000, 1)),
+        ([i / 1000 for i in range(100, 0, -1)], 0.075, Latency(100, 50, 90, 99, 75, 0.75)),
+    ],
+)
+def test_latency(seconds, target, want):
+    assert overview.latency(seconds, target) == want
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1))
+def test_a_percentile_is_the_least_sample_that_covers_its_share(samples):
+    p90 = overview.latency(samples, None).p90_ms / 1000
+    assert (
+        sum(s < p90 for s in samples) * 10 < 9 * len(samples) <= sum(s <= p90 for s in samples) * 10
+    )
+
+
+def test_barred_pairs_lead_and_sound_ones_are_only_counted():
+    rows = [
+        {"prefill": "p", "decode": v.value, "verdict": v.value, "detail": "why"} for v in Verdict
+    ]
+    pairs = overview.pairs(frozenset({("p", "wrong"), ("p", "gone")}), rows)
+    assert [(pair.decode, pair.verdict, pair.detail) for pair in pairs.flagged] == [
+        ("gone", "barred", overview.STILL_BARRED),
+        ("wrong", "barred", "why"),
+        *((verdict, verdict, "why") for verdict in ("incompatible", "unjudged", "failed")),
+    ]
+    assert (pairs.barred_count, pairs.flagged_count) == (2, 5)
+    assert pairs.verdicts == dict.fromkeys(Verdict, 1)
+
+
+def test_the_list_of_pairs_is_capped():
+    pairs = overview.pairs(frozenset(("p", str(n)) for n in range(500)), [])
+    assert (len(pairs.flagged), pairs.flagged_count) == (overview.MAX_FLAGGED_PAIRS, 500)
+
+
+def test_every_reason_has_words():
+    assert set(explain.WHY_PLACED) == set(Why)

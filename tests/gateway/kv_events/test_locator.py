@@ -1,0 +1,105 @@
+"""Which workers a request is looked up in, as the fleet changes."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import pytest
+
+from pdrouter.config.kv_events import EventPorts, KvEvents
+from pdrouter.config.settings import BadSetting, PoolSettings, Settings
+from pdrouter.config.workers import check
+from pdrouter.gateway.fleet.endpoint import Server
+from pdrouter.gateway.kv_events.locator import Locator
+from pdrouter.net import free_port
+from tests.gateway.kv_events.support import FlakyPublisher, request_of, stored, until
+
+A = list(range(10_001))
+
+
+def free_run(length):
+    while True:
+        first = free_port()
+        try:
+            with ExitStack() as held:
+                for port in range(first, first + length):
+                    held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+        except (OSError, OverflowError):
+            continue
+
+
+def servers(*urls, **pool):
+    return check(Settings(pools=[PoolSettings("p", list(urls), **pool)]))
+
+
+async def held(locator, model):
+    found = await locator.locate(request_of({"model": model, "prompt": A}))
+    return found and found.held
+
+
+async def test_ranks_adapters_and_changes_to_the_fleet():
+    port, url, locator = free_run(4), f"http://127.0.0.1:{free_port()}", Locator()
+
+    def config(**events):
+        return servers(url, data_parallel_size=2, kv_events=KvEvents(port, port + 2, **events))[0]
+
+    def synced():
+        return [facts.state for facts in locator.streams.values()] == ["synced"] * 2
+
+    server = Server(config(), 1)
+    server.model_cards = [{"id": "base"}, {"id": "sql", "parent": "base"}]
+    with ExitStack() as stack:
+        ranks = [FlakyPublisher(port + rank, port + 2 + rank) for rank in range(2)]
+        for rank, fields in zip(ranks, ({}, {"lora_name": "sql"}), strict=True):
+            stack.enter_context(closing(rank)).send(stored(A, **fields))
+        try:
+            locator.follow(server)
+            await until(synced)
+            assert await held(locator, "base") == {"p-0/dp0": 10_000, "p-0/dp1": 0}
+            assert await held(locator, "sql") == {"p-0/dp0": 0, "p-0/dp1": 10_000}
+            assert await held(locator, "other") is None
+
+            server.reconfigure(config(tokenize_seconds=1))
+            locator.follow(server)
+            assert synced()
+
+            server.reconfigure(config(max_blocks=100))
+            locator.follow(server)
+            await until(lambda: {facts.state for facts in locator.streams.values()} == {"partial"})
+            assert await held(locator, "base") == {"p-0/dp0": 400}
+
+            locator.forget(server)
+            assert (locator.needed, locator.streams) == (False, {})
+            await until(lambda: len(locator._tracker._index) == 0)
+        finally:
+            await locator.close()
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@pytest.mark.parametrize(
+    ("urls", "ranks", "events", "cause"),
+    [
+        (["a:1", "b:1"], 1, KvEvents(), None),
+        (["a:1", "a:2"], 1, KvEvents(), "share a KV events port"),
+        (["a:1", "a:2"], 1, KvEvents(ports=[EventPorts(2, 5558)]), None),
+        (["a:1", "a:2"], 2, KvEvents(ports=[EventPorts(2, 5558)]), "share a KV events port"),
+        (["a:1"], 2, KvEvents(5557, 5558), "overlap"),
+        (["a:1"], 2, KvEvents(65535), "pass 65535"),
+    ],
+)
+def test_no_two_streams_may_share_a_port(urls, ranks, events, cause):
+    if cause is None:
+        assert len(servers(*urls, data_parallel_size=ranks, kv_events=events)) == 2
+        return
+    with pytest.raises(BadSetting, match=cause):
+        servers(*urls, data_parallel_size=ranks, kv_events=events)
+
+
+def test_a_gateway_without_kv_events_imports_none_of_it():
+    code = "import sys, pdrouter.cli.serve, pdrouter.gateway.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "pdrouter.gateway.kv_events.locator" in loaded
+    assert not {"zmq", "transformers", "pdrouter.routing.prefix.exact"}.intersection(loaded)

@@ -1,0 +1,191 @@
+"""The fast path must be invisible: whatever the reads, the client gets the worker's bytes."""
+
+import asyncio
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import httptools
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pdrouter.engines.base import Api
+from pdrouter.engines.private import REPLY_FIELDS
+from pdrouter.gateway.protocol import request as intake
+from pdrouter.gateway.proxy.migration.transcript import Transcript
+from pdrouter.gateway.proxy.relay import Relay
+from pdrouter.http import splice
+from pdrouter.http.connection import Call, Connection
+from tests.gateway.proxy.test_streams import USAGE, assert_one_whole_answer, fleet
+from tests.support.mock_engine import chunk, sse
+from tests.support.rig import chat
+
+HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+END = [chunk({}, "stop"), b"data: [DONE]\n\n"]
+
+
+def framed(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Bench:
+    """A connection and a relay, with this one object as everything around them."""
+
+    cached_tokens = None
+    heard = False
+
+    def __init__(self):
+        self.sent = [HEAD]
+        self.write_chunks = self.sent.append
+        self.transcript = Transcript(1 << 20)
+        request = intake.describe(Api.CHAT, intake.read_envelope({}, False), {})
+        self.relay = Relay(self, request, self, self.transcript, None)
+        self.on_body = self.relay.feed
+        self.protocol = connection = Connection(self)
+        connection.transport = self
+        self.call = Call(self)
+        connection.send(self.call, b"")
+
+    def write(self, data):
+        if data:
+            self.sent.append(framed(data))
+
+    def set_protocol(self, protocol):
+        self.protocol = protocol
+
+    def on_splice(self, made):
+        self.call.splice = made
+
+    def on_stream_complete(self, last):
+        self.write(last)
+
+    def on_head(self, *_):
+        pass
+
+    on_first_output = on_head
+
+    def received(self):
+        pieces = []
+        sink = type("Sink", (), {"on_body": staticmethod(pieces.append)})
+        httptools.HttpResponseParser(sink()).feed_data(b"".join(self.sent))
+        return b"".join(pieces)
+
+
+WORDS = st.lists(st.text('a"\\\n\r亀', min_size=1, max_size=4) | st.just("x" * 600), min_size=1)
+
+
+def cut(pieces, data, label):
+    """The same bytes, with a few boundaries added and a few removed."""
+    whole, edges = b"".join(pieces), {0}
+    for piece in pieces:
+        edges.add(max(edges) + len(piece))
+    near = sorted(
+        {e + d for e in edges for d in (-3, -2, -1, 0, 2, 4, 50) if 0 < e + d < len(whole)}
+    )
+    edges ^= data.draw(st.sets(st.sampled_from(near), max_size=6), label)
+    return [whole[start:end] for start, end in pairwise(sorted(edges))]
+
+
+@given(WORDS, st.data())
+def test_any_chunks_and_reads_give_the_same_stream(words, data):
+    words = ["one", "two", "three", *words]
+    events = [chunk({"content": word}) for word in words] + END
+    chunks = [framed(piece) for piece in cut(events, data, "chunks")]
+    bench = Bench()
+    for read in cut([HEAD, *chunks], data, "reads"):
+        bench.protocol.data_received(read)
+    bench.transcript.catch_up()
+    assert bench.received() == b"".join(events)
+    assert (bench.transcript.text, bench.relay.events) == ("".join(words), len(words) + 1)
+
+
+def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
+    bench = Bench()
+    for read in [HEAD] + [framed(chunk({"content": "a"}))] * 3000:
+        bench.protocol.data_received(read)
+    assert bench.protocol.events == 2998
+    assert len(bench.transcript.unread) < splice.BATCH_EVENTS
+    bench.transcript.catch_up()
+    assert bench.transcript.text == "a" * 3000
+
+
+def test_a_handoff_field_on_a_token_does_not_slip_through():
+    bench = Bench()
+    plain, private = chunk({"content": "a"}), chunk({"content": "a"}, kv_transfer_params={"b": 1})
+    for read in [HEAD, *map(framed, [plain] * 5 + [private, plain])]:
+        bench.protocol.data_received(read)
+    assert bench.received() == plain * 7
+
+
+def some_of(**fields):
+    return st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in fields.items()})
+
+
+CHOICES = st.builds(
+    lambda choice, delta: choice | {"delta": delta},
+    some_of(finish_reason=[None, None, "stop", "abort"], text=["", "a"], token_ids=[None, [1]]),
+    some_of(role=["assistant"], content=["", "a"], tool_calls=[None, [{}]], audio=[None, "a"]),
+)
+USAGES = [None, {}] + [
+    {"prompt_tokens": 9, "prompt_tokens_details": details}
+    for details in (None, {}, {"cached_tokens": 3}, {"cached_tokens": 9})
+]
+PAYLOADS = st.builds(
+    lambda choices, usual, odd: {"choices": choices, **usual, **odd},
+    st.lists(CHOICES, max_size=2),
+    some_of(usage=USAGES),
+    st.sampled_from(
+        [{}] * 6
+        + [{"error": "x"}, {"object": "error"}, *({name: None} for name in sorted(REPLY_FIELDS))]
+    ),
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(PAYLOADS, max_size=4), st.sampled_from([None, 3]))
+def test_skimming_an_event_does_what_reading_it_would(payloads, cached_tokens):
+    results = []
+    for skims in (True, False):
+        bench, ends = Bench(), []
+        bench.cached_tokens, bench.relay._can_skim = cached_tokens, skims
+        bench.on_stream_error = bench.on_stream_broken = ends.append
+        bench.relay.feed(b"".join(map(sse, payloads)))
+        results.append((bench.sent, ends, bench.relay.events, bench.relay.lacks_only_end_marker))
+    assert results[0] == results[1]
+
+
+def test_real_vllms_events_are_skimmed(monkeypatch):
+    monkeypatch.delattr(Relay, "_take")
+    bench = Bench()
+    recorded = Path(__file__).parents[2] / "engines/recorded/whole/chat-stream.json"
+    stream = json.loads(recorded.read_text())["exchanges"][0]["reply"][2].encode()
+    bench.relay.feed(stream)
+    assert bench.received() == stream
+
+
+@pytest.mark.parametrize("how", ["close", "reset", "hang"])
+def test_a_spliced_stream_is_continued_and_connections_are_reused(rig, how):
+    engines, front = fleet(rig, limits={"between_tokens_seconds": 1})
+    for engine in engines:
+        engine.token_seconds = 0.003
+    engines[1].once(lambda call: call.serve(20, how))
+    for _ in range(4):
+        assert_one_whole_answer(front.events(chat(max_tokens=30, **USAGE)), 30)
+    assert front.metric("leg_faults_total") == 1
+    front.assert_idle()
+
+
+def test_a_spliced_stream_counts_as_moving(rig):
+    engines, front = fleet(rig, limits={"between_tokens_seconds": 1})
+
+    async def slowly(call):
+        call.begin()
+        for event in [chunk({"content": "a"})] * 50 + END:
+            await call.send(event)
+            await asyncio.sleep(0.05)
+        call.end()
+
+    engines[1].behaviour = slowly
+    assert len(front.events(chat())) == 52
+    assert not engines[2].served

@@ -1,0 +1,61 @@
+"""Made-up results of each kind."""
+
+from pdrouter.measure.results.schema import (
+    Accuracy,
+    Arm,
+    Basis,
+    Cost,
+    LatencyLimits,
+    PolicyRun,
+    PoolShare,
+    Run,
+    SetupRecord,
+    Simulation,
+    Sweep,
+    VsSum,
+)
+from pdrouter.measure.results.stats import ratio_of, summarize
+from pdrouter.workloads.request import Timing
+
+LIMITS = LatencyLimits(ttft_ms=2000, tpot_ms=80)
+
+
+def point(users=1, tpot=0.01, error="", **options):
+    """Each user gets 101 tokens. One more request fails, if `error` says how."""
+    starts = [0.1 + user / 100 for user in range(users)]
+    timings = [Timing(0, 50, 101, 10, at, at + 100 * tpot, "", "a", "b") for at in starts]
+    return summarize(timings + [Timing(0, 50, error=error)] * bool(error), **options)
+
+
+def arm(name, pools, *speeds, layout=""):
+    runs = [point(tokens_per_s=speed, limits=LIMITS, cost=Cost(700, 4)) for speed in speeds]
+    return Arm(name=name, pools=pools, placement="whole", layout=layout, runs=runs)
+
+
+def results(text="plain"):
+    """`text` is in every field that a user or a server can fill."""
+    heading = dict.fromkeys(("target", "model", "workload", "scenario", "started"), text) | {
+        "basis": Basis.EMULATED,
+        "limits": LIMITS,
+        "warnings": [text],
+        "notes": [text],
+        "setup": SetupRecord({text: text}, {text: text}, {text: text}),
+    }
+    trials = [point(rate=rate, tpot=rate / 50, limits=LIMITS) for rate in (2.0, 8.0, 3.0)]
+    points = [point(n, 0.01 + n / 2000, text * (n > 8), concurrency=n) for n in (1, 8, 64)]
+    alone = [arm(text, [text], 1000, 1010, 990, layout=text), arm("b", ["b"], 3000, 3030, 2970)]
+    together = arm("together", [text, "b"], 4200, 4230, 4170)
+    policy = PolicyRun(
+        policy=text, placement="auto", point=point(), goodput_per_s=3, pools=[PoolShare(text, 1, 1)]
+    )
+    return {
+        "run": Run(**heading, point=trials[2], trials=trials),
+        "sweep": Sweep(**heading, points=points),
+        "vs-sum": VsSum(
+            **heading,
+            arms=[*alone, together],
+            ratios=[ratio_of(text, together, alone)],
+            accuracy=[Accuracy("together", text, 20, 0.95, True, text)],
+        ),
+        "simulation": Simulation(**heading, runs=[policy]),
+    }

@@ -1,0 +1,188 @@
+import csv
+import io
+import json
+import os
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from pdrouter.errors import UsageError
+from pdrouter.measure.reports import content, page, sheet, text
+from pdrouter.measure.results import setup
+from pdrouter.measure.results.file import read_result, to_json, write_result
+from pdrouter.measure.results.schema import Arm, Basis, Run, Sweep, VsSum
+from pdrouter.measure.results.stats import ratio_of, summarize
+from tests.measure.reports.results import point, results
+
+KINDS = list(results())
+SAMPLES = Path(__file__).with_name("samples")
+SWEEP = results()["sweep"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_output_says_how_it_was_got_and_the_json_reads_back(kind, pdrouter):
+    result = results()[kind]
+    write_result(Path("saved.json"), result)
+    assert "emulated" in pdrouter("bench", "report", "saved.json", "--out", "new/dir")
+    files = {path.name: path.read_text() for path in Path("new/dir").iterdir()}
+    assert sorted(files) == ["report.html", "result.csv", "result.json"]
+    assert all("emulated" in text for text in files.values())
+    assert read_result(Path("new/dir")) == result
+
+
+@pytest.mark.parametrize(
+    ("kind", "finding"),
+    [
+        ("run", "The highest valid rate found is 3.00 requests/s."),
+        ("sweep", "1 of 74 requests failed."),
+        ("vs-sum", "plain: 105.0% (95% interval 103.3% to 106.7%)."),
+        ("simulation", "a goodput of 3.00 requests/s"),
+    ],
+)
+def test_files_of_format_1_stay_readable(kind, finding, pdrouter):
+    assert finding in pdrouter("bench", "report", SAMPLES / f"{kind}.json")
+
+
+def test_the_json_of_a_sweep_has_its_fixed_names():
+    first = json.loads(to_json(SWEEP))["points"][0]
+    assert (first["concurrency"], first["failed"], round(first["tokens_per_s"])) == (1, 0, 88)
+    assert first["ttft_ms"]["p50"] == 100
+    assert list(first["tpot_ms"]) == ["min", "mean", "p50", "p90", "p95", "p99", "p99.9", "max"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "reads format 1, not '2'"),
+        ('"format": 1,', "", "did not write it"),
+        ('"format": 1,', '"format": 1', "line 4 is not JSON"),
+        ('"failed": 0', '"failed": 1' + "0" * 400, "'failed' is too large"),
+        ('"sweep"', '"swoop"', r"\$.kind"),
+        ('"failed": 0', '"failed": "none"', r"\$.points\[0\].failed"),
+        ('"seed": 0', '"seed": ' + "[" * 100_000, "is not JSON"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_explained(tmp_path, old, new, cause):
+    (tmp_path / "r.json").write_text(to_json(SWEEP).replace(old, new))
+    with pytest.raises(UsageError, match=cause):
+        read_result(tmp_path / "r.json")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    write_result(tmp_path / "result.json", SWEEP)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UsageError, match="No space left"):
+        write_result(tmp_path / "result.json", results()["run"])
+    assert (read_result(tmp_path), os.listdir(tmp_path)) == (SWEEP, ["result.json"])
+
+
+@pytest.mark.parametrize(
+    "formula", ["=1+1", " +1", "-1", "@SUM(1)", "\t=1", "a\n=1", 'a";=1', "a;=1"]
+)
+@pytest.mark.parametrize("separator", ",;")
+def test_no_cell_is_a_formula(formula, separator):
+    for result in results(formula).values():
+        rows = csv.reader(io.StringIO(sheet.render(result)), delimiter=separator)
+        assert not any(cell.strip().startswith(tuple("=+-@")) for row in rows for cell in row)
+
+
+def test_the_csv_has_each_point_and_each_ratio():
+    rows = list(csv.DictReader(io.StringIO(sheet.render(results()["vs-sum"]))))
+    assert (len(rows), rows[3]["name"], rows[3]["tokens_per_s"]) == (10, "b #1", "3000")
+    assert (rows[3]["ttft_ms_p99.9"], rows[-1]["ratio"]) == ("100.0", "1.05")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_terminal_is_sent_no_control_characters(kind):
+    shown = text.render(content.describe(results("\x1b[2J\r\u202e")[kind]))
+    assert shown.replace("\n", "").isprintable()
+
+
+NOTHING = Arm(name="a", pools=["a"], runs=[summarize([])])
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        Sweep(basis=Basis.LIVE, points=[]),
+        Sweep(basis=Basis.LIVE, points=[point(0, error="refused", concurrency=1)]),
+        Run(basis=Basis.LIVE, point=summarize([]), trials=[summarize([])]),
+        VsSum(basis=Basis.LIVE, arms=[replace(NOTHING, runs=[])], ratios=[]),
+        VsSum(basis=Basis.LIVE, arms=[NOTHING], ratios=[ratio_of("r", NOTHING, [NOTHING])]),
+    ],
+)
+def test_a_result_with_nothing_in_it_still_has_a_report(result):
+    document = content.describe(replace(result, complete=False))
+    assert "interrupted" in text.render(document)
+    assert "interrupted" in page.render(document)
+    assert sheet.render(result).startswith('"basis"')
+
+
+def test_power_price_and_facts_can_be_stated_afterwards(pdrouter):
+    flags = ["--watts", "10", "--dollars-per-hour", "36", "--fleet-fact", "engine=vLLM 0.24"]
+    got = json.loads(pdrouter("bench", "report", SAMPLES / "sweep.json", "--json", *flags))
+    first = got["points"][0]
+    assert first["tokens_per_joule"] == pytest.approx(first["tokens_per_s"] / 10)
+    assert first["tokens_per_dollar"] == pytest.approx(first["tokens_per_s"] * 100)
+    assert got["setup"]["fleet"]["engine"] == "vLLM 0.24"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["report", "."], "result.json: No such file"),
+        (["report", SAMPLES / "vs-sum.json", "--watts", "1"], "differ in hardware"),
+        (["report", SAMPLES / "run.json", "--fleet-fact", "x"], "NAME=VALUE"),
+        (["report", SAMPLES / "run.json", "--out", SAMPLES / "run.json/x"], "not a folder"),
+        (["compare", SAMPLES / "run.json", SAMPLES / "sweep.json"], "a run and a sweep"),
+    ],
+)
+def test_refusals(pdrouter, words, cause):
+    assert cause in pdrouter("bench", *words, fail=True)
+
+
+def test_a_comparison_pairs_points_and_says_what_else_differs(pdrouter):
+    faster = [replace(p, tokens_per_s=p.tokens_per_s * 1.25) for p in SWEEP.points[1:]]
+    write_result(Path("a"), SWEEP)
+    write_result(Path("b"), replace(SWEEP, points=faster, basis=Basis.LIVE))
+    got = json.loads(pdrouter("bench", "compare", "a", "b", "--json", "--html", "c.html"))
+    changes = {c["point"]: c["change"] for c in got["changes"] if c["figure"] == "tokens_per_s"}
+    assert changes == pytest.approx({"1": None, "8": 0.25, "64": 0.25})
+    assert got["differences"] == [{"fact": "Basis", "a": "emulated", "b": "live"}]
+    assert "not like for like" in got["warnings"][0]
+    assert Path("c.html").read_text().count("<polyline") == 8
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_result_does_not_differ_from_itself(kind, pdrouter):
+    shown = pdrouter("bench", "compare", *[SAMPLES / f"{kind}.json"] * 2)
+    assert {line.split()[-1] for line in shown.splitlines() if line.endswith("%")} == {"+0.0%"}
+
+
+def test_the_hosts_facts_come_from_sysfs(tmp_path, monkeypatch):
+    files = {
+        "node/node0/cpulist": "0-3",
+        "node/node1/cpulist": "4-7",
+        "cpu/online": "0-7",
+        "cpu/isolated": "7",
+        "cpu/cpuidle/current_driver": "intel_idle",
+        "cpu/cpu0/cpuidle/state0/name": "POLL",
+        "cpu/cpu0/cpuidle/state1/name": "C6",
+        "cpu/cpu0/cpuidle/state1/disable": "1",
+    }
+    for name, value in files.items():
+        path = tmp_path / "sys/devices/system" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{value}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 6}, raising=False)
+    facts = setup.host_facts(tmp_path)
+    assert facts["topology"] == "node 0: cores 0-3; node 1: cores 4-7"
+    assert facts["NUMA placement"] == "cores 4-6, on node 1"
+    assert facts["reserved cores"] == "7 isolated by the kernel; 0-3,7 closed to this process"
+    assert facts["idle-state policy"] == "driver intel_idle; states enabled POLL"
+    assert facts["memory"] == setup.UNKNOWN

@@ -1,0 +1,95 @@
+"""Policies from other packages: the manual's example, and the peers' rules in bench/."""
+
+import re
+import tomllib
+from pathlib import Path
+from random import Random
+
+import httpx
+import pytest
+
+from pdrouter.config.routing import build_dispatcher, policy_names
+from pdrouter.config.settings import Settings
+from pdrouter.errors import UsageError
+from pdrouter.routing import events as m
+from pdrouter.routing.types import Job, Refusal, Role, WorkerSpec
+from tests.support.processes import Server
+
+ROOT = Path(__file__).parents[3]
+PEERS = ROOT / "bench/peer_rules"
+
+
+def install(folder, entries):
+    """What pip leaves of a package's entry points."""
+    info = folder / "plug_in-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plug-in\nVersion: 1\n")
+    lines = [f"{name} = {target}" for name, target in entries.items()]
+    (info / "entry_points.txt").write_text("\n".join(["[pdrouter.policies]", *lines]))
+
+
+def entries_of(pyproject):
+    return tomllib.loads(pyproject)["project"]["entry-points"]["pdrouter.policies"]
+
+
+def test_the_manuals_example_routes_real_requests(tmp_path):
+    page = (ROOT / "docs/routing.md").read_text()
+    code, pyproject = (
+        re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "toml")
+    )
+    (tmp_path / "my_policy.py").write_text(code)
+    install(tmp_path, entries_of(pyproject))
+    flags = ("--emulate=instant", "--policy=emptiest")
+    with Server("up", *flags, env={"PYTHONPATH": str(tmp_path)}) as up:
+        assert httpx.post(f"{up.url}/v1/completions", json={"prompt": "a"}).is_success
+
+
+def dispatcher_with(policy, names=("a", "b"), labels=None):
+    dispatcher = build_dispatcher(Settings(policy=policy), Random(0), 0.0)
+    for name in names:
+        spec = WorkerSpec(name, Role.BOTH, "x", topology=(labels or {}).get(name, {}))
+        dispatcher.handle(m.WorkerListed(spec), 0.0)
+        dispatcher.handle(m.WorkerReport(name, m.Probe.HEALTHY), 0.0)
+    return dispatcher
+
+
+def test_a_policy_may_refuse_and_one_that_cannot_load_is_named(tmp_path, monkeypatch):
+    (tmp_path / "grumpy.py").write_text("def make(goals):\n    return lambda *_: None\n")
+    install(tmp_path, {"Grumpy_One": "grumpy:make", "broken": "grumpy:absent"})
+    monkeypatch.syspath_prepend(tmp_path)
+    assert policy_names()[0] == "least-time"
+    assert {"grumpy-one", "broken"} <= set(policy_names())
+    refusal = dispatcher_with("grumpy-one").handle(m.Arrived(Job(1, None, 5)), 0.0)
+    assert refusal == [m.Refuse(1, Refusal.LATE)]
+    with pytest.raises(UsageError, match="cannot load the policy 'broken' from grumpy:absent"):
+        dispatcher_with("broken")
+
+
+def talk(held, tokens=1000):
+    """A prompt whose first `held` tokens are those of every other."""
+    return tokens, tuple((end, end) for end in range(100, held + 1, 100))
+
+
+@pytest.mark.parametrize(
+    ("rule", "prompts", "want"),
+    [
+        pytest.param("vllm-router", [talk(400)] * 2, "aa", id="a-match-over-0.3-attracts"),
+        pytest.param("vllm-router", [talk(300)] * 2, "ab", id="a-lesser-one-does-not"),
+        pytest.param("vllm-router", [talk(900)] * 67, "a" * 65 + "bb", id="until-64-ahead"),
+        pytest.param("sglang-gateway", [talk(900)] * 67, "a" * 65 + "ba", id="the-first-holder"),
+        pytest.param("dynamo", [talk(0, 5000), talk(0), talk(0), talk(0)], "abbb", id="by-tokens"),
+        pytest.param("llm-d", [talk(800)] * 3, "aaa", id="a-match-of-0.8-binds"),
+        pytest.param("llm-d", [talk(700)] * 2, "ab", id="or-least-uncached-tokens"),
+        pytest.param("lmetric", [talk(0, 3000), *[talk(0)] * 3], "abba", id="tokens-times-batch"),
+        pytest.param("smg", [talk(900, 5000), talk(900), talk(900)], "abb", id="blind-to-caches"),
+        pytest.param("conductor", [talk(0, 8000)] * 3, "bba", id="by-true-speed"),
+    ],
+)
+def test_the_peers_rules(rule, prompts, want, tmp_path, monkeypatch):
+    install(tmp_path, entries_of((PEERS / "pyproject.toml").read_text()))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(PEERS)
+    labels = {"a": {"profile": "h200:gpt-oss-120b"}, "b": {"profile": "b200:gpt-oss-120b"}}
+    dispatcher = dispatcher_with(rule, labels=labels)
+    jobs = [Job(number, None, *prompt) for number, prompt in enumerate(prompts)]
+    assert "".join(dispatcher.handle(m.Arrived(job), 0.0)[0].leg.worker for job in jobs) == want

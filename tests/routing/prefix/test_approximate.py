@@ -1,0 +1,56 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pdrouter.routing.prefix.approximate import (
+    MAX_HASHES,
+    MIN_STEP_BYTES,
+    PrefixIndex,
+    hash_prefixes,
+)
+
+PIECES = st.lists(st.binary(min_size=1, max_size=300), min_size=1, max_size=20)
+
+
+def prefix_hashes(*pieces, scope=b""):
+    return hash_prefixes(scope, map(memoryview, pieces))
+
+
+def held(earlier, later):
+    index = PrefixIndex()
+    index.add(earlier)
+    return index.held_tokens(later)
+
+
+@given(PIECES, PIECES)
+def test_the_next_turn_matches_the_whole_of_the_last(turn, more):
+    assert held(prefix_hashes(*turn), prefix_hashes(*turn, *more)) == sum(map(len, turn)) // 4
+
+
+@given(st.integers(0, 200_000))
+def test_a_match_inside_a_piece_is_short_by_a_third_and_a_step_at_most(shared):
+    found = (
+        held(prefix_hashes(b"s" * shared + b"a" * 999), prefix_hashes(b"s" * shared + b"b" * 999))
+        * 4
+    )
+    assert shared - max(MIN_STEP_BYTES, min(2048, shared // 3)) - 4 <= found <= shared
+
+
+def test_scopes_share_nothing():
+    assert (
+        held(prefix_hashes(b"same" * 99, scope=b"one"), prefix_hashes(b"same" * 99, scope=b"two"))
+        == 0
+    )
+
+
+def test_a_long_conversation_has_few_marks_and_still_matches():
+    turns = [b"%d" % number * 20 for number in range(3000)]
+    assert len(prefix_hashes(*turns)) == MAX_HASHES
+    assert held(prefix_hashes(*turns), prefix_hashes(*turns, b"next")) == sum(map(len, turns)) // 4
+
+
+def test_the_index_keeps_to_its_cap_and_keeps_what_is_used():
+    index, hot = PrefixIndex(capacity=1000), prefix_hashes(b"hot" * 100)
+    for number in range(100_000):
+        index.add([(number, 16)] if number % 500 else hot)
+    assert len(index) == 1000
+    assert (index.held_tokens(hot), index.held_tokens([(1, 16)])) == (75, 0)

@@ -1,0 +1,194 @@
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from pdrouter.worker.engine.blocks import BlockAllocator
+from pdrouter.worker.engine.scheduler import Phase, Scheduler, Sequence
+
+BLOCKS = 8
+MAX_RUNNING = 4
+
+
+class Engine(RuleBasedStateMachine):
+    """Drives a scheduler over a pool whose slots hold the text that their KV stands for."""
+
+    @initialize(block_size=st.integers(1, 4), budget=st.integers(1, 9))
+    def start(self, block_size, budget):
+        self.size, self.budget = block_size, budget
+        self.scheduler = Scheduler(BLOCKS, block_size, MAX_RUNNING, budget)
+        self.pool = {}
+        self.final_length = {}
+        self.holds = set()
+        self.step = None
+
+    def slot(self, blocks, position):
+        return blocks[position // self.size], position % self.size
+
+    def write(self, sequence, blocks, start, end):
+        users = Counter(block for other in self.final_length for block in other.blocks)
+        for position in range(start, end):
+            slot = self.slot(blocks, position)
+            assert users[slot[0]] <= 1, "wrote to a shared block"
+            self.pool[slot] = sequence.salt, sequence.tokens[: position + 1]
+
+    def check_kv(self, sequence, blocks, end):
+        for position in range(end):
+            wanted = sequence.salt, sequence.tokens[: position + 1]
+            assert self.pool[self.slot(blocks, position)] == wanted
+
+    def in_phase(self, *phases):
+        return [sequence for sequence in self.final_length if sequence.phase in phases]
+
+    @rule(
+        tokens=st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=20),
+        answer=st.integers(1, 20),
+        salt=st.sampled_from(["", "", "other"]),
+        expects_kv=st.booleans(),
+        holds=st.booleans(),
+    )
+    def arrive(self, tokens, answer, salt, expects_kv, holds):
+        capacity = BLOCKS * self.size
+        sequence = Sequence(tokens[: capacity - 1], salt=salt, expects_kv=expects_kv)
+        self.final_length[sequence] = min(sequence.prompt_length + answer, capacity)
+        if holds:
+            self.holds.add(sequence)
+        self.scheduler.add(sequence)
+
+    @rule(turns=st.integers(1, 12))
+    def advance(self, turns):
+        for _ in range(turns):
+            self.end_step() if self.step else self.begin_step()
+
+    def begin_step(self):
+        self.step = self.scheduler.plan().chunks
+        assert sum(c.end - c.start for c in self.step if not c.samples) <= self.budget
+        for chunk in self.step:
+            assert chunk.samples == (chunk.end == len(chunk.sequence.tokens))
+            assert not chunk.samples or chunk.end - chunk.start == 1
+
+    def end_step(self):
+        chunks, self.step = self.step, None
+        for chunk in chunks:
+            self.check_kv(chunk.sequence, chunk.blocks, chunk.start)
+            self.write(chunk.sequence, chunk.blocks, chunk.start, chunk.end)
+        self.scheduler.computed(chunks)
+        for sequence in (c.sequence for c in chunks if c.samples):
+            if sequence.phase is Phase.RUNNING:
+                sequence.tokens.append(0)
+                if len(sequence.tokens) == self.final_length[sequence]:
+                    end = self.scheduler.hold if sequence in self.holds else self.scheduler.finish
+                    end(sequence)
+
+    @precondition(lambda self: self.in_phase(Phase.RECEIVING))
+    @rule(data=st.data(), succeeds=st.booleans())
+    def end_transfer(self, data, succeeds):
+        sequence = data.draw(st.sampled_from(self.in_phase(Phase.RECEIVING)))
+        self.transfer(sequence, succeeds)
+
+    def transfer(self, sequence, succeeds):
+        self.write(sequence, sequence.blocks, sequence.computed, sequence.prompt_length)
+        if succeeds:
+            self.scheduler.received(sequence)
+            return
+        for position in range(sequence.computed, sequence.prompt_length):
+            self.pool[self.slot(sequence.blocks, position)] = "garbage"
+        self.scheduler.compute_locally(sequence)
+
+    @precondition(lambda self: self.final_length)
+    @rule(data=st.data())
+    def finish_any(self, data):
+        self.scheduler.finish(data.draw(st.sampled_from(list(self.final_length))))
+
+    @invariant()
+    def blocks_are_accounted_for(self):
+        allocator = self.scheduler.allocator
+        owned = {block for sequence in self.final_length for block in sequence.blocks}
+        assert allocator.used == len(owned) == BLOCKS - allocator.available
+        assert len(self.in_phase(Phase.RUNNING, Phase.RECEIVING)) <= MAX_RUNNING
+
+    @invariant()
+    def held_kv_stays_intact(self):
+        for sequence in self.in_phase(Phase.HELD):
+            assert len(sequence.blocks) == -(-sequence.prompt_length // self.size)
+            self.check_kv(sequence, sequence.blocks, sequence.prompt_length)
+
+    def teardown(self):
+        """Whatever happened, everything finishes and every block comes back."""
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(200 * (len(self.final_length) + 1)):
+            for sequence in self.in_phase(Phase.RECEIVING):
+                self.transfer(sequence, succeeds=True)
+            for sequence in self.in_phase(Phase.HELD):
+                self.scheduler.finish(sequence)
+            if not self.in_phase(Phase.WAITING, Phase.RUNNING):
+                break
+            self.advance(1)
+        assert self.in_phase(Phase.DONE) == list(self.final_length)
+        assert self.scheduler.allocator.available == BLOCKS
+
+
+TestAnyOrderOfEvents = Engine.TestCase
+TestAnyOrderOfEvents.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def run_prompt(scheduler, tokens, **options):
+    sequence = Sequence(tokens, **options)
+    scheduler.add(sequence)
+    spans = []
+    while sequence.computed < len(tokens):
+        plan = scheduler.plan()
+        if sequence.phase is Phase.RECEIVING:
+            scheduler.received(sequence)
+        spans += [(chunk.start, chunk.end) for chunk in plan.chunks]
+        scheduler.computed(plan.chunks)
+    scheduler.finish(sequence)
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("before", "length", "options", "spans"),
+    [
+        pytest.param(0, 1, {}, [(0, 1)], id="one-token"),
+        pytest.param(0, 12, {}, [(0, 5), (5, 10), (10, 11), (11, 12)], id="chunked"),
+        pytest.param(9, 12, {}, [(8, 11), (11, 12)], id="cached-prefix"),
+        pytest.param(8, 8, {}, [(4, 7), (7, 8)], id="last-block-is-never-shared"),
+        pytest.param(9, 6, {"salt": "x"}, [(0, 5), (5, 6)], id="salt-shares-nothing"),
+        pytest.param(0, 12, {"expects_kv": True}, [(11, 12)], id="received"),
+    ],
+)
+def test_what_is_computed(before, length, options, spans):
+    scheduler = Scheduler(BLOCKS, 4, MAX_RUNNING, 5)
+    if before:
+        run_prompt(scheduler, list(range(before)))
+    assert run_prompt(scheduler, list(range(length)), **options) == spans
+
+
+def test_the_newest_sequence_is_preempted():
+    scheduler = Scheduler(3, 2, MAX_RUNNING, 8)
+    old, new = Sequence([1]), Sequence([2])
+    scheduler.add(old)
+    scheduler.add(new)
+    for _ in range(3):
+        chunks = scheduler.plan().chunks
+        scheduler.computed(chunks)
+        for chunk in chunks:
+            chunk.sequence.tokens.append(0)
+    assert (old.phase, new.phase) == (Phase.RUNNING, Phase.WAITING)
+    assert scheduler.totals.preemptions == 1
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
+    allocator = BlockAllocator(4)
+    first, second = [b"a", b"ab"], [b"c", b"cd"]
+    for hashes in (first, second):
+        blocks = allocator.acquire([], 2)
+        for block, digest in zip(blocks, hashes, strict=True):
+            allocator.publish(block, digest)
+        allocator.release(blocks)
+    allocator.release(allocator.acquire(allocator.cached_prefix(first), 0))
+    allocator.acquire([], 1)
+    assert (allocator.cached_prefix(first), allocator.cached_prefix(second)) == ([0, 1], [2])
