@@ -29,6 +29,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 class Limits(Section, frozen=True):
     body_bytes: Positive = 32 * MIB
     total_body_bytes: Positive = 2048 * MIB
+    total_reply_bytes: Positive = 256 * MIB
     json_depth: Annotated[int, Meta(ge=4, le=256)] = 128
     queue_length: Count = 1024
     queue_seconds: Seconds = 30.0
@@ -120,6 +121,7 @@ class Settings(Section, frozen=True):
     admin_key: str | None = None
     tls: Tls = field(default_factory=Tls)
     cors_origins: list[str] = []
+    allowed_hosts: list[str] = []  # Names that a gateway with no key answers to, on loopback.
     targets: Targets = field(default_factory=Targets)
     limits: Limits = field(default_factory=Limits)
 

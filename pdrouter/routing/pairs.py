@@ -5,6 +5,7 @@ from msgspec import Struct
 
 class Pairs(Struct, frozen=True):
     ejected: frozenset[tuple[str, str]] = frozenset()
+    pending: bool = False  # Whether a first probe is under way, whose verdict is worth a wait.
 
     @property
     def ejected_count(self) -> int:
