@@ -2,25 +2,35 @@
 
 import argparse
 import math
+from collections.abc import Callable
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
 
 
-def port(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 65535):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
-    return int(text)
+def bounded(
+    kind: type[Number], low: float, high: float = math.inf, *, above: bool = False
+) -> Callable[[str], Number]:
+    """A flag's type: a finite number from `low` to `high`. With `above`, `low` is left out."""
+    least, most = f"{low:.15g}", f"{high:.15g}"
+    if high == math.inf:
+        span = f"above {least}" if above else f"of {least} or more"
+    else:
+        span = f"above {least}, up to {most}" if above else f"from {least} to {most}"
+    wanted = f"a {'whole ' if kind is int else ''}number {span}"
+
+    def parse(text: str) -> Number:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and (low < value if above else low <= value) and value <= high:
+                return value
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
 
 
-def positive_int(text: str) -> int:
-    if not (text.isdecimal() and int(text) >= 1):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def positive_float(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return value
+port = bounded(int, 1, 65535)
+positive_int = bounded(int, 1)
+positive_float = bounded(float, 0, above=True)

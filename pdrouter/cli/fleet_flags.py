@@ -77,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate")
     add("--tls-key", metavar="FILE", help="its private key, if in a file of its own")
     add("--cors-origin", action="append", metavar="ORIGIN", help="a site that may call the API")
+    add("--allowed-host", action="append", metavar="NAME", help="a name for a loopback gateway")
     vllm_router.add_arguments(parser)
 
 
@@ -95,6 +96,8 @@ def settings_from(args: argparse.Namespace) -> Settings:
     changes["targets"] = target_flags.laid_over(settings.targets, args)
     if args.cors_origin:
         changes["cors_origins"] = args.cors_origin
+    if args.allowed_host:
+        changes["allowed_hosts"] = args.allowed_host
     pools = [_overridden(pool, args) for pool in (*settings.pools, *_pools_from(args))]
     if not pools and settings.kubernetes is None:
         raise UsageError("name some workers, with --prefill and --decode, --worker, or --config.")

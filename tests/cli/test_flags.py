@@ -79,7 +79,7 @@ def test_nixl_ignores_a_bootstrap_port_as_vllm_router_does():
         ("serve --worker ftp://a", "not a worker's URL"),
         ("serve --prefill a:1 --decode a:1", "role `both`"),
         ("serve --worker a:1 --policy best", "unknown policy"),
-        ("serve --worker a:1 --port 70000", "not a port"),
+        ("serve --worker a:1 --port 70000", "from 1 to 65535"),
         ("serve --worker a:1 --ttft-seconds 0", "--ttft-seconds cannot be 0"),
         ("serve --worker a:1 --tpot-seconds nan", "--tpot-seconds cannot be nan"),
         ("serve --worker a:1 --tpot-seconds 80ms", "not a number of seconds"),
