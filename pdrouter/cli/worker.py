@@ -1,6 +1,8 @@
 """`pdrouter worker`: one built-in worker."""
 
 import argparse
+import os
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -10,6 +12,7 @@ from pdrouter.errors import UsageError
 from pdrouter.host import numa
 from pdrouter.worker.settings import DEFAULT_MODEL, Settings
 
+KEY_VARIABLE = "PDROUTER_WORKER_API_KEY"
 MAX_BLOCK_SIZE = 4096
 MAX_THREADS = 1024
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -116,6 +119,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--port", type=port, required=True, help="the HTTP port")
     add("--host", default="127.0.0.1", help="where HTTP and KV listen (default: %(default)s)")
+    add("--api-key", metavar="KEY", help=f"what callers must send; or {KEY_VARIABLE}")
     add("--kv-port", type=port, metavar="PORT", help="where KV is offered (default: any free port)")
     add("--kv-events-port", type=port, metavar="PORT", help="publish KV events here, over ZMQ")
     add("--kv-replay-port", type=port, metavar="PORT", help="repeat missed KV events here")
@@ -128,6 +132,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.kv_replay_port and not args.kv_events_port:
         raise UsageError("--kv-replay-port needs --kv-events-port.")
+    if args.api_key is None and KEY_VARIABLE in os.environ:
+        args.api_key = os.environ[KEY_VARIABLE].strip()
+    if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
+        raise UsageError(
+            f"the key in --api-key or {KEY_VARIABLE} must be printable ASCII with no spaces, "
+            "and not empty."
+        )
     # Before any library starts a thread, since only later threads inherit it.
     if args.numa_node is not None and (cores := numa.pin_to_node(args.numa_node)):
         args.threads = args.threads or len(cores)

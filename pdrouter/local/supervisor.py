@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class LocalServer:
-    """`pdrouter WORDS --port PORT`, as a child that cannot outlive this process."""
+    """`pdrouter WORDS --port PORT`, as a child that cannot outlive this process.
+
+    It inherits the environment, less the variables that `environment` sets to None.
+    """
 
     def __init__(
         self,
@@ -29,14 +32,15 @@ class LocalServer:
         port: int,
         words: Sequence[str],
         cores: Sequence[int] = (),
-        environment: Mapping[str, str] | None = None,
+        environment: Mapping[str, str | None] | None = None,
     ) -> None:
         self.name = name
         self._port = port
         self.url = f"http://{LOOPBACK}:{self._port}"
         self._words = [*words, f"--port={self._port}"]
         self._cores = cores
-        self._environment = environment or {}
+        wanted = {**os.environ, **(environment or {})}
+        self._environment = {name: value for name, value in wanted.items() if value is not None}
         self._process: asyncio.subprocess.Process | None = None
         self._output: asyncio.Task[None] | None = None
         self._complaint: str | None = None
@@ -52,7 +56,7 @@ class LocalServer:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            env={**os.environ, **self._environment},
+            env=self._environment,
             start_new_session=True,  # Ctrl-C reaches the gateway alone, which ends streams first.
             limit=MAX_LINE_BYTES,
         )
@@ -110,9 +114,13 @@ class LocalServer:
 
 
 class LocalWorker(LocalServer):
-    def __init__(self, name: str, port: int, flags: Sequence[str], share: Share) -> None:
+    def __init__(
+        self, name: str, port: int, flags: Sequence[str], share: Share, api_key: str | None = None
+    ) -> None:
         words = ["worker", *flags, f"--threads={share.threads}"]
-        super().__init__(name, port, words, share.cores, {"OMP_NUM_THREADS": str(share.threads)})
+        # Other users can read a command line, but not an environment.
+        environment = {"OMP_NUM_THREADS": str(share.threads), "PDROUTER_WORKER_API_KEY": api_key}
+        super().__init__(name, port, words, share.cores, environment)
 
 
 def _how_it_ended(status: int) -> str:

@@ -1,6 +1,6 @@
 """What one worker is told at start-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvtransfer.format import KvDtype, KvLayout
 from pdrouter.errors import UsageError
@@ -36,6 +36,7 @@ class Settings:
     kv_checksums: bool
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
+    api_key: str | None = field(default=None, repr=False)
 
     @property
     def served_name(self) -> str:

@@ -61,10 +61,16 @@ def test_engine_flags_round_trip(words):
         (["--emulate", "instant", "--transport", "tcp", "--require-rdma"], "RDMA"),
         (["--emulate", "instant", "--numa-node", "x"], "--numa-node"),
         (["--model", "./missing"], "no model folder"),
+        (["--emulate", "instant", "--api-key", ""], "not empty"),
     ],
 )
 def test_start_up_failures(flags, cause):
     assert cause in failure(*flags)
+
+
+def test_an_empty_key_variable_does_not_open_the_worker(monkeypatch):
+    monkeypatch.setenv("PDROUTER_WORKER_API_KEY", "")
+    assert "not empty" in failure("--emulate", "instant")
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_for():

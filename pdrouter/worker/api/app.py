@@ -11,6 +11,7 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from pdrouter.worker.api.access import check_caller
 from pdrouter.worker.api.bodies import (
     Body,
     ChatBody,
@@ -69,6 +70,7 @@ class Api:
             await _refuse(exchange, ApiError(500, "the request failed. See the worker's log."))
 
     async def _route(self, exchange: Exchange) -> None:
+        check_caller(exchange, self._settings.api_key)
         method, handler = self._routes.get(exchange.path, (None, None))
         if handler is not None and exchange.method.replace("HEAD", "GET") == method:
             await handler(exchange)

@@ -38,18 +38,18 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.started = False
-        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self._transport: asyncio.Transport = scope["extensions"]["transport"]["object"]
         self._receive = receive
         self._send = send
 
     @property
     def request_id(self) -> str:
-        return self._headers.get(b"x-request-id", b"").decode(errors="replace")
+        return self.headers.get(b"x-request-id", b"").decode(errors="replace")
 
     async def body(self) -> bytes:
         data = bytearray()
-        declared = int(self._headers.get(b"content-length", 0))
+        declared = int(self.headers.get(b"content-length", 0))
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while max(declared, len(data)) <= MAX_BODY_BYTES:
@@ -88,7 +88,7 @@ class Exchange:
         headers = [(b"content-type", content_type)]
         if length is not None:
             headers.append((b"content-length", b"%d" % length))
-        if request_id := self._headers.get(b"x-request-id"):
+        if request_id := self.headers.get(b"x-request-id"):
             headers.append((b"x-request-id", request_id))
         self.started = True
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -234,6 +234,35 @@ def test_bad_http(worker, method, path, content, status):
     assert reply.status_code == reply.json()["error"]["code"] == status
 
 
+@pytest.mark.parametrize("origin", ["https://example.com", "http://{host}", "null"])
+@pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize", "/health"])
+def test_a_web_page_cannot_call_a_worker_with_no_key(worker, origin, path):
+    host = f"example.com:{worker.port}"
+    headers = {"host": host, "origin": origin.format(host=host), "content-type": "text/plain"}
+    reply = worker.http.post(path, content='{"prompt": "x"}', headers=headers)
+    assert reply.status_code == reply.json()["error"]["code"] == 403
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable"), [(["--api-key", "secret"], "other"), ([], "secret\n")]
+)
+def test_a_key_guards_all_but_health_and_metrics(worker, flags, variable):
+    split = worker.prefill({"prompt": PROMPT})
+    calls = [("POST", path) for path in (CHAT, COMPLETIONS, "/tokenize", "/health", "/nothing")]
+    calls += [("GET", "/v1/models"), ("GET", "/version")]
+    environment = {"PDROUTER_WORKER_API_KEY": variable}
+    with Worker("--emulate", "instant", *flags, env=environment) as keyed:
+        for shown in (None, "Bearer other", "Bearer secre", "Basic secret"):
+            headers = {"authorization": shown} if shown else {}
+            replies = [keyed.http.request(*call, json=split, headers=headers) for call in calls]
+            assert {reply.status_code for reply in replies} == {401}
+        assert keyed.metric("vllm:prompt_tokens_total") == 0
+        # The handle is still good, so the worker did not act on it for a stranger.
+        reply = keyed.post(split, headers={"authorization": "Bearer secret"})
+        assert text_of(reply.json()) == ANSWER
+        assert "secret" not in keyed.log
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(worker):
     with socket.create_connection(("127.0.0.1", worker.port), timeout=60) as sock:
         sock.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 40000000\r\n\r\n")
