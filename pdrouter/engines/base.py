@@ -59,6 +59,8 @@ class Abilities:
     lease_seconds: float
     # Whether `Dialect.release` can free those blocks sooner.
     can_release: bool
+    # Whether a decode's `cached_tokens` is the prefill's figure. If not, it counts the transfer.
+    decode_reports_cached: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ class Locator:
         self.lookups = dict.fromkeys(Lookup, 0)
         self.lookup_seconds = 0.0
         self.streams: dict[str, StreamFacts] = {}  # By worker, for those that are followed.
-        self.needed = False  # Whether `locate` is worth a call.
+        self.needed = False  # Whether any worker is followed.
         self._tracker: Tracker | None = None
 
     def follow(self, server: Server) -> None:
@@ -38,6 +38,11 @@ class Locator:
         if self._tracker is not None:
             self._tracker.forget(server)
             self.needed = bool(self.streams)
+
+    def covers(self, request: ClientRequest) -> bool:
+        """Whether `locate` is worth a call: a worker that may serve the request is followed."""
+        tracker = self._tracker
+        return tracker is not None and request.api.generates and tracker.covers(request.model)
 
     async def locate(self, request: ClientRequest) -> Located | None:
         """None if the approximate index must do. It keeps its own time limit, and never raises."""

@@ -9,7 +9,6 @@ import zmq
 
 from pdrouter.gateway.kv_events.mirror import Batch, Mirror
 from pdrouter.gateway.pacer import Pacer, Steps
-from pdrouter.net import authority
 
 Socket = zmq.Socket[bytes]
 
@@ -44,17 +43,15 @@ class Subscriber:
         context: zmq.Context[Socket],
         pacer: Pacer,
         mirror: Mirror,
-        host: str,
-        port: int,
-        replay_port: int | None,
+        address: str,
+        replay_address: str | None,
     ) -> None:
         self._context = context
         self._pacer = pacer
         self._mirror = mirror
         self._name = mirror.holdings.name
-        self._host = host
-        self._port = port
-        self._replay_port = replay_port
+        self._address = address
+        self._replay_address = replay_address
         self._last_live = -1
 
     async def run(self) -> None:
@@ -73,7 +70,7 @@ class Subscriber:
         with self._socket(zmq.SUB) as live, live.get_monitor_socket(changes) as monitor:
             try:
                 live.subscribe(b"")
-                live.connect(self._address(self._port))
+                live.connect(self._address)
                 await self._connected(monitor)
                 await self._resume()
                 while not _has_input(monitor):
@@ -89,7 +86,7 @@ class Subscriber:
     async def _connected(self, monitor: Socket) -> None:
         message = "worker %r publishes no KV events at %s. Check its flags and `kv_events`"
         warning = asyncio.get_running_loop().call_later(
-            SILENCE_WARNING_SECONDS, log.warning, message, self._name, self._address(self._port)
+            SILENCE_WARNING_SECONDS, log.warning, message, self._name, self._address
         )
         try:
             change = 0
@@ -161,10 +158,10 @@ class Subscriber:
 
     async def _replay(self, start: int) -> AsyncGenerator[list[Batch], None]:
         """Batches from `start` on, some at a time, until the worker falls silent."""
-        if self._replay_port is None:
+        if self._replay_address is None:
             return
         with self._socket(zmq.DEALER) as replay:
-            address, answered = self._address(self._replay_port), False
+            address, answered = self._replay_address, False
             replay.connect(address)
             replay.send_multipart([b"", start.to_bytes(NUMBER_BYTES, "big")], zmq.NOBLOCK)
             try:
@@ -182,12 +179,9 @@ class Subscriber:
     @contextmanager
     def _socket(self, kind: int) -> Iterator[Socket]:
         with self._context.socket(kind) as socket:
-            for option, value in {**OPTIONS, zmq.IPV6: ":" in self._host}.items():
+            for option, value in {**OPTIONS, zmq.IPV6: "//[" in self._address}.items():
                 socket.set(option, value)
             yield socket
-
-    def _address(self, port: int) -> str:
-        return f"tcp://{authority(self._host, port)}"
 
 
 def _receive(socket: Socket) -> Batch | None:

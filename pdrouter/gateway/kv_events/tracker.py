@@ -55,14 +55,14 @@ class Tracker:
         self._event_pacer, self._request_pacer = Pacer(), Pacer()
         self._tokens = Tokens(self._request_pacer)
         self._followed: dict[str, _Followed] = {}
-        self._groups: dict[str | None, _Group] = {}
+        self._groups: dict[int, _Group] = {}  # By hash, so that no client's text is kept.
         self._tokenizers: dict[tuple[str, int], tuple[LocalTokenizer, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def follow(self, server: Server, settings: KvEvents) -> None:
         config = server.config
-        ports = [settings.ports_of(config.url, rank) for rank in range(len(server.endpoints))]
-        wiring = (ports, settings.max_blocks)
+        addresses = [settings.addresses(config.url, rank) for rank in range(len(server.endpoints))]
+        wiring = (addresses, settings.max_blocks)
         source = Source(server, settings, self._tokenizer_for(settings))
         old = self._followed.get(config.name)
         followed = self._followed[config.name] = _Followed(source, wiring)
@@ -71,10 +71,9 @@ class Tracker:
         else:
             if old:
                 self._unsubscribe(old)
-            for endpoint, own in zip(server.endpoints, ports, strict=True):
+            for endpoint, own in zip(server.endpoints, addresses, strict=True):
                 mirror = Mirror(self._index.add_worker(endpoint.name, settings.max_blocks))
-                pacer, host = self._event_pacer, endpoint.peer.host
-                subscriber = Subscriber(self._context, pacer, mirror, host, *own)
+                subscriber = Subscriber(self._context, self._event_pacer, mirror, *own)
                 followed.mirrors.append(mirror)
                 followed.tasks.append(self._spawn(subscriber.run()))
                 self._streams[endpoint.name] = mirror.facts
@@ -84,6 +83,9 @@ class Tracker:
         if followed := self._followed.pop(server.config.name, None):
             self._unsubscribe(followed)
             self._tidy()
+
+    def covers(self, model: str | None) -> bool:
+        return bool(self._group(model).sources)
 
     async def locate(self, request: ClientRequest) -> Located | Lookup:
         group = self._group(request.model)
@@ -107,7 +109,7 @@ class Tracker:
 
     def _group(self, model: str | None) -> _Group:
         now = self._loop.time()
-        if (group := self._groups.get(model)) and now < group.fresh_until:
+        if (group := self._groups.get(hash(model))) and now < group.fresh_until:
             return group
         group = _Group(now + GROUP_SECONDS)
         bases = set()
@@ -123,8 +125,9 @@ class Tracker:
                 group.adapter = card["id"] if card.get("parent") else group.adapter
         if len(bases) > 1:  # It names no model, so each worker would use its own tokenizer.
             group.mirrors.clear()
-        if bases and len(self._groups) < MAX_GROUPS:
-            self._groups[model] = group
+        if len(self._groups) >= MAX_GROUPS:
+            self._groups.clear()
+        self._groups[hash(model)] = group
         return group
 
     def _tokenizer_for(self, settings: KvEvents) -> LocalTokenizer | None:

@@ -133,7 +133,7 @@ class FlakyPublisher:
     def _bind(self, kind, port):
         socket = self._context.socket(kind)
         socket.linger = 0
-        socket.bind(f"tcp://127.0.0.1:{port}")
+        socket.bind(port if isinstance(port, str) else f"tcp://127.0.0.1:{port}")
         return socket
 
     def _serve_replays(self):

@@ -4,19 +4,23 @@ import asyncio
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, closing
 
+import msgspec
 import pytest
 
 from pdrouter.config.kv_events import EventPorts, KvEvents
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings
 from pdrouter.config.workers import check
+from pdrouter.engines.base import Api
 from pdrouter.gateway.fleet.endpoint import Server
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.net import free_port
 from tests.gateway.kv_events.support import FlakyPublisher, request_of, stored, until
 
 A = list(range(10_001))
+LOCAL = ["127.0.0.1:1", "127.0.0.1:2"]
 
 
 def free_run(length):
@@ -79,6 +83,40 @@ async def test_ranks_adapters_and_changes_to_the_fleet():
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
+async def test_events_and_replay_over_unix_sockets():
+    locator = Locator()
+    with tempfile.TemporaryDirectory() as folder:
+        live, replay = f"ipc://{folder}/{{port}}", f"ipc://{folder}/{{port}}-replay"
+        events = KvEvents(endpoint=live, replay_endpoint=replay)
+        with closing(FlakyPublisher(live.format(port=81), replay.format(port=81))) as publisher:
+            publisher.send(stored(A))
+            locator.follow(Server(servers("127.0.0.1:81", kv_events=events)[0], 1))
+            try:
+                await until(lambda: locator.streams["p-0"].state == "synced")
+                assert await held(locator, "m") == {"p-0": 10_000}
+            finally:
+                await locator.close()
+
+
+async def test_only_generating_requests_for_a_followed_model_are_covered():
+    def covered():
+        requests = [request_of({"model": model, "prompt": "a"}) for model in ("m", None, "other")]
+        embedding = msgspec.structs.replace(requests[0], api=Api.EMBEDDINGS)
+        return [locator.covers(request) for request in (*requests, embedding)]
+
+    locator, events = Locator(), KvEvents(free_port())
+    server = Server(servers(f"127.0.0.1:{free_port()}", kv_events=events)[0], 1)
+    assert covered() == [False] * 4
+    locator.follow(server)
+    assert covered() == [True, True, True, False]  # It has listed no models yet.
+    server.model_cards = [{"id": "m"}]
+    locator.follow(server)
+    assert covered() == [True, True, False, False]
+    locator.forget(server)
+    assert covered() == [False] * 4
+    await locator.close()
+
+
 @pytest.mark.parametrize(
     ("urls", "ranks", "events", "cause"),
     [
@@ -88,6 +126,11 @@ async def test_ranks_adapters_and_changes_to_the_fleet():
         (["a:1", "a:2"], 2, KvEvents(ports=[EventPorts(2, 5558)]), "share a KV events port"),
         (["a:1"], 2, KvEvents(5557, 5558), "overlap"),
         (["a:1"], 2, KvEvents(65535), "pass 65535"),
+        (LOCAL, 1, KvEvents(endpoint="ipc:///run/{port}"), None),
+        (LOCAL, 1, KvEvents(endpoint="ipc:///run/kv"), "share a KV events"),
+        (LOCAL, 2, KvEvents(endpoint="ipc:///run/{port}"), "share a socket"),
+        (LOCAL, 1, KvEvents(endpoint="ipc:///" + "x" * 107), "over 107 bytes"),
+        (["a:1"], 1, KvEvents(endpoint="ipc:///run/{port}"), "not on loopback"),
     ],
 )
 def test_no_two_streams_may_share_a_port(urls, ranks, events, cause):

@@ -24,7 +24,7 @@ class Stream:
 
     async def subscribe(self, replay="on"):
         port = {"on": self.ports[1], "silent": self.ports[2], "off": None}[replay]
-        where = ("127.0.0.1", self.ports[0], port)
+        where = (f"tcp://127.0.0.1:{self.ports[0]}", port and f"tcp://127.0.0.1:{port}")
         follower = subscriber.Subscriber(self.context, Pacer(), self.followed.mirror, *where)
         self.task = asyncio.create_task(follower.run())
         await self.connected()
