@@ -1,7 +1,7 @@
 """Other routers' rules, written from their sources and papers, as plug-in policies.
 
 Where a source is silent, the reading is the one that should do the rule most good. All of them
-see the gateway's ledger at once, though some of the originals see it only at each poll.
+see the gateway's counts at once, though some of the originals see it only at each poll.
 """
 
 from collections.abc import Sequence
@@ -188,7 +188,7 @@ class Conductor(Rule):
             if self.cost(winner, job, phase) > self.slo.ttft + 3 * reference:
                 return None
         known = self._estimates.get(winner.name, {})
-        estimates = {leg.job: known[leg.job] for leg in winner.latency.prompts.line}
+        estimates = {leg.job: known.get(leg.job, 0.0) for leg in winner.latency.prompts.line}
         estimates[job.id] = self._own_seconds(winner, job)
         self._estimates[winner.name] = estimates
         return winner
@@ -199,8 +199,9 @@ class Conductor(Rule):
             overflow = 1.0 if context > worker.kv_tokens else 0.0
             return overflow + self._timer(worker).seconds(0, len(worker.legs) + 1, context, context)
         seconds = self._own_seconds(worker, job)
+        known = self._estimates.get(worker.name, {})
         for leg in worker.latency.prompts.line:
-            seconds += self._estimates[worker.name][leg.job]
+            seconds += known.get(leg.job, 0.0)  # Unknown if it came before a change of targets.
         return seconds
 
     def _own_seconds(self, worker: Worker, job: Job) -> float:

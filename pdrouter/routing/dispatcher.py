@@ -11,6 +11,7 @@ from math import inf
 from msgspec.structs import replace
 
 from pdrouter.routing import events as m
+from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
@@ -30,6 +31,7 @@ from pdrouter.routing.types import (
     Placement,
     Refusal,
     Role,
+    Slo,
 )
 from pdrouter.routing.worker import Health, Worker
 
@@ -99,9 +101,13 @@ class Dispatcher:
         batches = [worker.latency.batch.streaming for worker in self.workers.values()]
         return [next(iter(streaming)) for streaming in batches if streaming]
 
-    def can_place(self, job: Job, now: float) -> bool:
-        decision = self._placer.place(job, self.workers.values(), (), now)
-        return decision is Refusal.LATE or not isinstance(decision, Refusal)
+    def can_place(self, job: Job, now: float, soon: bool = False) -> bool:
+        """Whether some worker can serve the job, once it has room. The policy is not asked.
+
+        With `soon`, also whether the job would wait for a first health report or pair probe.
+        """
+        found = self._placer.candidates(job, self.workers.values())
+        return isinstance(found, Candidates) or (soon and isinstance(found, Wait))
 
     def handle(self, event: m.Event, now: float) -> list[m.Action]:
         self._now = now
@@ -131,21 +137,21 @@ class Dispatcher:
     def _arrive(self, job: Job) -> None:
         request = self._requests[job.id] = _Request(job, self._now)
         self._budget.earn(requests=1)
-        if self._try_start(request) is None:
+        if (wait := self._try_start(request)) is None:
             return
-        self._enqueue(request)
+        self._enqueue(request, wait.work, self._now + self._limits.wait_seconds)
         if len(self._queue.entries) > self._limits.length:
             last = self._requests[self._queue.entries[-1].job]
             last = request if last.attempt else last
             self._stop_waiting(last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED)
 
-    def _enqueue(self, request: _Request) -> None:
-        job, wait_ends = request.job, self._now + self._limits.wait_seconds
+    def _enqueue(self, request: _Request, work: float, wait_ends: float) -> None:
+        job = request.job
         kind = (job.model, job.split_by, job.runs_model, frozenset(request.avoid))
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
             self._queue.add(job.id, -inf, kind, 0.0, inf, wait_ends)
         else:
-            work, start_by = self._placer.policy.turn(job, request.arrived)
+            start_by = request.arrived + self._placer.policy.longest_wait(job, work)
             self._queue.add(job.id, job.priority, kind, work, start_by, wait_ends)
 
     def _stop_waiting(self, request: _Request, reason: Refusal) -> None:
@@ -157,7 +163,11 @@ class Dispatcher:
         """Start or refuse the request, or say what it has to wait for."""
         waited = None if hurry or request.attempt else self._now - request.arrived
         fleet = self.workers.values()
-        decision = self._placer.place(request.job, fleet, request.avoid, self._now, waited)
+        try:
+            decision = self._placer.place(request.job, fleet, request.avoid, self._now, waited)
+        except Exception as error:  # A plug-in may raise anything, and others' actions are due.
+            self._refuse(request, Refusal.FAILED, error)
+            return None
         if isinstance(decision, Wait):
             return decision
         self._queue.discard(request.job.id, started=True)
@@ -174,13 +184,14 @@ class Dispatcher:
         request.placement = placement = choice.placement
         request.forecast = choice.forecast
         request.answering = False
+        first = self.workers[placement.prefill or placement.decode]
+        self._placer.policy.on_placed(request.job, first, self.workers.values(), self._now)
         if placement.prefill is None:
-            self._start(request, self._reserve(request, Phase.WHOLE, placement.decode))
+            self._start(request, self._reserve(request, Phase.WHOLE, first.name))
             return
-        prefiller = self.workers[placement.prefill]
-        self._start(request, self._reserve(request, PREFILL, prefiller.name))
-        decode = self._reserve(request, DECODE, placement.decode, prefiller)
-        if prefiller.spec.legs_together:
+        self._start(request, self._reserve(request, PREFILL, first.name))
+        decode = self._reserve(request, DECODE, placement.decode, first)
+        if first.spec.legs_together:
             self._start(request, decode)
         else:
             request.reserved = decode
@@ -191,8 +202,6 @@ class Dispatcher:
         leg, worker = Leg(request.job.id, request.attempt, phase, name), self.workers[name]
         self._stats.picks += 1
         worker.reserve(leg, request.job, prefiller, self._stats.picks, self._now)
-        if worker.breaker.tripped:
-            self._placer.fleet_changed()
         return leg
 
     def _start(self, request: _Request, leg: Leg, send_by: float | None = None) -> None:
@@ -213,12 +222,11 @@ class Dispatcher:
         worker = self.workers[leg.worker]
         if isinstance(event, m.Failed):
             self._close(request, leg)
+            before = worker.eligibility
             worker.note_fault(event.fault, self._now)
-            self._placer.fleet_changed()
+            self._review(worker, before)
             self._fail(request, leg, event.fault, event.can_retry)
             return
-        if worker.breaker.tripped:
-            self._placer.fleet_changed()
         worker.note_progress(leg)
         if isinstance(event, m.Prefilled):
             worker.latency.note_prefilled(leg, event.cached_tokens, self._now)
@@ -266,7 +274,7 @@ class Dispatcher:
             request.errored.add(request.placement)
         self._end_attempt(request)
         if self._try_start(request) is not None:
-            self._enqueue(request)
+            self._enqueue(request, 0.0, self._now + self._limits.wait_seconds)
 
     def _pay_for_retry(self, request: _Request, leg: Leg, fault: Fault) -> bool:
         if fault is Fault.REJECTED:
@@ -315,9 +323,9 @@ class Dispatcher:
         self._queue.discard(request.job.id)
         del self._requests[request.job.id]
 
-    def _refuse(self, request: _Request, reason: Refusal) -> None:
+    def _refuse(self, request: _Request, reason: Refusal, error: Exception | None = None) -> None:
         self._end(request)
-        self._actions.append(m.Refuse(request.job.id, reason))
+        self._actions.append(m.Refuse(request.job.id, reason, error))
 
     def _advance_queue(self) -> None:
         queue = self._queue
@@ -327,10 +335,10 @@ class Dispatcher:
             entry = queue.entries[place]
             if entry.kind not in blocked:
                 wait = self._try_start(self._requests[entry.job])
-                if wait is None or (wait is Wait.FOR_A_FIT and queue.put_behind(entry)):
+                if wait is None or (wait.for_a_fit and queue.put_behind(entry)):
                     continue
                 passed_over += 1
-                if wait is Wait.FOR_ROOM or passed_over > MAX_PASSED_OVER:
+                if not wait.for_a_fit or passed_over > MAX_PASSED_OVER:
                     blocked.add(entry.kind)
             place += 1
 
@@ -338,10 +346,12 @@ class Dispatcher:
         now, seconds = self._now, self._now - self._last_tick
         self._budget.earn(seconds=seconds)
         self._last_tick = now
-        for worker in list(self.workers.values()):
+        for worker in self.workers.values():
             worker.latency.tick(seconds, now)
-            if worker.intent is Intent.LEAVE and not worker.legs:
-                del self.workers[worker.name]
+            if worker.whole_only_until is not None and now >= worker.whole_only_until:
+                worker.whole_only_until = None
+                self._placer.fleet_changed()
+        self._forget_leavers()
         self._placer.policy.tick(self.workers.values(), self.queued, now)
         for entry in list(self._queue.entries):
             if now >= entry.wait_ends:
@@ -350,9 +360,38 @@ class Dispatcher:
                 self._refuse(self._requests[entry.job], Refusal.LATE)
         self._queue.triage(now, seconds, self._stats.margin)
 
+    def _forget_leavers(self) -> None:
+        """An operator may stop a worker as soon as it is gone, so it stays while it holds KV."""
+        idle = {w.name for w in self.workers.values() if w.intent is Intent.LEAVE and not w.legs}
+        if idle:
+            for name in idle - {r.unread.worker for r in self._requests.values() if r.unread}:
+                del self.workers[name]
+                self._placer.fleet_changed()
+
+    def _set_slo(self, slo: Slo) -> None:
+        if slo == self._stats.slo:  # A plug-in keeps its state.
+            return
+        self._placer.policy = self._placer.policy.with_slo(slo)
+        self._stats.set_slo(slo)
+        for worker in self.workers.values():
+            worker.latency.reset_credit()
+        for entry in list(self._queue.entries):
+            self._queue.discard(entry.job)
+            self._enqueue(self._requests[entry.job], entry.work, entry.wait_ends)
+
+    def _review(self, worker: Worker, eligibility_before: tuple[object, ...]) -> None:
+        if worker.eligibility != eligibility_before:
+            self._placer.fleet_changed()
+        elif not worker.is_trusted(self._now):
+            self._placer.suspect(worker)
+
     def _note_fleet(
-        self, event: m.WorkerReport | m.WorkerListed | m.IntentChanged | m.PairsChanged
+        self,
+        event: m.WorkerReport | m.WorkerListed | m.IntentChanged | m.PairsChanged | m.SloChanged,
     ) -> None:
+        if isinstance(event, m.SloChanged):
+            self._set_slo(event.slo)
+            return
         if isinstance(event, m.PairsChanged):
             self._placer.pairs = event.pairs
             self._placer.fleet_changed()
@@ -369,10 +408,9 @@ class Dispatcher:
             worker.intent = event.intent
             self._placer.fleet_changed()
             return
-        before = worker.standing
+        before = worker.eligibility
         worker.note_report(event)
-        if worker.standing != before:
-            self._placer.fleet_changed()
+        self._review(worker, before)
         if event.probe is m.Probe.SILENT and worker.stopped_answering:
             # If it wakes, it would decode from handles whose leases have run out.
             stuck = (leg for leg in worker.legs if leg in self._requests[leg.job].running)

@@ -6,7 +6,17 @@ from msgspec import Struct
 
 from kvtransfer.format import KvClaim
 from pdrouter.routing.pairs import Pairs
-from pdrouter.routing.types import Fault, Forecast, Intent, Job, Leg, Placement, Refusal, WorkerSpec
+from pdrouter.routing.types import (
+    Fault,
+    Forecast,
+    Intent,
+    Job,
+    Leg,
+    Placement,
+    Refusal,
+    Slo,
+    WorkerSpec,
+)
 
 
 class Probe(StrEnum):
@@ -88,6 +98,12 @@ class PairsChanged(Struct, frozen=True):
     pairs: Pairs
 
 
+class SloChanged(Struct, frozen=True):
+    """New targets. If a plug-in refuses them, `handle` raises UsageError and changes nothing."""
+
+    slo: Slo
+
+
 class Tick(Struct, frozen=True):
     """Due several times a second."""
 
@@ -104,6 +120,7 @@ Event = (
     | WorkerListed
     | IntentChanged
     | PairsChanged
+    | SloChanged
     | Tick
 )
 
@@ -137,6 +154,7 @@ class Release(Struct, frozen=True):
 class Refuse(Struct, frozen=True):
     job: int
     reason: Refusal
+    error: Exception | None = None  # The policy raised this. The reason is then FAILED.
 
 
 Action = StartLeg | CancelLeg | ExpireLeg | Release | Refuse

@@ -1,16 +1,34 @@
 """Which workers are considered for a job, before a policy picks among them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.pairs import Pairs
-from pdrouter.routing.policies.base import Decision, Policy
-from pdrouter.routing.types import Choice, Job, Mode, Refusal
+from pdrouter.routing.policies.base import Decision, Policy, Wait
+from pdrouter.routing.types import Intent, Job, Mode, Refusal
 from pdrouter.routing.worker import Worker
 
 MAX_CACHED_KINDS = 256  # One for each model and kind of request.
+UNLISTED = ""  # Stands for every model that no worker lists, so that no client's text is kept.
+NOBODY: Set[str] = frozenset()
 
-Kind = tuple[str | None, frozenset[str], bool]
+
+class Snapshot:
+    """What has been worked out from the fleet. It holds until the fleet changes."""
+
+    def __init__(self, fleet: Collection[Worker]) -> None:
+        lists = {worker.models for worker in fleet if worker.models is not None}
+        self.has_lists = bool(lists)
+        self.models = {model for models in lists for model in models}
+        self.awaits_report = any(w.intent is Intent.SERVE and not w.has_reported for w in fleet)
+        self.suspects = {worker for worker in fleet if worker.takes_work}  # Thinned as it is read.
+        self.candidates: dict[tuple[str | None, frozenset[str], bool], Candidates] = {}
+
+    def doubted(self, now: float) -> Set[str]:
+        if not self.suspects:
+            return NOBODY
+        self.suspects = {w for w in self.suspects if w.breaker.tripped or not w.is_trusted(now)}
+        return {worker.name for worker in self.suspects if not worker.is_trusted(now)}
 
 
 class Placer:
@@ -18,60 +36,65 @@ class Placer:
         self.policy = policy
         self.pairs = Pairs()
         self._mode = mode
-        self._kept: dict[Kind, Candidates] = {}
-        self._kept_until = float("inf")
+        self._snapshot: Snapshot | None = None
 
     def fleet_changed(self) -> None:
-        """Due whenever a worker's `standing` changes, or `pairs` does."""
-        self._kept.clear()
-        self._kept_until = float("inf")
+        """Due whenever a worker's `eligibility` changes, or `pairs` does."""
+        self._snapshot = None
+
+    def suspect(self, worker: Worker) -> None:
+        """Due after a fault or a missed probe. Doubts come and go too fast to rebuild for each."""
+        if self._snapshot is not None and worker.takes_work:
+            self._snapshot.suspects.add(worker)
 
     def place(
         self,
         job: Job,
         fleet: Collection[Worker],
-        avoid: Collection[str],
+        avoid: Set[str],
         now: float,
         waited: float | None = None,
     ) -> Decision:
-        if not avoid:
-            decision = self.policy.choose(job, self._trusted(job, fleet, now), now, waited)
-            if isinstance(decision, Choice) or not _found_nobody(decision):
-                return decision
-        serving = [w for w in fleet if w.takes_work and w.serves(job.model)]
-        if not serving:
-            return Refusal.UNKNOWN_MODEL if _nobody_lists(job.model, fleet) else Refusal.NO_WORKER
-        untried = [w for w in serving if w.name not in avoid]
-        trusted = [w for w in untried if w.is_trusted(now)]
-        # A doubted worker is still better than a refusal.
-        for workers in (trusted, untried, serving) if avoid else (serving,):
-            decision = self.policy.choose(job, self._candidates(workers, job), now, waited)
-            if not _found_nobody(decision):
-                break
-        return decision
+        candidates = self.candidates(job, fleet)
+        if not isinstance(candidates, Candidates):
+            return candidates
+        assert self._snapshot is not None
+        skip = self._snapshot.doubted(now)
+        if skip or avoid:
+            # A worker that is doubted, or has failed this job, is still better than a refusal.
+            skip = next(s for s in (skip | avoid, avoid, NOBODY) if _can_serve(candidates, s))
+        return self.policy.choose(job, candidates, skip, now, waited)
 
-    def _trusted(self, job: Job, fleet: Collection[Worker], now: float) -> Candidates:
-        if now >= self._kept_until or len(self._kept) > MAX_CACHED_KINDS:
-            self.fleet_changed()
-        kind = (job.model, job.split_by, job.runs_model)
-        candidates = self._kept.get(kind)
+    def candidates(self, job: Job, fleet: Collection[Worker]) -> Candidates | Wait | Refusal:
+        """Those that can serve the job. With none, it waits if news that is due may bring some."""
+        snapshot = self._snapshot
+        if snapshot is None or len(snapshot.candidates) > MAX_CACHED_KINDS:
+            snapshot = self._snapshot = Snapshot(fleet)
+        model = job.model if job.model is None or job.model in snapshot.models else UNLISTED
+        kind = (model, job.split_by, job.runs_model)
+        candidates = snapshot.candidates.get(kind)
         if candidates is None:
-            trusted = [
-                w for w in fleet if w.takes_work and w.serves(job.model) and w.is_trusted(now)
-            ]
-            candidates = self._kept[kind] = self._candidates(trusted, job)
-            reopenings = [w.breaker.shut_until for w in fleet if not w.breaker.admits(now)]
-            self._kept_until = min([self._kept_until, *reopenings])
-        return candidates
-
-    def _candidates(self, workers: list[Worker], job: Job) -> Candidates:
-        return Candidates(workers, job, self._mode, self.pairs, self.policy.lends)
-
-
-def _found_nobody(decision: Decision) -> bool:
-    return decision is Refusal.NO_WORKER or decision is Refusal.KV_MISMATCH
+            serving = [worker for worker in fleet if worker.takes_work and worker.serves(model)]
+            sample = Job(0, model, 0, split_by=job.split_by, runs_model=job.runs_model)
+            candidates = Candidates(serving, sample, self._mode, self.pairs, self.policy.lends)
+            snapshot.candidates[kind] = candidates
+        if _can_serve(candidates, NOBODY):
+            return candidates
+        if snapshot.awaits_report or (self.pairs.pending and candidates.kv_consumers):
+            return Wait()
+        if candidates.decoders:
+            return Refusal.KV_MISMATCH
+        unknown = model == UNLISTED and snapshot.has_lists and not candidates.workers
+        return Refusal.UNKNOWN_MODEL if unknown else Refusal.NO_WORKER
 
 
-def _nobody_lists(model: str | None, fleet: Collection[Worker]) -> bool:
-    lists = [worker.models for worker in fleet if worker.models is not None]
-    return model is not None and bool(lists) and not any(model in models for models in lists)
+def _can_serve(candidates: Candidates, skip: Set[str]) -> bool:
+    """Whether there is any placement without those workers, once there is room."""
+    for decoder in candidates.decoders:
+        if decoder.name not in skip and (
+            decoder.spec.serves_whole
+            or not candidates.job.runs_model
+            or any(partner.name not in skip for partner in candidates.partners(decoder))
+        ):
+            return True
+    return any(worker.name not in skip for worker in candidates.stand_ins)

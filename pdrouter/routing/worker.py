@@ -14,6 +14,7 @@ MISSED_PROBES_TO_DOWN = 3
 FAILURES_TO_TRIP = 5
 TRIPPED_SECONDS = 5.0
 BUSY_SECONDS = 0.25
+NO_HANDOFF_SECONDS = 60.0
 REPORT_WEIGHT = 0.3
 
 
@@ -59,6 +60,7 @@ class Worker:
         self.spec = spec
         self.name = spec.name
         self.health = Health.STARTING
+        self.has_reported = False  # Whether any health probe has ended, well or not.
         self.intent = Intent.SERVE
         self.breaker = Breaker()
         self.prefixes = PrefixIndex()
@@ -74,8 +76,8 @@ class Worker:
         self.queued_tokens = 0
         self.foreign_requests = 0  # Other gateways' work, as last reported.
         self.last_pick = 0
+        self.whole_only_until: float | None = None  # After it gave no KV handle.
         self._stats = stats
-        self._hands_off = True
         self._cache_tokens = NO_LIMIT  # What running requests leave of its memory.
         self._kv_reported = 0.0  # In tokens, and smoothed like the next.
         self._kv_booked = 0.0
@@ -92,13 +94,13 @@ class Worker:
 
     @property
     def takes_legs(self) -> bool:
-        return self.spec.takes_legs and self._hands_off
+        return self.spec.takes_legs and self.whole_only_until is None
 
     @property
-    def standing(self) -> tuple[object, ...]:
-        """All that decides which jobs it is a candidate for."""
-        doubts = (self._missed_probes > 0, self.breaker.shut_until, self._hands_off)
-        return self.spec, self.takes_work, self.models, self.kv, self.kv_tokens, doubts
+    def eligibility(self) -> tuple[object, ...]:
+        """All that reports and faults change of which jobs it is a candidate for."""
+        up = (self.takes_work, self.has_reported, self.takes_legs)
+        return up, self.models, self.kv, self.kv_tokens
 
     @property
     def state(self) -> str:
@@ -216,11 +218,12 @@ class Worker:
         elif fault is Fault.BUSY:
             self.breaker.note_busy(now)
         elif fault is Fault.NO_HANDOFF and self.spec.role is Role.BOTH:
-            self._hands_off = False  # A plain replica, with no KV connector.
+            self.whole_only_until = now + NO_HANDOFF_SECONDS  # It may have no KV connector.
         elif fault not in (Fault.REJECTED, Fault.STALE):
             self.breaker.note_failure(now)
 
     def note_report(self, report: WorkerReport) -> None:
+        self.has_reported = True
         if report.probe is Probe.HEALTHY:
             self._come_up(report)
         elif report.probe is Probe.REFUSED:
@@ -242,7 +245,7 @@ class Worker:
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()
             self.breaker = Breaker()
-            self._hands_off = True
+            self.whole_only_until = None
         self.report = report
         self.health = Health.HEALTHY
         self._started = report.started or self._started

@@ -1,3 +1,4 @@
+import sys
 from collections import deque
 from math import inf
 from random import Random
@@ -7,13 +8,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pdrouter.config.routing import build_dispatcher
+from pdrouter.config.routing import build_dispatcher, slo_of
 from pdrouter.config.settings import Limits, Settings, Targets
 from pdrouter.routing import events as m
 from pdrouter.routing import retry_budget
+from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.dispatcher import MAX_ATTEMPTS
+from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.policies.simple import POLICIES
 from pdrouter.routing.types import Fault, Intent, Job, Mode, Phase, Refusal, Role, WorkerSpec
+from pdrouter.routing.worker import FAILURES_TO_TRIP, NO_HANDOFF_SECONDS
 
 NO_TARGETS = Targets()
 TARGETS = [NO_TARGETS, Targets(1, 0.05), Targets(1, 0.05, refuse_late=True), Targets(None, 0.05)]
@@ -46,14 +50,14 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     @initialize(
         mode=st.sampled_from(Mode),
         policy=st.just("least-time") | st.sampled_from(sorted(POLICIES)),
-        aims=st.sampled_from(TARGETS),
+        slo=st.sampled_from(TARGETS),
         together=st.booleans(),
         room=st.sampled_from([1, 2, 50]),
     )
-    def start(self, mode, policy, aims, together, room):
+    def start(self, mode, policy, slo, together, room):
         self.together, self.room = together, room
         self.spec = {"legs_together": together, "serves_whole": not together, "max_inflight": room}
-        self.dispatcher = fleet(NAMES, mode, policy, aims, **self.spec)
+        self.dispatcher = fleet(NAMES, mode, policy, slo, **self.spec)
         self.now = 0.0
         self.jobs = 0
         self.open_jobs = set()
@@ -76,6 +80,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
 
     def perform(self, action):
         if isinstance(action, m.Refuse):
+            assert action.error is None
             self.open_jobs.remove(action.job)
             return
         leg = action.leg
@@ -88,7 +93,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             self.attempts_seen.add((leg.job, leg.attempt, leg.phase))
             if leg.phase is Phase.DECODE and not self.together:
                 assert self.now <= action.send_by < self.handles[leg.job, leg.attempt] + LEASE
-            if leg.phase is not Phase.DECODE:  # No lineup outlives a change of the fleet.
+            if leg.phase is not Phase.DECODE:  # No candidate outlives a change of the fleet.
                 chosen = filter(None, (action.placement.prefill, action.placement.decode))
                 assert all(self.dispatcher.workers[name].takes_work for name in chosen)
             self.running.append(leg)
@@ -159,6 +164,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def relist(self, name, role):
         self.tell(m.WorkerListed(WorkerSpec(name, role, "x", **self.spec)))
 
+    @rule(slo=st.sampled_from(TARGETS))
+    def change_targets(self, slo):
+        self.tell(m.SloChanged(slo_of(slo)))
+
     @rule(seconds=st.sampled_from([0.25, 6, 40]), tick=st.booleans())
     def pass_time(self, seconds, tick):
         self.now += seconds
@@ -210,7 +219,7 @@ def fail_until_refused(dispatcher, number, fault):
     while isinstance(actions[-1], m.StartLeg):
         tried.append(actions[-1].leg.worker)
         actions = dispatcher.handle(m.Failed(actions[-1].leg, fault), 0.0)
-    assert isinstance(actions[-1], m.Refuse)
+    assert actions[-1] == m.Refuse(number, actions[-1].reason)
     return tried
 
 
@@ -262,3 +271,136 @@ def test_a_late_report_of_our_own_requests_is_not_foreign_load():
         dispatcher.handle(m.WorkerReport("b1", m.Probe.HEALTHY, requests=1), 0.2)
         depths.append(dispatcher.workers["b1"].depth)
     assert depths == [0, 1]
+
+
+def arrive(dispatcher, number, now=0.0, **options):
+    return dispatcher.handle(m.Arrived(job(number, **options)), now)
+
+
+def list_worker(dispatcher, name):
+    return dispatcher.handle(m.WorkerListed(WorkerSpec(name, ROLES[name[0]], "x")), 0.0)
+
+
+@pytest.mark.parametrize("model", ["m", "new"])
+def test_a_request_waits_for_a_listed_workers_first_report(model):
+    dispatcher = fleet(["b1"])
+    list_worker(dispatcher, "b2")
+    dispatcher.handle(m.IntentChanged("b1", Intent.LEAVE), 0.0)
+    assert arrive(dispatcher, 1, model=model) == []
+    assert not dispatcher.can_place(job(2, model=model), 0.0)
+    assert dispatcher.can_place(job(2, model=model), 0.0, soon=True)
+    [start] = dispatcher.handle(m.WorkerReport("b2", m.Probe.HEALTHY, frozenset({model})), 0.1)
+    assert (start.leg.job, start.leg.worker) == (1, "b2")
+
+
+@pytest.mark.parametrize(
+    ("event", "now", "reason"),
+    [
+        (m.WorkerReport("b1", m.Probe.REFUSED), 0.1, Refusal.NO_WORKER),
+        (m.WorkerReport("b1", m.Probe.SILENT), 3.0, Refusal.NO_WORKER),
+        (m.WorkerReport("b1", m.Probe.HEALTHY, frozenset({"n"})), 0.1, Refusal.UNKNOWN_MODEL),
+        (m.IntentChanged("b1", Intent.LEAVE), 0.1, Refusal.NO_WORKER),
+        (m.Tick(), 10.0, Refusal.QUEUE_TIMEOUT),
+    ],
+)
+def test_that_wait_ends_with_bad_news_or_at_the_queues_limits(event, now, reason):
+    dispatcher = fleet([])
+    list_worker(dispatcher, "b1")
+    arrivals = [arrive(dispatcher, number) for number in (1, 3, 5)]
+    assert arrivals == [[], [], [m.Refuse(5, Refusal.QUEUE_FULL)]]
+    assert dispatcher.handle(event, now) == [m.Refuse(1, reason), m.Refuse(3, reason)]
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_request_that_must_split_waits_for_a_first_pair_probe(passes):
+    dispatcher, apart = fleet(["p", "d"], serves_whole=False), frozenset({("p", "d")})
+    dispatcher.handle(m.PairsChanged(Pairs(apart, pending=True)), 0.0)
+    assert arrive(dispatcher, 1) == []
+    assert [dispatcher.can_place(job(2), 0.0, soon) for soon in (False, True)] == [False, True]
+    assert arrive(dispatcher, 2, model="other") == [m.Refuse(2, Refusal.UNKNOWN_MODEL)]
+    assert arrive(dispatcher, 3, splittable=False) == [m.Refuse(3, Refusal.NO_WORKER)]
+    [action] = dispatcher.handle(m.PairsChanged(Pairs() if passes else Pairs(apart)), 1.0)
+    assert action.leg.worker == "p" if passes else action == m.Refuse(1, Refusal.KV_MISMATCH)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "actions"),
+    [
+        (NO_TARGETS, Targets(1, refuse_late=True), [m.Refuse(4, Refusal.LATE)]),
+        (Targets(1, refuse_late=True), Targets(9, refuse_late=True), []),
+        (Targets(1, refuse_late=True), NO_TARGETS, []),
+    ],
+)
+def test_new_targets_apply_to_a_request_that_already_waits(before, after, actions):
+    dispatcher = fleet(["b1"], targets=before, max_inflight=1)
+    arrive(dispatcher, 1)
+    assert arrive(dispatcher, 4) == dispatcher.handle(m.SloChanged(slo_of(after)), 0.1) == []
+    assert dispatcher.handle(m.Tick(), 2.0) == actions
+
+
+def test_a_leaving_prefill_worker_stays_until_its_kv_is_read():
+    dispatcher = fleet(["p", "d"])
+    [prefill] = arrive(dispatcher, 1)
+    dispatcher.handle(m.IntentChanged("p", Intent.LEAVE), 0.0)
+    [decode] = dispatcher.handle(m.Prefilled(prefill.leg), 0.1)
+    dispatcher.handle(m.Tick(), 0.25)
+    assert "p" in dispatcher.workers
+    dispatcher.handle(m.FirstToken(decode.leg), 0.3)
+    dispatcher.handle(m.Tick(), 0.5)
+    assert "p" not in dispatcher.workers
+
+
+@pytest.mark.parametrize("fault", [Fault.REJECTED, Fault.BUSY, Fault.ERROR, Fault.LOST])
+def test_faults_and_retries_do_not_rebuild_the_candidates(fault, monkeypatch):
+    dispatcher = fleet(["p1", "p2", "p3", "d1", "d2"])
+    arrive(dispatcher, 0)
+    monkeypatch.setattr(Candidates, "__init__", lambda *_, **__: pytest.fail("rebuilt"))
+    for number in range(1, 30):
+        assert fail_until_refused(dispatcher, number, fault)
+
+
+@pytest.mark.parametrize("mode", [Mode.AUTO, Mode.SPLIT])
+def test_nobody_waits_for_a_prefill_worker_that_keeps_failing(mode):
+    dispatcher = fleet(["p", "d"], mode, targets=Targets(1, refuse_late=True))
+    [prefill] = arrive(dispatcher, 1)
+    dispatcher.handle(m.Prefilled(prefill.leg), 0.01)
+    dispatcher.handle(m.ClientLeft(1), 0.01)
+    for number in range(FAILURES_TO_TRIP):
+        [prefill] = arrive(dispatcher, 4 + 3 * number, 0.01)
+        dispatcher.handle(m.Failed(prefill.leg, Fault.ERROR, can_retry=False), 0.01)
+    [start] = arrive(dispatcher, 100, 0.01)
+    assert (start.leg.phase, start.leg.worker) == (Phase.WHOLE, "d")
+
+
+def test_a_replica_that_gave_no_handoff_serves_whole_for_a_while():
+    dispatcher = fleet(["b1", "b2"], Mode.SPLIT)
+    [start] = arrive(dispatcher, 1)
+    dispatcher.handle(m.Failed(start.leg, Fault.NO_HANDOFF), 0.0)
+    phases = []
+    for number, now in ((2, NO_HANDOFF_SECONDS - 1), (3, NO_HANDOFF_SECONDS)):
+        dispatcher.handle(m.Tick(), now)
+        phases.append(arrive(dispatcher, number, now)[0].leg.phase)
+    assert phases == [Phase.WHOLE, Phase.PREFILL]
+
+
+@pytest.mark.parametrize("lists_models", [True, False])
+def test_nothing_is_kept_of_a_model_that_no_worker_lists(lists_models):
+    dispatcher, model = fleet([]), "".join(["long"] * 1000)
+    list_worker(dispatcher, "b1")
+    models = frozenset({"m"}) if lists_models else None
+    dispatcher.handle(m.WorkerReport("b1", m.Probe.HEALTHY, models), 0.0)
+    references = sys.getrefcount(model)
+    [action] = arrive(dispatcher, 1, model=model)
+    assert isinstance(action, m.Refuse) == lists_models
+    dispatcher.handle(m.ClientLeft(1), 0.0)
+    assert sys.getrefcount(model) == references
+
+
+def test_asking_whether_a_job_can_be_placed_changes_no_later_choice():
+    def choices(asks):
+        dispatcher = fleet([f"b{index}" for index in range(60)])
+        for number in range(40):
+            assert not asks or dispatcher.can_place(job(number + 1), 0.0)
+            yield arrive(dispatcher, number)
+
+    assert list(choices(asks=True)) == list(choices(asks=False))

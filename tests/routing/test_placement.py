@@ -1,3 +1,4 @@
+from functools import partial
 from random import Random
 
 import pytest
@@ -9,7 +10,7 @@ from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Wait
 from pdrouter.routing.policies.least_time.policy import LeastTime
 from pdrouter.routing.policies.per_phase import PerPhase
-from pdrouter.routing.policies.simple import POLICIES, cache_aware
+from pdrouter.routing.policies.simple import PICKS, Simple
 from pdrouter.routing.prefix.approximate import hash_prefixes
 from pdrouter.routing.types import (
     Choice,
@@ -33,19 +34,33 @@ FN, FNUZ = KvClaim(dtype=KvDtype.FP8_E4M3FN), KvClaim(dtype=KvDtype.FP8_E4M3FNUZ
 
 def worker(name, inflight=0, health=Health.HEALTHY, models=("m",), dialect="x", **spec):
     made = Worker(WorkerSpec(name, ROLES[name[0]], dialect, **spec), FleetStats(Slo()))
-    made.health, made.models = health, frozenset(models)
+    made.health, made.models, made.has_reported = health, frozenset(models), True
     for job in range(inflight):
         made.reserve(Leg(job, 1, Phase.DECODE, name), SPLITTABLE, made, 0, 0.0)
     return made
 
 
-def place(fleet, job=SPLITTABLE, mode="auto", policy=cache_aware, avoid=(), now=0.0, barred=()):
-    rng = Random(0)
-    policy = PerPhase(policy, policy, rng) if policy else LeastTime(FleetStats(Slo()), rng)
-    placer = Placer(Mode(mode), policy)
-    placer.pairs = Pairs(frozenset(barred))
+def per_phase(pick):
+    side = Simple(lambda _: pick, Slo(), Random(0))
+    return PerPhase(side, side)
+
+
+def least_time():
+    return LeastTime(FleetStats(Slo()), Random(0))
+
+
+POLICIES = {
+    **{name: partial(per_phase, pick) for name, pick in PICKS.items()},
+    "least-time": least_time,
+    "least-time-by-phase": lambda: PerPhase(least_time(), least_time()),
+}
+
+
+def place(fleet, job=SPLITTABLE, mode="auto", policy="least-time", avoid=(), now=0.0, ejected=()):
+    placer = Placer(Mode(mode), POLICIES[policy]())
+    placer.pairs = Pairs(frozenset(ejected))
     workers = [worker(item) if isinstance(item, str) else item for item in fleet]
-    decision = placer.place(job, workers, avoid, now)
+    decision = placer.place(job, workers, set(avoid), now)
     if isinstance(decision, Choice):
         return ">".join(filter(None, (decision.placement.prefill, decision.placement.decode)))
     return decision
@@ -73,8 +88,8 @@ def split_only(name, **spec):
         pytest.param(["p", worker("d1", 2), worker("d2", 1)], {}, "p>d2", id="least-depth"),
         pytest.param(["p", worker("d", health=Health.DOWN)], {}, "p", id="prefill-stands-in"),
         pytest.param([split_only("p")], {}, Refusal.NO_WORKER, id="unless-it-cannot"),
-        pytest.param(["p", full("d")], {}, Wait.FOR_ROOM, id="a-full-decode-is-waited-for"),
-        pytest.param([full("p"), "d"], {}, Wait.FOR_ROOM, id="so-is-a-full-prefill"),
+        pytest.param(["p", full("d")], {}, Wait(), id="a-full-decode-is-waited-for"),
+        pytest.param([full("p"), "d"], {}, Wait(), id="so-is-a-full-prefill"),
         pytest.param([worker("p", dialect="y"), "d"], {}, "d", id="dialects-do-not-mix"),
         pytest.param([worker("p", kv=FN), worker("d", kv=FNUZ)], {}, "d", id="nor-do-formats"),
         pytest.param(
@@ -87,15 +102,17 @@ def split_only(name, **spec):
             "p>d2",
             id="a-busier-decode-that-fits",
         ),
-        pytest.param(["p1", "p2", "d"], {"barred": [("p1", "d")]}, "p2>d", id="barred-pair"),
+        pytest.param(["p1", "p2", "d"], {"ejected": [("p1", "d")]}, "p2>d", id="ejected-pair"),
         pytest.param(["p", "d1", "d2"], {"avoid": {"d1"}}, "p>d2", id="a-retry-goes-elsewhere"),
+        pytest.param(["p", "d"], {"avoid": {"p"}, "mode": "split"}, "d", id="whole-if-need-be"),
+        pytest.param(["p", "d"], {"avoid": {"d"}}, "p", id="even-on-a-prefill-worker"),
         pytest.param(["b"], {"avoid": {"b"}}, "b", id="if-it-can"),
         pytest.param([worker("b", models=["n"])], {}, Refusal.UNKNOWN_MODEL, id="unknown-model"),
         pytest.param([worker("b", health=Health.DOWN)], {}, Refusal.NO_WORKER, id="known-but-down"),
         pytest.param([], {}, Refusal.NO_WORKER, id="empty"),
     ],
 )
-@pytest.mark.parametrize("policy", [cache_aware, None], ids=["in-turn", "least-time-untimed"])
+@pytest.mark.parametrize("policy", ["cache-aware", "least-time", "least-time-by-phase"])
 def test_place(fleet, options, want, policy):
     assert place(fleet, policy=policy, **options) == want
 
@@ -108,30 +125,31 @@ def test_a_tripped_breaker_allows_one_trial_after_its_cool_down():
     assert (place([flaky, other]), place([flaky])) == ("b2", "b1")
     assert place([flaky, other], now=TRIPPED_SECONDS) == "b1"
     trial = Leg(9, 1, Phase.WHOLE, "b1")
-    flaky.reserve(trial, SPLITTABLE, None, 1, TRIPPED_SECONDS)
+    flaky.reserve(trial, SPLITTABLE, None, 0, TRIPPED_SECONDS)
     assert place([flaky, other], now=TRIPPED_SECONDS) == "b2"
     flaky.note_progress(trial)
+    flaky.release(trial, TRIPPED_SECONDS)
     assert place([flaky, other], now=TRIPPED_SECONDS) == "b1"
 
 
 @pytest.mark.parametrize(("depth", "want"), [(0, "p2>d"), (8, "p2>d"), (9, "p1>d")])
-def test_a_cached_prefix_attracts_until_its_worker_leads_by_too_much(depth, want):
+def test_under_cache_aware_a_prefix_attracts_until_its_worker_leads_by_too_much(depth, want):
     prefix_hashes = hash_prefixes(b"", [memoryview(b"x" * 40_000)])
     holder = worker("p2", inflight=depth)
     holder.prefixes.add(prefix_hashes)
     job = Job(1, "m", 10_050, prefix_hashes, frozenset({"x"}))
-    assert place(["p1", holder, "d"], job) == want
+    assert place(["p1", holder, "d"], job, policy="cache-aware") == want
 
 
 def test_a_session_stays_put_when_another_worker_goes():
     names = [f"b{index}" for index in range(6)]
     jobs = [Job(1, "m", 1, session=f"user-{index}") for index in range(60)]
-    before = [place(names, job, policy=POLICIES["consistent-hash"]) for job in jobs]
-    after = [place(names[1:], job, policy=POLICIES["consistent-hash"]) for job in jobs]
+    before = [place(names, job, policy="consistent-hash") for job in jobs]
+    after = [place(names[1:], job, policy="consistent-hash") for job in jobs]
     assert set(before) == set(names)
     assert all(old in (new, "b0") for old, new in zip(before, after, strict=True))
 
 
-@pytest.mark.parametrize("policy", ["least-loaded", "power-of-two", "cache-aware"])
+@pytest.mark.parametrize("policy", ["least-loaded", "power-of-two", "cache-aware", "least-time"])
 def test_load_aware_policies_pass_over_the_busier_of_two(policy):
-    assert place([worker("b1", 4), "b2"], policy=POLICIES[policy]) == "b2"
+    assert place([worker("b1", 4), "b2"], policy=policy) == "b2"

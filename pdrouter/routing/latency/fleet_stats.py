@@ -26,16 +26,9 @@ MOST_RISE_PER_TICK: Final = 0.0002
 
 class FleetStats:
     def __init__(self, slo: Slo) -> None:
-        self.slo = slo
-        self.ttft = slo.ttft or inf
-        self.tpot = slo.tpot or inf
-        self.margin = (slo.ttft or 0.0) * MARGIN_SHARE
-        self.step_ceiling = self.tpot * FIRST_STEP_SHARE
         self.picks = 0  # Legs reserved so far.
         self.gateways = 1.0  # All the requests on the workers, over this gateway's.
         self.output_tokens = 100.0
-        self.price = FULL_PRICE
-        self.stall_weight = 1.0
         self.shortest_answer = 2  # Nearly every answer of over one token is at least this long.
         # What is assumed of a worker until it has been timed: the best that any has shown.
         self.unit_seconds = 50e-6
@@ -45,6 +38,17 @@ class FleetStats:
         self.timed_a_step = False
         self._lengths: deque[int] = deque(maxlen=RECENT_ANSWERS)
         self._answers = self._answers_at_tick = 0
+        self.set_slo(slo)
+
+    def set_slo(self, slo: Slo) -> None:
+        """What was tuned to the old targets starts afresh. The workers' speeds stay."""
+        self.slo = slo
+        self.ttft = slo.ttft or inf
+        self.tpot = slo.tpot or inf
+        self.margin = (slo.ttft or 0.0) * MARGIN_SHARE
+        self.step_ceiling = self.tpot * FIRST_STEP_SHARE
+        self.price = FULL_PRICE
+        self.stall_weight = 1.0
         self._wait = 0.0
         self._step_share = FIRST_STEP_SHARE
         self._missed = False

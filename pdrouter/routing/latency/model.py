@@ -30,17 +30,13 @@ class LatencyModel:
     def __init__(self, stats: FleetStats) -> None:
         self.prompts = Prompts(stats)
         self.batch = Batch(stats)
-        self.link_seconds = list(
-            FIRST_LINK_SECONDS
-        )  # For a token, by the prefill worker's distance.
-        self.link_timed: int | None = None  # The distance of the last handoff that was.
+        self.link_seconds = list(FIRST_LINK_SECONDS)  # For a token, by distance.
+        self.link_timed: int | None = None  # The distance of the last handoff that was timed.
         self.busy_share = 0.0  # Of its recent time, on prompts.
         self.max_seqs = MaxNumSeqs()
         self._stats = stats
         self._link_tokens = [0.0] * len(FIRST_LINK_SECONDS)
-        self._link_at_tick: list[float] | None = (
-            None  # Only while its sequence slots are nearly all taken.
-        )
+        self._link_at_tick: list[float] | None = None  # Only while it is near max_num_seqs.
         self._credit = inf
         self._stalled = 0.0
         self._settled = 0.0
@@ -60,6 +56,10 @@ class LatencyModel:
             if self._credit < allowed:
                 return self._credit
         return allowed
+
+    def reset_credit(self) -> None:
+        """Due when the TPOT target changes."""
+        self._credit = self.grace()
 
     def is_saturated(self, now: float) -> bool:
         """Whether it has as many answers as it was seen to hold, or takes no more in."""
@@ -89,9 +89,8 @@ class LatencyModel:
             self.expect_seq(leg, job, now + self.prompts.backlog(now), job.tokens, 0)
 
     def expect_seq(self, leg: Leg, job: Job, due: float, cached: int, distance: int) -> None:
-        due = (
-            due if job.streamed else inf
-        )  # Nobody sees the gaps in an answer that does not stream.
+        # Nobody sees the gaps in an answer that does not stream.
+        due = due if job.streamed else inf
         self.batch.expect(leg, Sequence(job.tokens, due, job.tokens - cached, distance))
 
     def hand_over(self, leg: Leg, streamed: bool, now: float) -> None:

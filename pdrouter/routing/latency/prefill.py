@@ -54,6 +54,11 @@ class Prompts:
     def units(self, tokens: int, cached: int) -> float:
         return STEP_UNITS + (tokens - cached) * (1 + self.bend * (tokens + cached) / 2)
 
+    def seconds(self, tokens: int, cached: int) -> float:
+        """Expected of a new prompt, once it has begun."""
+        unit_seconds = self.unit_seconds if self.timed else self._stats.unit_seconds
+        return self.units(tokens, cached) * unit_seconds
+
     def backlog(self, now: float) -> float:
         """Seconds until the line is empty. Overdue work is taken to need as long again."""
         if not self.line:
@@ -71,6 +76,8 @@ class Prompts:
         return work - spent if work - spent > unproven else unproven
 
     def add(self, leg: Leg, tokens: int, cached: int, heard: bool, now: float) -> None:
+        if not self.timed:
+            self.unit_seconds = self._stats.unit_seconds
         if not self.line:
             self.since, self._units = now, 0.0
         units = self.units(tokens, cached)

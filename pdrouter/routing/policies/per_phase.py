@@ -1,52 +1,55 @@
 """Placement by a policy for each phase: first who streams the answer, then who prefills for it."""
 
-from random import Random
+from collections.abc import Collection, Set
 
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.policies.base import Decision, Policy, Wait
-from pdrouter.routing.policies.simple import Pick
-from pdrouter.routing.types import Choice, Job, Phase, Placement, Refusal, Why
+from pdrouter.routing.types import Choice, Job, Phase, Placement, Refusal, Slo, Why
+from pdrouter.routing.worker import Worker
 
 
 class PerPhase(Policy):
-    def __init__(self, prefill_policy: Pick, decode_policy: Pick, rng: Random) -> None:
-        self._prefill_policy = prefill_policy
-        self._decode_policy = decode_policy
-        self._rng = rng
+    def __init__(self, prefill: Policy, decode: Policy) -> None:
+        self._prefill = prefill
+        self._decode = decode
+        self._sides = [prefill] if prefill is decode else [prefill, decode]
 
     def choose(
-        self, job: Job, candidates: Candidates, now: float, waited: float | None
+        self, job: Job, candidates: Candidates, skip: Set[str], now: float, waited: float | None
     ) -> Decision:
-        decision = self._choose_decoder(job, candidates)
-        if not candidates.stand_ins or decision not in (Refusal.NO_WORKER, Refusal.KV_MISMATCH):
-            return decision
-        free = [w for w in candidates.stand_ins if w.has_room]
-        if not free:
-            return Wait.FOR_ROOM
-        worker = self._decode_policy(free, job, Phase.WHOLE, self._rng)
-        return Refusal.LATE if worker is None else Choice(candidates.whole_on(worker))
-
-    def _choose_decoder(self, job: Job, candidates: Candidates) -> Decision:
         phase = Phase.DECODE if candidates.kv_consumers else Phase.WHOLE
-        untried = [w for w in candidates.decoders if w.has_room]
-        fallback: Decision = Refusal.NO_WORKER
-        if len(untried) < len(candidates.decoders):
-            fallback = Wait.FOR_ROOM
+        decoders = [w for w in candidates.decoders if w.name not in skip]
+        untried = [w for w in decoders if w.has_room]
+        some_are_full = len(untried) < len(decoders)
         while untried:
-            decoder = self._decode_policy(untried, job, phase, self._rng)
+            decoder = self._decode.pick(untried, job, phase, now)
             if decoder is None:
                 return Refusal.LATE
-            partners = candidates.partners(decoder)
+            partners = [w for w in candidates.partners(decoder) if w.name not in skip]
             if free := [w for w in partners if w.has_room]:
-                prefiller = self._prefill_policy(free, job, Phase.PREFILL, self._rng)
+                prefiller = self._prefill.pick(free, job, Phase.PREFILL, now)
                 if prefiller is None:
                     return Refusal.LATE
                 return Choice(Placement(prefiller.name, decoder.name, Why.PAIR_AVAILABLE))
             if partners:
-                fallback = Wait.FOR_ROOM
+                some_are_full = True
             elif decoder.spec.serves_whole or not job.runs_model:
                 return Choice(candidates.whole_on(decoder))
-            elif fallback is Refusal.NO_WORKER:
-                fallback = Refusal.KV_MISMATCH
             untried.remove(decoder)
-        return fallback
+        free = [w for w in candidates.stand_ins if w.has_room and w.name not in skip]
+        if some_are_full or not free:
+            return Wait()
+        worker = self._decode.pick(free, job, Phase.WHOLE, now)
+        return Refusal.LATE if worker is None else Choice(candidates.whole_on(worker))
+
+    def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
+        for side in self._sides:
+            side.on_placed(job, first, fleet, now)
+
+    def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
+        for side in self._sides:
+            side.tick(fleet, queued, now)
+
+    def with_slo(self, slo: Slo) -> Policy:
+        sides = [side.with_slo(slo) for side in self._sides]
+        return PerPhase(sides[0], sides[-1])

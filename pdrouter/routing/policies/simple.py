@@ -1,11 +1,12 @@
-"""Policies: each picks one worker, for one phase, from those that can take the job."""
+"""Policies that pick one worker for one phase, from those that can take the job."""
 
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
 import xxhash
 
-from pdrouter.routing.types import Job, Phase
+from pdrouter.routing.policies.base import Policy
+from pdrouter.routing.types import Job, Phase, Slo
 from pdrouter.routing.worker import Worker
 
 # None refuses the request, as one that would be late.
@@ -15,19 +16,25 @@ Pick = Callable[[Sequence[Worker], Job, Phase, Random], Worker | None]
 MAX_DEPTH_LEAD = 8
 
 
-def least_time(workers: Sequence[Worker], job: Job, phase: Phase, rng: Random) -> Worker:
-    """For one phase beside another policy. With both phases, `LeastTime` weighs them together."""
+class Simple(Policy):
+    """A `Pick`, built in or from a plug-in."""
 
-    def seconds(worker: Worker) -> tuple[float, int]:
-        latency, cached = worker.latency, worker.cached_tokens(job)
-        if phase is Phase.DECODE:
-            return latency.batch.step_seconds(latency.batch.load + job.tokens), worker.last_pick
-        units = worker.queued_tokens + latency.prompts.units(job.tokens, cached) * (
-            worker.depth + 1
-        )
-        return units * latency.prompts.unit_seconds, worker.last_pick
+    def __init__(self, make: Callable[[Slo], Pick], slo: Slo, rng: Random) -> None:
+        self._make = make
+        self._pick = make(slo)
+        self._rng = rng
 
-    return min(workers, key=seconds)
+    def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker | None:
+        worker = self._pick(list(workers), job, phase, self._rng)
+        if worker is not None and worker not in workers:
+            raise ValueError(
+                f"the policy returned a {type(worker).__name__} that it was not offered. "
+                "`pick` must return one of `workers`, or None."
+            )
+        return worker
+
+    def with_slo(self, slo: Slo) -> Policy:
+        return Simple(self._make, slo, self._rng)
 
 
 def cache_aware(workers: Sequence[Worker], job: Job, phase: Phase, rng: Random) -> Worker:
@@ -67,8 +74,7 @@ def consistent_hash(workers: Sequence[Worker], job: Job, phase: Phase, rng: Rand
 
 
 DEFAULT_POLICY = "least-time"
-POLICIES: Mapping[str, Pick] = {
-    DEFAULT_POLICY: least_time,
+PICKS: Mapping[str, Pick] = {
     "cache-aware": cache_aware,
     "round-robin": round_robin,
     "least-loaded": least_loaded,
@@ -76,3 +82,4 @@ POLICIES: Mapping[str, Pick] = {
     "random": at_random,
     "consistent-hash": consistent_hash,
 }
+POLICIES = (DEFAULT_POLICY, *PICKS)

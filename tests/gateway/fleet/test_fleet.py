@@ -1,13 +1,17 @@
 """Balancing, KV formats, and changes to a running fleet."""
 
+import json
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from pdrouter.config.settings import DeclaredKv, PoolSettings, WorkerEntry
 from tests.gateway.proxy.test_failures import hang
-from tests.support.processes import wait_until
-from tests.support.rig import answer, chat, pool, read_until
+from tests.support.processes import Server, wait_until
+from tests.support.rig import CHAT, answer, chat, pool, read_until
 
 ADMIN = {"authorization": "Bearer root"}
 
@@ -149,6 +153,36 @@ def test_a_removed_worker_finishes_its_streams_and_never_comes_back(rig):
     wait_until(lambda: front.workers().keys() == {"both-1"})
     assert "both-0" not in front.http.get("/metrics").text
     assert front.metric("streams_continued_total") == 0
+
+
+def test_no_request_fails_while_reloads_replace_and_rename_the_only_worker(rig, tmp_path):
+    old, new = rig.engine(), rig.engine()
+    fleet, done, replies = tmp_path / "fleet.yaml", threading.Event(), []
+
+    def write(name, engine):
+        pools = [{"name": "all", "workers": [{"name": name, "url": engine.url}]}]
+        fleet.write_text(json.dumps({"version": 1, "pools": pools}))
+
+    def send(url):
+        with httpx.Client(base_url=url, timeout=60) as http:
+            while not done.is_set():
+                reply = http.post(CHAT, json=chat())
+                replies.append((reply.status_code, reply.headers.get("x-pdrouter-decode")))
+
+    write("a", old)
+    serve = ("serve", "--config", fleet, "--admin-key", "root")
+    with Server(*serve) as server, ThreadPoolExecutor() as threads:
+        senders = [threads.submit(send, server.url) for _ in range(4)]
+        try:
+            wait_until(lambda: replies)
+            for name, engine in zip("bcde", (new, new, old, old), strict=True):
+                write(name, engine)
+                httpx.post(f"{server.url}/admin/reload", headers=ADMIN).raise_for_status()
+                wait_until(lambda name=name: (200, name) in replies)
+        finally:
+            done.set()
+    assert [sender.exception() for sender in senders] == [None] * 4
+    assert {status for status, _ in replies} == {200}
 
 
 @pytest.mark.parametrize(

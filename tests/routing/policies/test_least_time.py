@@ -8,7 +8,7 @@ import pytest
 from pdrouter.config.settings import Limits, Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.routing import events as m
-from pdrouter.routing.types import Fault, Job, Mode, Phase, Why
+from pdrouter.routing.types import Job, Mode, Phase, Why
 from pdrouter.simulate.goodput import attainment
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
@@ -256,13 +256,6 @@ def test_a_choice_comes_with_its_candidates_and_times():
     assert (third.forecast.ttft, third.forecast.tpot) == pytest.approx((0.1, 0.01), rel=0.05)
     weighed = {(option.worker, option.phase) for option in third.forecast.options}
     assert weighed == {(name, phase) for name in ("b1", "b2") for phase in ("prefill", "decode")}
-
-
-def test_a_replica_that_gave_no_handoff_is_not_asked_for_another():
-    dispatcher = fleet(["b1", "b2"], Mode.SPLIT)
-    [action] = start(dispatcher, 1, 0.0)
-    dispatcher.handle(m.Failed(action.leg, Fault.NO_HANDOFF), 0.1)
-    assert [start(dispatcher, n, 1.0)[0].leg.phase for n in (2, 3)] == [Phase.WHOLE] * 2
 
 
 def test_answers_that_do_not_stream_are_not_held_on_a_guess():

@@ -1,6 +1,8 @@
 """Policies from other packages: the manual's example, and the peers' rules in bench/."""
 
 import re
+import sys
+import textwrap
 import tomllib
 from pathlib import Path
 from random import Random
@@ -8,8 +10,8 @@ from random import Random
 import httpx
 import pytest
 
-from pdrouter.config.routing import build_dispatcher, policy_names
-from pdrouter.config.settings import Settings
+from pdrouter.config.routing import build_dispatcher, policy_names, slo_of
+from pdrouter.config.settings import Settings, Targets
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
 from pdrouter.routing.types import Job, Refusal, Role, WorkerSpec
@@ -44,17 +46,19 @@ def test_the_manuals_example_routes_real_requests(tmp_path):
         assert httpx.post(f"{up.url}/v1/completions", json={"prompt": "a"}).is_success
 
 
-def dispatcher_with(policy, names=("a", "b"), labels=None):
+def dispatcher_with(policy, names=("a", "b"), labels=None, room=99):
     dispatcher = build_dispatcher(Settings(policy=policy), Random(0), 0.0)
     for name in names:
-        spec = WorkerSpec(name, Role.BOTH, "x", topology=(labels or {}).get(name, {}))
+        spec = WorkerSpec(
+            name, Role.BOTH, "x", max_inflight=room, topology=(labels or {}).get(name, {})
+        )
         dispatcher.handle(m.WorkerListed(spec), 0.0)
         dispatcher.handle(m.WorkerReport(name, m.Probe.HEALTHY), 0.0)
     return dispatcher
 
 
 def test_a_policy_may_refuse_and_one_that_cannot_load_is_named(tmp_path, monkeypatch):
-    (tmp_path / "grumpy.py").write_text("def make(goals):\n    return lambda *_: None\n")
+    (tmp_path / "grumpy.py").write_text("def make(slo):\n    return lambda *_: None\n")
     install(tmp_path, {"Grumpy_One": "grumpy:make", "broken": "grumpy:absent"})
     monkeypatch.syspath_prepend(tmp_path)
     assert policy_names()[0] == "least-time"
@@ -63,6 +67,69 @@ def test_a_policy_may_refuse_and_one_that_cannot_load_is_named(tmp_path, monkeyp
     assert refusal == [m.Refuse(1, Refusal.LATE)]
     with pytest.raises(UsageError, match="cannot load the policy 'broken' from grumpy:absent"):
         dispatcher_with("broken")
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    """Installs a module's `make` as the policy `mine`."""
+
+    def plug(source):
+        (tmp_path / "mine.py").write_text(textwrap.dedent(source))
+        install(tmp_path, {"mine": "mine:make"})
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield plug
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "error"),
+    [
+        ("1 / 0", ZeroDivisionError),
+        ("workers[0].name", ValueError),
+        ("seen[0]", ValueError),  # A real worker, but a full one.
+    ],
+)
+def test_a_policy_that_breaks_harms_only_that_request(plug_in, misdeed, error):
+    plug_in(f"""
+        def make(slo):
+            seen = []
+            def pick(workers, job, phase, rng):
+                seen.extend(workers)
+                return {misdeed} if job.tokens == 13 else workers[0]
+            return pick
+    """)
+    dispatcher = dispatcher_with("mine", room=1)
+    jobs = [Job(number, None, tokens) for number, tokens in enumerate([5, 5, 13, 5])]
+    _, [running], *queued = (dispatcher.handle(m.Arrived(job), 0.0) for job in jobs)
+    assert queued == [[], []]
+    cancel, refuse, start = dispatcher.handle(m.ClientLeft(1), 0.1)
+    assert cancel == m.CancelLeg(running.leg)
+    assert (refuse.job, refuse.reason, type(refuse.error)) == (2, Refusal.FAILED, error)
+    assert (start.leg.job, start.leg.worker, dispatcher.active) == (3, "b", 2)
+
+
+def test_asking_whether_a_job_can_be_placed_calls_no_plug_in(plug_in):
+    plug_in("def make(slo): return lambda *_: 1 / 0")
+    assert dispatcher_with("mine").can_place(Job(1, None, 5), 0.0)
+
+
+def test_a_plug_in_is_made_again_only_for_new_targets_that_it_accepts(plug_in):
+    plug_in("""
+        made = []
+        def make(slo):
+            assert slo.ttft != 13
+            made.append(slo.ttft)
+            place = -1 if slo.ttft else 0
+            return lambda workers, *_: workers[place]
+    """)
+    dispatcher = dispatcher_with("mine")
+    for ttft in (None, 2, 2):
+        dispatcher.handle(m.SloChanged(slo_of(Targets(ttft))), 0.0)
+    with pytest.raises(UsageError, match="cannot load the policy 'mine'"):
+        dispatcher.handle(m.SloChanged(slo_of(Targets(13))), 0.0)
+    assert sys.modules["mine"].made == [None, 2]
+    assert dispatcher.handle(m.Arrived(Job(1, None, 5)), 0.0)[0].leg.worker == "b"
 
 
 def talk(held, tokens=1000):

@@ -3,6 +3,7 @@
 Its cost is in seconds: those that the request takes, and those that it takes from others.
 """
 
+from collections.abc import Sequence, Set
 from math import inf
 from typing import Final
 
@@ -17,9 +18,11 @@ from pdrouter.routing.types import (
     Job,
     Obstacle,
     Option,
+    Phase,
     Placement,
     Why,
 )
+from pdrouter.routing.worker import Worker
 
 LOOKAHEAD_SHARE: Final = 0.1  # Of the TTFT target. So much queued work keeps an engine fed.
 SAFE_SHARE: Final = 0.7  # Of the time left, that may go on waiting for a cache.
@@ -35,14 +38,64 @@ TURN_SHARE: Final = 0.15
 TRUSTED_LENGTH: Final = 4.0  # Times the longest prompt timed. Beyond it, try and see.
 
 
+def turn_of(worker: Worker, among: int, stats: FleetStats) -> float:
+    return 1 + TURN_SHARE * among / (among + stats.picks - worker.last_pick)
+
+
+def prompt_cost(
+    worker: Worker,
+    job: Job,
+    cached: int,
+    wait: float,
+    seconds: float,
+    stalls: float,
+    stats: FleetStats,
+) -> float:
+    """For a prompt that takes `seconds`. `stalls` counts the answers that it holds up."""
+    own = seconds * (stats.price + stalls)
+    if cached and stats.ttft == inf:
+        # Taking turns, or a speed judged from a few prompts, must not cost a prompt its cache.
+        own *= 1 - LOYALTY * cached / job.tokens
+    return wait + own
+
+
+def answer_cost(worker: Worker, job: Job, stats: FleetStats) -> float:
+    """A typical answer's steps, and what it adds to those of the others there."""
+    batch, size = worker.latency.batch, job.tokens + SEQ_LOAD
+    others = batch.count + worker.foreign_requests
+    step = batch.base + batch.slope * (batch.load + size * (1 + others))
+    return stats.output_tokens * step / (1.05 - worker.latency.busy_share)
+
+
+def cheapest(
+    workers: Sequence[Worker], job: Job, phase: Phase, stats: FleetStats, now: float
+) -> Worker:
+    """For one phase, whoever takes the other."""
+
+    def cost(worker: Worker) -> float:
+        total = 0.0 if phase is PREFILL else answer_cost(worker, job, stats)
+        if phase is not DECODE:
+            prompts, cached = worker.latency.prompts, worker.cached_tokens(job)
+            wait = prompts.backlog(now) + prompts.unseen_wait
+            stalls = (worker.latency.batch.count + worker.foreign_requests) * stats.stall_weight
+            seconds = prompts.seconds(job.tokens, cached)
+            total += prompt_cost(worker, job, cached, wait, seconds, stalls, stats)
+        return total * turn_of(worker, len(workers), stats)
+
+    return min(workers, key=cost)
+
+
 class Constraints:
     """How strictly a job is to be placed."""
 
-    def __init__(self, time_left: float, may_wait: bool, saturated: bool, band: float) -> None:
+    def __init__(
+        self, time_left: float, may_wait: bool, saturated: bool, band: float, skip: Set[str]
+    ) -> None:
         self.time_left = time_left
         self.may_wait = may_wait
         self.saturated = saturated
         self.band = band  # Negative if any will do.
+        self.skip = skip
         self.minds_obstacles = True
 
 
@@ -54,7 +107,6 @@ class CostSearch:
         self.quickest = inf  # The prompt's own time, on the best worker for it.
         self.misfit = False  # Whether a free worker was passed over for this job alone.
         self.could_start = False  # Whether some worker could compute the prompt now.
-        self.uncached = 0
         self.wait = 0.0
         self._job = job
         self._subset = subset
@@ -93,27 +145,27 @@ class CostSearch:
         stall_weight = (
             HARMLESS_STALL if constraints.saturated and guards else self._stats.stall_weight
         )
-        size, picks = len(self._subset.members), self._stats.picks
+        stats, size, skip = self._stats, len(self._subset.members), constraints.skip
         starters = []
         for candidate in self._subset.members:
             worker, prompts = candidate.worker, candidate.latency.prompts
-            if not prompts.timed:
-                prompts.unit_seconds = self._stats.unit_seconds
             candidate.cost = inf
-            candidate.turn = 1 + TURN_SHARE * size / (size + picks - worker.last_pick)
+            candidate.turn = turn_of(worker, size, stats)
             candidate.backlog = backlog = prompts.backlog(now) if prompts.line else 0.0
             candidate.cached = cached = worker.cached_tokens(job) if looks_up else 0
             if not (candidate.prefills or candidate.serves_whole) or not worker.has_room:
                 continue
-            seconds = prompts.units(tokens, cached) * prompts.unit_seconds
+            if worker.name in skip:
+                continue
+            seconds = prompts.seconds(tokens, cached)
             candidate.ready = ready = backlog + prompts.unseen_wait + seconds
             if seconds < self.quickest:
                 self.quickest = seconds
             if guards and (
                 candidate.kept_clear or ready * CAUTION > candidate.latency.allowance(now)
             ):
-                stalls = Option(worker.name, PREFILL, ready, cached, Obstacle.STALLS_OTHERS)
-                self._options.append(stalls)
+                option = Option(worker.name, PREFILL, ready, cached, Obstacle.STALLS_OTHERS)
+                self._options.append(option)
                 continue
             self._options.append(Option(worker.name, PREFILL, ready, cached))
             if not constraints.may_wait or self._is_worth_starting(candidate):
@@ -122,10 +174,11 @@ class CostSearch:
                     + worker.foreign_requests
                     + candidate.meant_to_decode
                 )
-                weight = self._stats.price - 1 + others * stall_weight
-                candidate.cost = (ready + seconds * weight) * candidate.turn
-                if cached and self._stats.ttft == inf:
-                    _favour_holder(candidate, cached / tokens, seconds * (weight + 1))
+                wait, stalls = ready - seconds, others * stall_weight
+                cost = prompt_cost(worker, job, cached, wait, seconds, stalls, stats)
+                candidate.cost = cost * candidate.turn
+                if cached and candidate.serves_whole and stats.ttft == inf:
+                    candidate.turn -= 2 * TURN_SHARE * cached / tokens  # It keeps the answer too.
                 starters.append(candidate)
         return starters
 
@@ -156,15 +209,15 @@ class CostSearch:
         packs = constraints.saturated and constraints.minds_obstacles
         least = prefillers[0].cost if prefillers else inf
         for place, candidate in enumerate(self._subset.decoders):
-            worker, latency = candidate.worker, candidate.latency
-            batch = latency.batch
+            worker, batch = candidate.worker, candidate.latency.batch
+            if worker.name in constraints.skip:
+                continue
             others = batch.count + worker.foreign_requests
             step = batch.base + batch.slope * (batch.load + size)
             if packs:
                 cost = place * PACKING_SECONDS
             else:
-                cost = stats.output_tokens * (step + others * batch.slope * size)
-                cost *= candidate.turn / (1.05 - latency.busy_share)
+                cost = answer_cost(worker, job, stats) * candidate.turn
             obstacle = None
             if (
                 cost + (candidate.cost if candidate.cost < least else least) < self.cost
@@ -218,15 +271,7 @@ class CostSearch:
         if cost < self.cost:
             self.cost, self._prefiller, self._decoder = cost, prefiller, decoder
             self._ttft, self._step = ttft, step
-            starter = prefiller or decoder
-            self.uncached, self.wait = self._job.tokens - starter.cached, starter.backlog
-
-
-def _favour_holder(candidate: Candidate, share: float, own_cost: float) -> None:
-    """Taking turns, or a speed judged from a few prompts, must not cost a prompt its cache."""
-    candidate.cost -= own_cost * candidate.turn * share * LOYALTY
-    if candidate.serves_whole:
-        candidate.turn -= 2 * TURN_SHARE * share
+            self.wait = (prefiller or decoder).backlog
 
 
 def _cost_of(candidate: Candidate) -> float:

@@ -67,9 +67,9 @@ class Packing:
         self._gateways += (min(MAX_GATEWAYS, everyone / own) - self._gateways) * SMOOTHING
         stats.gateways = self._gateways if self._gateways > REPLICAS_RATIO else 1.0
         stats.tick(min(1.0, busy * stats.gateways / max(1, len(workers))))
-        if stats.tpot < inf and (queued or busy * stats.gateways > SATURATED_SHARE * len(workers)):
+        if queued or busy * stats.gateways > SATURATED_SHARE * len(workers):
             self._saturated_at = now
-        self.saturated = now - self._saturated_at < SATURATED_SECONDS
+        self.saturated = stats.tpot < inf and now - self._saturated_at < SATURATED_SECONDS
         if self.saturated:
             self._rank.update(workers)
         self._sizes = sorted(self.recent_sizes) if self.saturated and stats.gateways > 1 else []

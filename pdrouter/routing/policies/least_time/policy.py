@@ -5,7 +5,7 @@ gateway until a worker is about to be free.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence, Set
 from math import inf
 from random import Random
 from typing import Final
@@ -13,12 +13,11 @@ from typing import Final
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.policies.base import Decision, Policy, Wait
-from pdrouter.routing.policies.least_time.cost import CAUTION, Constraints, CostSearch
+from pdrouter.routing.policies.least_time.cost import CAUTION, Constraints, CostSearch, cheapest
 from pdrouter.routing.policies.least_time.packing import Packing
-from pdrouter.routing.policies.least_time.subsets import Subset, Subsets
+from pdrouter.routing.policies.least_time.subsets import SUBSET_WORKERS, Subset, Subsets
 from pdrouter.routing.policies.per_phase import PerPhase
-from pdrouter.routing.policies.simple import least_time
-from pdrouter.routing.types import Job
+from pdrouter.routing.types import Job, Phase
 from pdrouter.routing.worker import Worker
 
 MAX_HOMES: Final = 1 << 18
@@ -33,50 +32,57 @@ class LeastTime(Policy):
         self._stats = stats
         self._rng = rng
         self._packing = Packing(stats)
-        self._plain = PerPhase(
-            least_time, least_time, rng
-        )  # It knows the ways of having no choice.
+        self._plain = PerPhase(self, self)  # For when there is little or no choice.
         self._homes: OrderedDict[int, str] = OrderedDict()  # Who computed a prefix, by its hash.
-        self._quickest = 0.0
 
     def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
         self._packing.update(fleet, queued, now)
 
-    def turn(self, job: Job, arrived: float) -> tuple[float, float]:
-        work = self._quickest if self._quickest < inf else 0.0
-        return work, arrived + self._limit(job) - work * CAUTION
+    def longest_wait(self, job: Job, work: float) -> float:
+        return self._limit(job) - work * CAUTION
+
+    def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
+        if job.runs_model:
+            self._stats.note_wait(first.latency.prompts.backlog(now))
+            self._packing.recent_sizes.append(first.uncached_tokens(job))
+            if len(fleet) > SUBSET_WORKERS:
+                self._note_home(job, first.name)
+
+    def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker:
+        return cheapest(workers, job, phase, self._stats, now)
 
     def choose(
-        self, job: Job, candidates: Candidates, now: float, waited: float | None
+        self, job: Job, candidates: Candidates, skip: Set[str], now: float, waited: float | None
     ) -> Decision:
-        self._quickest = inf
         subsets = candidates.memo
         if not isinstance(subsets, Subsets):
             subsets = candidates.memo = Subsets(candidates)
         if not job.runs_model or not subsets.all:
-            return self._plain.choose(job, candidates, now, None)
+            return self._plain.choose(job, candidates, skip, now, None)
         stats, sampled = self._stats, self._subsets_for(job, subsets)
         if not stats.longest_timed or stats.ttft == stats.tpot == inf:
             waited = None  # No job waits on a guess, or for no target.
         may_wait = waited is not None
         time_left = inf if waited is None else self._limit(job) - waited
         band = self._band(job, sampled[0]) if may_wait and self._packing.has_bands else -1.0
-        constraints = Constraints(time_left, may_wait, self._packing.saturated, band)
+        constraints = Constraints(time_left, may_wait, self._packing.saturated, band, skip)
         best = self._weigh(job, sampled, constraints, now)
         if best.cost == inf and (waited is None or not self._holds_out(best, waited, time_left)):
             constraints.time_left, constraints.minds_obstacles, constraints.band = inf, False, -1.0
             best = self._weigh(job, sampled, constraints, now)
         if best.cost < inf:
-            choice = best.choice()
-            stats.note_wait(best.wait)
-            self._packing.recent_sizes.append(best.uncached or 1)
-            if len(subsets.all) > 1:
-                self._note_home(job, choice.placement.prefill or choice.placement.decode)
-            return choice
-        if not may_wait:
-            return self._plain.choose(job, candidates, now, None)
-        self._quickest = best.quickest
-        return Wait.FOR_A_FIT if best.misfit else Wait.FOR_ROOM
+            return best.choice()
+        if not may_wait or (skip and not any(self._serves_without(skip, s) for s in sampled)):
+            return self._plain.choose(job, candidates, skip, now, None)
+        return Wait(best.quickest if best.quickest < inf else 0.0, best.misfit)
+
+    def _serves_without(self, skip: Set[str], subset: Subset) -> bool:
+        return any(
+            (decoder.serves_whole and (self._stats.timed or not decoder.meant_to_decode))
+            or any(partner.name not in skip for partner in decoder.partners)
+            for decoder in subset.decoders
+            if decoder.worker.name not in skip
+        )
 
     def _holds_out(self, best: CostSearch, waited: float, time_left: float) -> bool:
         """Whether to wait for a place inside the targets. Unless it may be refused, a job does not
