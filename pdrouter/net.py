@@ -1,8 +1,10 @@
 """Listening sockets and the URLs that name them."""
 
 import errno
+import ipaddress
 import socket
 from contextlib import ExitStack
+from typing import Any
 
 from pdrouter.errors import UsageError
 
@@ -11,10 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim a port without listening, so a busy one is found before a slow start-up."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot listen on {host!r}: {error}. Check --host.") from None
+    family, address = _resolve(host, port)
     sock = socket.socket(family, socket.SOCK_STREAM)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -23,6 +22,19 @@ def bind(host: str, port: int) -> socket.socket:
         sock.close()
         raise _cannot_listen(host, port, error) from None
     return sock
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine could reach what `bind` makes of the host."""
+    return ipaddress.ip_address(_resolve(host, 0)[1][0]).is_loopback
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot listen on {host!r}: {error}. Check --host.") from None
+    return family, address
 
 
 def listen(sock: socket.socket) -> None:

@@ -19,16 +19,23 @@ def bounded(
         span = f"above {least}, up to {most}" if above else f"from {least} to {most}"
     wanted = f"a {'whole ' if kind is int else ''}number {span}"
 
-    def parse(text: str) -> Number:
+    def parse(word: str) -> Number:
         try:
-            value = kind(text)
+            value = kind(word)
             if math.isfinite(value) and (low < value if above else low <= value) and value <= high:
                 return value
         except (ValueError, OverflowError):
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        raise argparse.ArgumentTypeError(f"{word!r} is not {wanted}")
 
     return parse
+
+
+def text(value: str) -> str:
+    """An empty one is what a shell makes of an unset variable, and must not mean the default."""
+    if not value.strip():
+        raise argparse.ArgumentTypeError("give a value that is not empty")
+    return value
 
 
 port = bounded(int, 1, 65535)

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from msgspec.structs import replace
 
 from pdrouter.cli import arguments, target_flags, vllm_router
 from pdrouter.config import fleet_file
+from pdrouter.config.access import check_exposure, check_reload
 from pdrouter.config.routing import policy_names
 from pdrouter.config.settings import (
+    MAX_RANKS,
     BadSetting,
     PairProbe,
     PoolSettings,
     Settings,
-    Tls,
     WorkerEntry,
 )
 from pdrouter.config.workers import check
@@ -33,12 +35,35 @@ PLAIN_FLAGS = (
     "pair_probe",
     "host",
     "port",
+    "allow_anonymous",
 )
 
+log = logging.getLogger(__name__)
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+class _Once(argparse.Action):
+    """A second fleet file would replace the first, keys and all."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        args: argparse.Namespace,
+        value: Any,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if getattr(args, self.dest) is not None:
+            raise argparse.ArgumentError(self, "give it only once")
+        setattr(args, self.dest, value)
+
+
+def add_arguments(parser: argparse.ArgumentParser, listens: bool = False) -> None:
+    """`listens` is for a command that starts a gateway, and so decides who may call it."""
+    parser.set_defaults(listens=listens)
+    key: dict[str, Any] = {"type": arguments.text, "metavar": "KEY"}
+    file: dict[str, Any] = {"type": arguments.text, "metavar": "FILE"}
     add = parser.add_argument_group("the fleet").add_argument
-    add("--config", type=Path, metavar="FILE", help="a YAML fleet file; other flags override it")
+    add("--config", type=Path, action=_Once, metavar="FILE", help="a fleet file; flags override it")
     add(
         "--prefill",
         action="append",
@@ -52,10 +77,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--worker", **urls, help="a worker with the role `both`")
     add("--engine", type=str.lower, choices=ENGINES, help="default: vllm")
     add("--connector", type=str.lower, choices=CONNECTORS, help="default: nixl")
-    add("--data-parallel-size", type=arguments.positive_int, metavar="N", help="ranks a server")
+    ranks = arguments.bounded(int, 1, MAX_RANKS)
+    add("--data-parallel-size", type=ranks, metavar="N", help="ranks a server")
     add("--max-inflight", type=arguments.positive_int, metavar="N", help="requests a worker")
-    add("--worker-api-key", metavar="KEY", help="sent to the workers; or PDROUTER_WORKER_API_KEY")
-    add("--worker-ca-file", metavar="FILE", help="the authority of the workers' certificates")
+    add("--worker-api-key", **key, help="sent to the workers; or PDROUTER_WORKER_API_KEY")
+    add("--worker-ca-file", **file, help="the authority of the workers' certificates")
 
     add = parser.add_argument_group("routing").add_argument
     add("--placement", type=Mode, choices=list(Mode), help="default: auto")
@@ -70,29 +96,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     target_flags.add_arguments(parser)
 
     add = parser.add_argument_group("clients").add_argument
-    add("--host", help="default: 127.0.0.1")
+    add("--host", type=arguments.text, help="default: 127.0.0.1")
     add("--port", type=arguments.port, help="default: 8000")
-    add("--api-key", action="append", metavar="KEY", help="repeatable; or PDROUTER_API_KEY")
-    add("--admin-key", metavar="KEY", help="allows changes to the fleet; or PDROUTER_ADMIN_KEY")
-    add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate")
-    add("--tls-key", metavar="FILE", help="its private key, if in a file of its own")
+    add("--api-key", action="append", **key, help="repeatable; or PDROUTER_API_KEY")
+    add("--admin-key", **key, help="allows changes to the fleet; or PDROUTER_ADMIN_KEY")
+    add("--tls-cert", **file, help="serve HTTPS with this certificate")
+    add("--tls-key", **file, help="its private key, if in a file of its own")
     add("--cors-origin", action="append", metavar="ORIGIN", help="a site that may call the API")
     add("--allowed-host", action="append", metavar="NAME", help="a name for a loopback gateway")
+    add(
+        "--allow-anonymous",
+        action="store_const",
+        const=True,
+        help="serve whoever reaches --host, even with the workers' key",
+    )
     vllm_router.add_arguments(parser)
 
 
-def settings_from(args: argparse.Namespace) -> Settings:
-    settings = fleet_file.load(args.config) if args.config else Settings()
+def settings_from(args: argparse.Namespace, running: Settings | None = None) -> Settings:
+    """For a start, or for a reload of the gateway that has the settings `running`."""
+    api_keys = args.api_key or _from_environment("PDROUTER_API_KEY")
+    settings = Settings()
+    if args.config:
+        settings = fleet_file.load(args.config, keys_elsewhere=bool(api_keys))
     args = copy.copy(args)  # A reload starts from the same flags.
     settings = vllm_router.translate(args, settings)
-    changes = _given(args, PLAIN_FLAGS)
-    if api_keys := args.api_key or _from_environment("PDROUTER_API_KEY"):
-        changes["api_keys"] = api_keys
-    admin_keys = _from_environment("PDROUTER_ADMIN_KEY")
-    if admin_keys := admin_keys if args.admin_key is None else [args.admin_key]:
-        changes["admin_key"] = admin_keys[0]
-    if args.tls_cert or args.tls_key:
-        changes["tls"] = Tls(args.tls_cert, args.tls_key)
+    changes = _given(args, PLAIN_FLAGS) | _access_changes(settings, args, api_keys)
     changes["targets"] = target_flags.laid_over(settings.targets, args)
     if args.cors_origin:
         changes["cors_origins"] = args.cors_origin
@@ -101,12 +130,45 @@ def settings_from(args: argparse.Namespace) -> Settings:
     pools = [_overridden(pool, args) for pool in (*settings.pools, *_pools_from(args))]
     if not pools and settings.kubernetes is None:
         raise UsageError("name some workers, with --prefill and --decode, --worker, or --config.")
+    if not pools and _overridden(PoolSettings("any"), args) != PoolSettings("any"):
+        raise UsageError(
+            "the workers' key, authority and engine belong to pools, and the fleet file lists "
+            "none. Add a pool for each value of the label pdrouter/pool."
+        )
     settings = replace(settings, pools=pools, **changes)
     try:
         check(settings)
+        if args.listens:
+            _check_access(settings, running)
     except BadSetting as error:
         raise UsageError(f"{error}.") from None
     return settings
+
+
+def _access_changes(
+    settings: Settings, args: argparse.Namespace, api_keys: list[str]
+) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if api_keys:
+        if set(settings.api_keys) - set(api_keys):
+            log.warning("--api-key or PDROUTER_API_KEY replaces the fleet file's `api_keys`")
+        changes["api_keys"] = api_keys
+    if (admin_key := _key(args.admin_key, "PDROUTER_ADMIN_KEY")) is not None:
+        changes["admin_key"] = admin_key
+    if args.tls_cert:
+        changes["tls"] = replace(settings.tls, cert_file=args.tls_cert, key_file=args.tls_key)
+    elif args.tls_key:
+        changes["tls"] = replace(settings.tls, key_file=args.tls_key)
+    return changes
+
+
+def _check_access(settings: Settings, running: Settings | None) -> None:
+    if running is not None:
+        # These stay as they are until a restart.
+        settings = replace(settings, host=running.host, tls=running.tls)
+        check_reload(running, settings)
+    check_exposure(settings)
+    vllm_router.check_validation(settings)
 
 
 def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -116,6 +178,10 @@ def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
 def _from_environment(name: str) -> list[str]:
     """An empty variable is kept, and refused later: it must not turn a key check off."""
     return [os.environ[name].strip()] if name in os.environ else []
+
+
+def _key(given: str | None, variable: str) -> str | None:
+    return given or next(iter(_from_environment(variable)), None)
 
 
 def _pools_from(args: argparse.Namespace) -> list[PoolSettings]:
@@ -140,10 +206,8 @@ def _prefill_entries(words: list[str]) -> list[WorkerEntry]:
 
 def _overridden(pool: PoolSettings, args: argparse.Namespace) -> PoolSettings:
     changes = _given(args, POOL_FLAGS)
-    if args.worker_api_key is not None:
-        changes["api_key"] = args.worker_api_key
-    elif pool.api_key is None and (keys := _from_environment("PDROUTER_WORKER_API_KEY")):
-        changes["api_key"] = keys[0]
+    key = _key(args.worker_api_key or pool.api_key, "PDROUTER_WORKER_API_KEY")
+    changes["api_key"] = args.fallback_worker_key if key is None else key
     if args.worker_ca_file:
         changes["tls"] = replace(pool.tls, ca_file=args.worker_ca_file)
     return replace(pool, **changes)

@@ -3,13 +3,17 @@
 import argparse
 import importlib
 import io
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from pdrouter import logs
 from pdrouter.errors import ERROR_PREFIX, UsageError
+from pdrouter.output.columns import printable
 
 COMMANDS = {
     "up": "Start a gateway and built-in workers on this machine",
@@ -48,10 +52,33 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's names, in an ASCII locale.
     logs.configure()
     try:
+        try:
+            sys.exit(_run(words))
+        finally:
+            sys.stdout.flush()  # Here, where a closed pipe can still be caught.
+    except BrokenPipeError:
+        closed = [stream for stream in (sys.stdout, sys.stderr) if _has_no_reader(stream)]
+        if not closed:
+            raise
+        for stream in closed:  # Or Python complains as it flushes them at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _run(words: list[str]) -> int:
+    try:
         args = build_parser(words[0] if words else None).parse_args(words)
-        sys.exit(args.run(args))
+        status: int = args.run(args)
     except UsageError as error:
-        print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
-        sys.exit(2)
+        # It may quote a file, a flag or a server's reply.
+        print(f"{ERROR_PREFIX}{printable(str(error))}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 128 + signal.SIGINT
+    return status
+
+
+def _has_no_reader(stream: TextIO) -> bool:
+    poller = select.poll()
+    poller.register(stream, 0)  # Errors and hang-ups are always reported.
+    return bool(poller.poll(0))

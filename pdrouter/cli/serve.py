@@ -7,9 +7,11 @@ import logging
 import socket
 
 import uvloop
+from msgspec.structs import replace
 
 from pdrouter import logs, net
 from pdrouter.cli import fleet_flags
+from pdrouter.config.access import checks_clients
 from pdrouter.config.settings import Settings
 from pdrouter.gateway.server import Gateway
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    fleet_flags.add_arguments(parser)
+    fleet_flags.add_arguments(parser, listens=True)
     parser.add_argument("--log-level", type=str.lower, choices=LOG_LEVELS, default="info")
     parser.add_argument("--log-format", type=str.lower, choices=("text", "json"), default="text")
     parser.add_argument("--access-log", action="store_true", help="log a line for each request")
@@ -36,12 +38,22 @@ def run(args: argparse.Namespace) -> int:
 
 
 def warn_if_open(settings: Settings, listener: socket.socket) -> None:
-    if not settings.api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+    if checks_clients(settings) or settings.allow_anonymous:
+        return
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("anyone who can reach %s can use this gateway; see --api-key", settings.host)
 
 
 async def _serve(settings: Settings, args: argparse.Namespace, listener: socket.socket) -> None:
-    gateway = Gateway(settings, (lambda: fleet_flags.settings_from(args)) if args.config else None)
+    running = settings
+
+    def reread() -> Settings:
+        nonlocal running
+        reloaded = fleet_flags.settings_from(args, running)
+        running = replace(running, api_keys=reloaded.api_keys)
+        return reloaded
+
+    gateway = Gateway(settings, reread if args.config else None)
     gateway.obey_signals()
     # Requests leave next to no cycles, and each collection delays every stream.
     gc.freeze()

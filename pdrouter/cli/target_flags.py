@@ -3,18 +3,26 @@
 import argparse
 from typing import Any
 
-import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
-from pdrouter.config.settings import Targets
+from pdrouter.cli.arguments import bounded
+from pdrouter.config.settings import MAX_SECONDS, Targets
 from pdrouter.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("latency targets").add_argument
-    seconds: dict[str, Any] = {"type": _seconds, "metavar": "SECONDS"}
+    seconds: dict[str, Any] = {
+        "type": bounded(float, 0, MAX_SECONDS, above=True),
+        "metavar": "SECONDS",
+    }
     add("--ttft-seconds", **seconds, help="the time to first token that routing aims for")
-    add("--ttft-seconds-per-1k-tokens", **seconds, help="added for each 1,000 prompt tokens")
+    add(
+        "--ttft-seconds-per-1k-tokens",
+        type=bounded(float, 0, MAX_SECONDS),
+        metavar="SECONDS",
+        help="added for each 1,000 prompt tokens",
+    )
     add("--tpot-seconds", **seconds, help="the time per output token that it aims for")
     add(
         "--refuse-late",
@@ -24,20 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def laid_over(targets: Targets, args: argparse.Namespace) -> Targets:
-    for name in Targets.__struct_fields__:
-        if (value := getattr(args, name)) is None:
-            continue
-        try:
-            targets = msgspec.convert(asdict(targets) | {name: value}, Targets)
-        except msgspec.ValidationError:
-            raise UsageError(f"--{name.replace('_', '-')} cannot be {value:g}.") from None
+    flags = {name: getattr(args, name) for name in Targets.__struct_fields__}
+    targets = replace(targets, **{name: it for name, it in flags.items() if it is not None})
     if args.refuse_late and not (targets.ttft_seconds or targets.tpot_seconds):
         raise UsageError("--refuse-late needs --ttft-seconds or --tpot-seconds.")
     return targets
-
-
-def _seconds(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds") from None

@@ -8,18 +8,21 @@ from msgspec import Meta, Struct, field
 from kvtransfer.format import KvDtype, KvLayout
 from pdrouter.config.kv_events import KvEvents
 from pdrouter.config.simulated import Simulated
+from pdrouter.files.yaml_file import NEVER_BLANK
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.routing.types import Mode, Role
 
 FORMAT_VERSION = 1
 MIB = 1024 * 1024
+MAX_SECONDS = 1e6
+MAX_RANKS = 1024
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
-Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
-Ranks = Annotated[int, Meta(ge=1, le=1024)]
+Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,7 +45,7 @@ class Limits(Section, frozen=True):
     failover_bytes: Count = MIB
     probe_interval_seconds: Seconds = 1.0
     probe_timeout_seconds: Seconds = 3.0
-    drain_delay_seconds: Annotated[float, Meta(ge=0, le=1e6)] = 2.0
+    drain_delay_seconds: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] = 2.0
     drain_seconds: Seconds = 300.0
 
 
@@ -82,7 +85,12 @@ class PoolSettings(Section, frozen=True):
     simulated: Simulated | None = None
     weights: Name | None = None  # Any label, such as a quantization; see the pair probe.
     api_key: str | None = None
-    tls: Tls = field(default_factory=Tls)
+    tls: Annotated[Tls, NEVER_BLANK] = field(default_factory=Tls)
+
+    @property
+    def scheme(self) -> str:
+        """For a worker that names none."""
+        return "http" if self.tls == Tls() else "https"
 
 
 class Kubernetes(Section, frozen=True):
@@ -97,7 +105,9 @@ class Targets(Section, frozen=True):
 
     ttft_seconds: Seconds | None = None
     tpot_seconds: Seconds | None = None
-    ttft_seconds_per_1k_tokens: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # Added, by the prompt.
+    ttft_seconds_per_1k_tokens: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] = (
+        0.0  # Added, by the prompt.
+    )
     refuse_late: bool = False  # Whether a request that would miss them gets a 429.
 
 
@@ -117,9 +127,10 @@ class Settings(Section, frozen=True):
     decode_policy: str | None = None
     host: str = "127.0.0.1"
     port: Port = 8000
-    api_keys: list[str] = []
+    api_keys: Annotated[list[str], NEVER_BLANK] = []
     admin_key: str | None = None
-    tls: Tls = field(default_factory=Tls)
+    tls: Annotated[Tls, NEVER_BLANK] = field(default_factory=Tls)
+    allow_anonymous: bool = False  # Serve anyone, off loopback, with the workers' credentials.
     cors_origins: list[str] = []
     allowed_hosts: list[str] = []  # Names that a gateway with no key answers to, on loopback.
     targets: Targets = field(default_factory=Targets)

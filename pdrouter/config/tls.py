@@ -23,6 +23,11 @@ def client_context(tls: Tls) -> ssl.SSLContext:
 
 
 def _context(purpose: ssl.Purpose, tls: Tls) -> ssl.SSLContext:
+    # Python takes an empty name for none, and would trust the system's authorities.
+    if "" in (tls.cert_file, tls.key_file, tls.ca_file):
+        raise ValueError("the name of a TLS file is empty")
+    if tls.key_file and not tls.cert_file:
+        raise ValueError("a TLS key file needs its certificate file")
     try:
         context = ssl.create_default_context(purpose, cafile=tls.ca_file)
         if tls.cert_file is not None:

@@ -3,22 +3,25 @@
 import ipaddress
 import re
 import ssl
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from kvtransfer.format import KvClaim
+from pdrouter.config.access import KEY as KEY
+from pdrouter.config.access import check_key
 from pdrouter.config.routing import check_routing
-from pdrouter.config.settings import BadSetting, PoolSettings, Settings, WorkerEntry
+from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
 from pdrouter.config.tls import client_context, server_context
 from pdrouter.engines.base import Dialect, Options
 from pdrouter.engines.registry import find
 from pdrouter.net import authority
 from pdrouter.routing.types import Role, WorkerSpec
 
-KEY = re.compile(r"[!-~]+")
+MAX_WORKERS = 16_384
 NOT_IN_A_NAME = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 HOST_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*\.?")
 URL_PATH = re.compile(r"[\w./~%-]*", re.ASCII)
@@ -36,6 +39,11 @@ class ServerConfig:
     topology: dict[str, str]
     dialect: Dialect = field(compare=False)  # These two follow from the pool.
     tls: ssl.SSLContext | None = field(compare=False)
+
+    @cached_property
+    def event_addresses(self) -> set[str]:
+        events = self.pool.kv_events
+        return events.claim(self.url, self.pool.data_parallel_size) if events else set()
 
     def specs(self) -> list[WorkerSpec]:
         pool, able = self.pool, self.dialect.abilities
@@ -72,19 +80,20 @@ def check(settings: Settings) -> list[ServerConfig]:
     """The servers that the settings name. Raises `BadSetting` for anything wrong in them."""
     check_routing(settings)
     for index, api_key in enumerate(settings.api_keys):
-        _check_key(api_key, "api_keys", index)
-    _check_key(settings.admin_key, "admin_key")
+        check_key(api_key, "api_keys", index)
+    check_key(settings.admin_key, "admin_key")
     if settings.admin_key in settings.api_keys:
         raise BadSetting(("admin_key",), "the admin key must differ from every API key")
     with _at("tls"):
         server_context(settings.tls)
-    servers: list[ServerConfig] = []
+    servers, pool_names = Servers(), set()
     for index, pool in enumerate(settings.pools):
         with _at("pools", index):
-            if any(pool.name == other.name for other in settings.pools[:index]):
+            if pool.name in pool_names:
                 raise BadSetting(("name",), f"two pools are named {pool.name!r}")
+            pool_names.add(pool.name)
             _add_pool(pool, servers)
-    return servers
+    return list(servers.by_url.values())
 
 
 def members_of(settings: Settings) -> Iterator[tuple[PoolSettings, WorkerEntry]]:
@@ -92,7 +101,7 @@ def members_of(settings: Settings) -> Iterator[tuple[PoolSettings, WorkerEntry]]
     for pool in settings.pools:
         by_url: dict[str, WorkerEntry] = {}
         for entry in _entries(pool):
-            by_url.setdefault(normal_url(entry.url), entry)
+            by_url.setdefault(normal_url(entry.url, pool.scheme), entry)
         yield from ((pool, entry) for entry in by_url.values())
 
 
@@ -100,74 +109,110 @@ def _entries(pool: PoolSettings) -> list[WorkerEntry]:
     return [WorkerEntry(item) if isinstance(item, str) else item for item in pool.workers]
 
 
-def _add_pool(pool: PoolSettings, servers: list[ServerConfig]) -> None:
-    _check_key(pool.api_key, "api_key")
-    with _at("engine"):
-        dialect = find(pool.engine, pool.connector)
-    _check_options(dialect, pool.options)
-    for index, entry in enumerate(_entries(pool)):
-        with _at("workers", index):
-            url = normal_url(entry.url)
-            if not any(other.url == url and other.pool is pool for other in servers):
-                servers.append(resolve(pool, entry, servers))
+class Servers:
+    """Servers that do not clash. Adding one costs the same however many there are."""
 
+    def __init__(self, known: Iterable[ServerConfig] = ()) -> None:
+        self.by_url: dict[str, ServerConfig] = {}
+        self._names: set[str] = set()
+        self._numbered: Counter[str] = Counter()  # By pool: every lower number is taken.
+        self._event_addresses: dict[str, str] = {}  # The URL of the server that has each.
+        self._contexts: dict[Tls, ssl.SSLContext] = {}
+        self._workers = 0
+        for server in known:
+            self._keep(server)
 
-def resolve(
-    pool: PoolSettings, entry: WorkerEntry, others: Collection[ServerConfig]
-) -> ServerConfig:
-    """One more server. Raises ValueError if it is written wrongly or clashes with the others."""
-    url = normal_url(entry.url)
-    taken = {other.name for other in others}
-    name = entry.name or next(n for i in count() if (n := f"{pool.name}-{i}") not in taken)
-    if name in taken:
-        raise ValueError(f"two workers are named {name!r}")
-    if NOT_IN_A_NAME.search(name):
-        raise ValueError(f"the name {name!r} holds a slash or a control character")
-    for other in others:
-        if other.url == url:
+    def add(self, pool: PoolSettings, entry: WorkerEntry) -> ServerConfig:
+        """Raises ValueError if it is written wrongly or clashes with the others."""
+        url = normal_url(entry.url, pool.scheme)
+        if pool.scheme == "https" and not url.startswith("https:"):
+            raise ValueError(
+                f"{url} is plain HTTP, but its pool has TLS settings. Use https, or give it a "
+                "pool without them"
+            )
+        name = entry.name or self._free_name(pool)
+        if name in self._names:
+            raise ValueError(f"two workers are named {name!r}")
+        if NOT_IN_A_NAME.search(name):
+            raise ValueError(f"the name {name!r} holds a slash or a control character")
+        if other := self.by_url.get(url):
             raise ValueError(
                 f"{url} is already in pool {other.pool.name!r}. For a worker that takes "
                 "either role, list it once with the role `both`"
             )
-    dialect = find(pool.engine, pool.connector)
-    _check_options(dialect, entry.options)
-    defaults = {key: value for key, value in dialect.option_defaults.items() if value is not None}
-    options = defaults | pool.options | entry.options
-    role = entry.role or pool.role
-    if missing := dialect.missing_options(role, options):
-        raise ValueError(f"{dialect.name} needs `options` with {', '.join(missing)} for {url}")
-    _check_event_ports(pool, url, others)
-    tls = None
-    if url.startswith("https:"):
-        shared = (other.tls for other in others if other.pool is pool and other.tls)
-        tls = next(shared, None) or client_context(pool.tls)
-    return ServerConfig(name, url, pool, role, options, entry.topology, dialect, tls)
+        if self._workers + pool.data_parallel_size > MAX_WORKERS:
+            raise ValueError(f"a fleet may have {MAX_WORKERS} workers, counting each rank")
+        dialect = find(pool.engine, pool.connector)
+        _check_options(dialect, entry.options)
+        defaults = {key: it for key, it in dialect.option_defaults.items() if it is not None}
+        options = defaults | pool.options | entry.options
+        role = entry.role or pool.role
+        if missing := dialect.missing_options(role, options):
+            raise ValueError(f"{dialect.name} needs `options` with {', '.join(missing)} for {url}")
+        tls = self.tls_context(pool) if url.startswith("https:") else None
+        server = ServerConfig(name, url, pool, role, options, entry.topology, dialect, tls)
+        self._keep(server)
+        return server
+
+    def tls_context(self, pool: PoolSettings) -> ssl.SSLContext:
+        """Shared, since loading authorities is slow. Raises ValueError."""
+        if pool.tls not in self._contexts:
+            # Another pool's may be from before a reload, and so from older files.
+            own = (it.tls for it in self.by_url.values() if it.pool is pool and it.tls)
+            self._contexts[pool.tls] = next(own, None) or client_context(pool.tls)
+        return self._contexts[pool.tls]
+
+    def _free_name(self, pool: PoolSettings) -> str:
+        while (name := f"{pool.name}-{self._numbered[pool.name]}") in self._names:
+            self._numbered[pool.name] += 1
+        return name
+
+    def _keep(self, server: ServerConfig) -> None:
+        url = server.url
+        # Two servers on one address would have their caches mixed up, with no error.
+        for address in server.event_addresses:
+            if other := self._event_addresses.get(address):
+                raise ValueError(
+                    f"{url} and {other} would share a KV events port. Give each its own "
+                    "under `kv_events.ports`"
+                )
+        for address in server.event_addresses:
+            self._event_addresses[address] = url
+        self.by_url[url] = server
+        self._names.add(server.name)
+        self._workers += server.pool.data_parallel_size
 
 
-def _check_event_ports(pool: PoolSettings, url: str, others: Collection[ServerConfig]) -> None:
-    """Two servers on one port would have their caches mixed up, with no error."""
-    if pool.kv_events is None:
-        return
-    host, ports = urlsplit(url).hostname, pool.kv_events.claim(url, pool.data_parallel_size)
-    for other in others:
-        theirs = other.pool.kv_events
-        if theirs is None or urlsplit(other.url).hostname != host:
-            continue
-        if ports & theirs.claim(other.url, other.pool.data_parallel_size):
-            raise ValueError(
-                f"{url} and {other.url} would share a KV events port. Give each its own "
-                "under `kv_events.ports`"
-            )
+def resolve(pool: PoolSettings, entry: WorkerEntry, others: Iterable[ServerConfig]) -> ServerConfig:
+    """One more server. For many, keep one `Servers`."""
+    return Servers(others).add(pool, entry)
 
 
-def normal_url(text: str) -> str:
+def _add_pool(pool: PoolSettings, servers: Servers) -> None:
+    check_key(pool.api_key, "api_key")
+    with _at("engine"):
+        dialect = find(pool.engine, pool.connector)
+    _check_options(dialect, pool.options)
+    if pool.scheme == "https":
+        with _at("tls"):
+            servers.tls_context(pool)  # Now, though its workers may only be discovered later.
+    for index, entry in enumerate(_entries(pool)):
+        with _at("workers", index):
+            listed = servers.by_url.get(normal_url(entry.url, pool.scheme))
+            if listed is None or listed.pool is not pool:
+                servers.add(pool, entry)
+            elif listed.role is not (entry.role or pool.role):
+                raise ValueError(f"{listed.url} is listed twice, with different roles")
+
+
+def normal_url(text: str, scheme: str = "http") -> str:
     """One spelling for each server: a scheme, a lower-case host, and no final slash or /v1."""
     text = text.strip()
     if "@" in text:
         raise ValueError("a worker's URL cannot hold a user or password. Give its key separately")
-    bad = ValueError(f"{text!r} is not a worker's URL, such as http://10.0.0.5:8100")
+    bad = ValueError(f"{text[:200]!r} is not a worker's URL, such as http://10.0.0.5:8100")
     try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
+        parts = urlsplit(text if "://" in text else f"{scheme}://{text}")
         host, port = parts.hostname or "", parts.port
         if ":" in host:
             host = str(ipaddress.IPv6Address(host))
@@ -191,11 +236,6 @@ def _check_options(dialect: Dialect, options: Options) -> None:
         is_number = isinstance(value, int) and 0 < value < 65536
         if isinstance(dialect.option_defaults[key], int) and not is_number:
             raise BadSetting(("options", key), f"{value!r} is not a number from 1 to 65535")
-
-
-def _check_key(key: str | None, *path: str | int) -> None:
-    if key is not None and not KEY.fullmatch(key):
-        raise BadSetting(path, "a key must be printable ASCII with no spaces, and not empty")
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import webencodings
+
 
 def read_verbatim(path: Path, max_bytes: int) -> str:
     """Decodes, and changes only line ends. Raises OSError, or ValueError with the cause."""
@@ -9,11 +11,10 @@ def read_verbatim(path: Path, max_bytes: int) -> str:
         data = file.read(max_bytes + 1)
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes} bytes")
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8") from None
     return text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 

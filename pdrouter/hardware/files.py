@@ -1,6 +1,5 @@
 """Profiles, accelerators and models, by name or from a YAML file."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ import msgspec
 import yaml
 
 from pdrouter.errors import UsageError
-from pdrouter.files.text import read_text
+from pdrouter.files.yaml_file import Format, YamlFile
 from pdrouter.hardware.parts import Accelerator, Model
 from pdrouter.hardware.profile import Profile
 
@@ -19,10 +18,9 @@ ACCELERATORS = Path(__file__).with_name("accelerators")
 MODELS = Path(__file__).with_name("models")
 DEFAULT_MODEL = "llama-3.1-8b"
 MAX_FILE_BYTES = 64 * 1024
-MAX_DEPTH = 4
-FREE_TEXT = ("name", "source", "repository")
-NAMES_OR_PATHS = ("accelerator", "model", "profile")
+PROFILE_VERSION = 2
 
+Content = TypeVar("Content")
 Part = TypeVar("Part", Accelerator, Model)
 
 
@@ -58,11 +56,7 @@ def load_profile(name_or_path: str) -> Profile:
     with explained("profile", name_or_path, f"ACCELERATOR:MODEL[:GPUS], or {_one_of(names)}"):
         if not path.exists() and (":" in name_or_path or name_or_path.lower() in names):
             return _composed(*name_or_path.split(":", 2))
-        fields = read_fields(path, versions=(1, 2))
-        for key, load in (("accelerator", load_accelerator), ("model", load_model)):
-            if isinstance(named := fields.get(key), str):
-                fields[key] = msgspec.to_builtins(load(beside(path, named)))
-        return msgspec.convert({"name": path.stem} | fields, Profile, strict=False)
+        return read(path, Profile, PROFILE_VERSION, name=path.stem)
 
 
 def profile_text(profile: Profile) -> str:
@@ -84,9 +78,7 @@ def _composed(accelerator: str, model: str = DEFAULT_MODEL, gpus: str = "1") -> 
 def _load_part(name_or_path: str, folder: Path, kind: type[Part]) -> Part:
     path = _locate(name_or_path, folder)
     with explained(kind.__name__.lower(), name_or_path, _one_of(built_in_names(folder))):
-        fields = read_fields(path, versions=(1,))
-        del fields["version"]
-        return msgspec.convert({"name": path.stem} | fields, kind, strict=False)
+        return read(path, kind, name=path.stem)
 
 
 def _locate(name_or_path: str, folder: Path) -> Path:
@@ -107,40 +99,32 @@ def explained(kind: str, given: str, choices: str, page: str = "profiles") -> It
         raise UsageError(
             f"cannot read the {kind} {given!r}: {error.strerror}. Give a YAML file or {choices}."
         ) from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = " ".join(str(error).split())
+    except ValueError as error:
         raise UsageError(
-            f"the {kind} {given!r} is not valid: {reason}. See docs/{page}.md."
+            f"the {kind} {given!r} is not valid: {error}. See docs/{page}.md."
         ) from None
 
 
+def read(path: Path, kind: type[Content], newest_version: int = 1, **defaults: object) -> Content:
+    """A profile, a part or an inventory. Raises OSError, or ValueError with the cause."""
+    form = Format(
+        newest_version,
+        MAX_FILE_BYTES,
+        blank_is_default=True,
+        lower_case=("vendor", "quantization", "hosts"),
+        named={
+            Accelerator: lambda name: load_accelerator(beside(path, name)),
+            Model: lambda name: load_model(beside(path, name)),
+        },
+    )
+    return YamlFile(path, form).read(kind, **defaults)
+
+
+class _Inventory(msgspec.Struct):
+    version: int
+    hardware: list[dict[str, str | list[str]]]
+
+
 def read_fields(path: Path, versions: tuple[int, ...]) -> dict[str, Any]:
-    data = read_text(path, MAX_FILE_BYTES)
-    # Aliases let a small file expand without bound.
-    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(data)):
-        raise ValueError("YAML aliases are not supported")
-    fields = _fold_case(yaml.safe_load(data), MAX_DEPTH)
-    if not isinstance(fields, dict) or fields.get("version") not in (
-        *versions,
-        *map(str, versions),
-    ):
-        lines = " or ".join(f"`version: {version}`" for version in versions)
-        raise ValueError(f"it needs the line {lines}, as this release reads no other version")
-    return fields
-
-
-def _fold_case(value: object, depth: int, key: str = "") -> object:
-    if key in FREE_TEXT:
-        return str(value)
-    if isinstance(value, str):
-        return value if key in NAMES_OR_PATHS else value.lower()
-    if isinstance(value, list) and depth:
-        return [_fold_case(item, depth - 1) for item in value if item is not None]
-    if not isinstance(value, dict) or depth == 0:
-        return value
-    fields = {re.sub(r"[- ]", "_", str(key).lower()): item for key, item in value.items()}
-    return {
-        key: _fold_case(item, depth - 1, key)
-        for key, item in fields.items()
-        if item not in (None, "")
-    }
+    """An inventory's fields, as text."""
+    return msgspec.structs.asdict(read(path, _Inventory, max(versions)))

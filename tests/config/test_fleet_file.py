@@ -1,11 +1,16 @@
+import cProfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pdrouter.config.fleet_file import load
+from pdrouter.config.kv_events import KvEvents
+from pdrouter.config.settings import PoolSettings, Settings
 from pdrouter.config.workers import check, normal_url
 from pdrouter.errors import UsageError
 
+POOL_KEY = "pools: [{name: a, api_key: '%s'}]"
 # Format version 1, as users have stored it. It must load in every later release.
 FLEET = """\
 version: 1
@@ -75,7 +80,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
     ("old", "new", "message"),
     [
         ("version: 1\n", "", "with `version: 1`"),
-        ("version: 1", "version: 2\nnew_key: 1", "version 1, not '2'"),
+        ("version: 1", "version: 2\nnew_key: 1", "reads `version: 1`, not '2'"),
         ("placement", "placment", "line 2, `placment`: unknown key. Did you mean `placement`"),
         ("role: decode", "role: decoder", "line 19, `pools[1].role`: 'decoder' is not one of"),
         ("h: 10", "h: -1", "line 6, `limits.queue_length`: must be at least 0"),
@@ -96,7 +101,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("role: decode", "connector: nixl-push", "needs `options` with engine_id"),
         ("split", "split\ntls: {cert_file: /missing.pem}", "line 3, `tls`: cannot load"),
         ("split", "split\nadmin_key: ${KEY}", "must differ"),
-        ("limits:", "limits: &a\n  <<: *a", "nests too deeply"),
+        ("limits:", "limits: &a\n  <<: *a", "line 6: an alias must come after"),
+        ("placement:", '"\\e[2Jplacement":', r"line 2, `\x1b[2jplacement`: unknown key"),
+        ("http://10.0.1.1:8200", "a:1\n      - {url: 'a:1', role: both}", "different roles"),
     ],
 )
 def test_a_bad_file_is_refused_by_line_and_key(tmp_path, old, new, message):
@@ -157,3 +164,103 @@ def test_a_switch_reads_as_people_write_it(tmp_path, word, want):
 def test_routing_settings_that_cannot_work_are_refused(tmp_path, added, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, FLEET + added)
+
+
+@pytest.mark.parametrize(
+    ("lines", "key"),
+    [
+        ("api_keys:", "api_keys"),
+        ("api_keys:\n  -", "api_keys[0]"),
+        ("api_keys: [one, ~]", "api_keys[1]"),
+        ("api_keys: null", "api_keys"),
+        ("api_keys: []", "api_keys"),
+        ("admin_key:", "admin_key"),
+        ("admin_key: #secret", "admin_key"),
+        ("admin_key: !secret", "admin_key"),
+        ("tls:", "tls"),
+        ("tls:\n  ca_file:", "tls.ca_file"),
+        ("tls: {ca_file: ''}", "tls.ca_file"),
+        ("pair_probe:", "pair_probe"),
+        ("placement: null", "placement"),
+        ("kubernetes: {selector: ' '}", "kubernetes.selector"),
+        ("targets:\n  ttft_seconds:", "targets.ttft_seconds"),
+        ("pools:\n- name: a\n  role:", "pools[0].role"),
+        ("pools:\n- name: a\n  tls:", "pools[0].tls"),
+        ("pools:\n- name: a\n  kv: {dtype: }", "pools[0].kv.dtype"),
+        ("pools:\n- <<: {api_key: secret}\n  name: a\n  api_key:", "pools[0].api_key"),
+    ],
+)
+def test_a_blank_does_not_stand_for_the_default(tmp_path, lines, key):
+    """Each is what a template leaves of an unset variable, or YAML of an unquoted key."""
+    with pytest.raises(UsageError) as refusal:
+        read(tmp_path, f"version: 1\n{lines}")
+    assert f"`{key}`" in str(refusal.value)
+
+
+def test_null_and_an_empty_section_still_mean_none(tmp_path):
+    lines = "admin_key: null\nlimits:\npools:\ncors_origins:\ntls: {ca_file: ~}\nkubernetes:"
+    assert read(tmp_path, f"version: 1\n{lines}") == read(tmp_path, "version: 1")
+
+
+@pytest.mark.parametrize("place", ["api_keys: ['%s']", "admin_key: '%s'", POOL_KEY])
+@pytest.mark.parametrize(
+    "key", ["$KEY", "sk-$KEY", "${KEY:-}", "${KEY", "$(KEY)", "%KEY%", "{{key}}"]
+)
+def test_a_variable_that_was_not_expanded_is_no_key(tmp_path, place, key):
+    with pytest.raises(UsageError, match=r"line 2.*\$\{NAME\}"):
+        read(tmp_path, "version: 1\n" + place % key)
+
+
+def test_a_key_may_hold_a_dollar(tmp_path):
+    assert read(tmp_path, "version: 1\napi_keys: [x$9a$b%]").api_keys == ["x$9a$b%"]
+
+
+def nested_aliases(first, form, levels=9):
+    uses = (form % ", ".join([f"*a{n}"] * 50) for n in range(levels))
+    return f"- &a0 {first}\n" + "".join(f"- &a{n + 1} {use}\n" for n, use in enumerate(uses))
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        pytest.param("x:\n" + nested_aliases("y", "[%s]") + "? *a9\n: 1", "each use", id="key"),
+        pytest.param("pools:\n" + nested_aliases("{}", "{<<: [%s]}", 4), "each use", id="merges"),
+        pytest.param(
+            f"host: &a {'x' * 500_000}\ncors_origins: [{'*a,' * 90_000}]", "each use", id="string"
+        ),
+        pytest.param("x:\n" + "- " * 400_000 + "y", "32 deep", id="deep"),
+        pytest.param(
+            "x:\n- &a0 1\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(99)),
+            "32 deep",
+            id="deep-by-alias",
+        ),
+        pytest.param("host: " + "${KEY}" * 150_000, "variables add", id="variables"),
+        pytest.param("? " + "k" * 900_000 + "\n: 1", "unknown key", id="long-key"),
+        pytest.param("? [a]\n: 1", "line 2: a key must be", id="list-as-key"),
+        pytest.param(
+            f"pools: [{{name: a, data_parallel_size: 1024, workers: {list('abcdefghijklmnopq')}}}]",
+            "16384 workers",
+            id="ranks",
+        ),
+    ],
+)
+def test_a_small_file_cannot_stand_for_a_huge_one(tmp_path, lines, cause):
+    with pytest.raises(UsageError, match=cause) as refusal:
+        read(tmp_path, f"version: 1\n{lines}")
+    assert len(str(refusal.value)) < 1000
+
+
+def test_aliases_share_settings_between_pools(tmp_path):
+    lines = "pools:\n- &a {name: a, api_key: k}\n- {<<: *a, name: b}"
+    pools = read(tmp_path, f"version: 1\n{lines}").pools
+    assert [(pool.name, pool.api_key) for pool in pools] == [("a", "k"), ("b", "k")]
+
+
+def test_checking_a_fleet_takes_steps_in_proportion_to_its_workers():
+    def steps(workers):
+        urls = [f"worker-{n}:1" for n in range(workers)]
+        with cProfile.Profile() as profile:
+            check(Settings(pools=[PoolSettings("a", urls, kv_events=KvEvents())]))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert steps(2000) < 12 * steps(200)

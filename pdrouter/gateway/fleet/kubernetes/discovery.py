@@ -14,6 +14,7 @@ from pdrouter.config.settings import Kubernetes, PoolSettings
 from pdrouter.errors import UsageError
 from pdrouter.gateway.fleet.kubernetes.pods import Pod, member_for
 from pdrouter.gateway.fleet.membership import Member, Membership, Source
+from pdrouter.gateway.tasks import Tasks
 
 WATCH_SECONDS = 30
 SILENCE_FACTOR = 1.2  # How far past its time a watch may run before it counts as dead.
@@ -50,23 +51,25 @@ class Discovery:
         """Until it is cancelled."""
         selector, namespace = self._settings.selector, self._cluster.namespace
         log.info("looking for pods with %r in namespace %r", selector, namespace)
-        while True:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._follow())
-                    tasks.create_task(self._publish())
-            except Exception:
-                log.exception("discovery broke, and starts again")
-                await asyncio.sleep(LONGEST_PAUSE_SECONDS)
+        tasks = Tasks()
+        try:
+            await asyncio.wait([tasks.supervise(self._follow), tasks.supervise(self._publish)])
+        finally:
+            await tasks.close()
 
     async def _follow(self) -> None:
         loop, jitter = asyncio.get_running_loop(), Random()
+        task = asyncio.current_task()
+        assert task is not None
         pause = FIRST_PAUSE_SECONDS
         while True:
             began = loop.time()
             try:
                 await self._list_and_watch()
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                # The client library can let out the cancellation of a look-up of its own.
+                if task.cancelling():
+                    raise asyncio.CancelledError from None
                 self._note_outage(str(error) or type(error).__name__)
             if loop.time() - began > LONGEST_PAUSE_SECONDS:
                 pause = FIRST_PAUSE_SECONDS
@@ -113,11 +116,11 @@ class Discovery:
             pools = self._membership.settings.pools
             if not self._changed.is_set() and (published is None or published[0] is pools):
                 continue
-            self._changed.clear()
             members = self._members(pools)
             if published is None or published[0] is not pools or published[1] != members:
                 self._membership.set_members(Source.KUBERNETES, members)
             published = pools, members
+            self._changed.clear()  # Last, so that a change is tried again after an error.
 
     def _members(self, pools: list[PoolSettings]) -> list[Member]:
         members, left_out = [], {}

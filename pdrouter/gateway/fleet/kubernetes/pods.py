@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from pdrouter.config.settings import PoolSettings, Tls, WorkerEntry
+from pdrouter.config.settings import PoolSettings, WorkerEntry
 from pdrouter.net import authority
 from pdrouter.routing.types import Role
 
@@ -69,8 +69,7 @@ def member_for(
     pool = _pool_named(labels.get(POOL_LABEL), pools)
     ports = (port for container in pod.spec.containers for port in container.ports)
     port = next((port.container_port for port in ports if port.name == PORT_NAME), default_port)
-    scheme = "http" if pool.tls == Tls() else "https"
-    url = f"{scheme}://{authority(pod.status.pod_ip, port)}"
+    url = f"{pool.scheme}://{authority(pod.status.pod_ip, port)}"
     return pool, WorkerEntry(url, pod.metadata.name, _role(labels.get(ROLE_LABEL)), _topology(pod))
 
 

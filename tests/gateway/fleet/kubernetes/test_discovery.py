@@ -9,7 +9,9 @@ import pytest
 
 from pdrouter.config.settings import Kubernetes, PoolSettings
 from pdrouter.errors import UsageError
+from pdrouter.gateway.fleet.kubernetes.api import Pods
 from pdrouter.gateway.fleet.kubernetes.discovery import Discovery
+from pdrouter.gateway.fleet.membership import Membership
 from tests.gateway.fleet.kubernetes.mock_api import SELECTOR, MockApi, pod, write_kubeconfig
 from tests.support.processes import Server, wait_until
 from tests.support.rig import Rig, answer, chat, read_until
@@ -241,3 +243,24 @@ def test_a_missing_extra_is_a_usage_error(monkeypatch, kubeconfig):
     monkeypatch.setitem(sys.modules, "kubernetes_asyncio", None)
     with pytest.raises(UsageError, match="the `kubernetes` extra"):
         Discovery(Kubernetes(SELECTOR, kubeconfig=kubeconfig), None)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "error"),
+    [(Pods, "list_all", asyncio.CancelledError), (Membership, "set_members", RuntimeError)],
+)
+def test_discovery_outlives_an_unforeseen_error_and_logs_it(
+    rig, api, discover, monkeypatch, caplog, owner, method, error
+):
+    front = discover()
+    real = getattr(owner, method)
+
+    def fail_once(*_):
+        monkeypatch.setattr(owner, method, real)
+        raise error
+
+    monkeypatch.setattr(owner, method, fail_once)
+    api.tell_watches(EXPIRED)
+    api.put(backed(rig, "a"))
+    wait_until(lambda: error.__name__ in caplog.text)
+    wait_fleet(front, "a")

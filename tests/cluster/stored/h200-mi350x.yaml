@@ -1,0 +1,43 @@
+# gpt-oss-120b, prefilled on 8 H200 and decoded on 8 MI350X. FP8 KV moves over RDMA, through NIXL
+# with UCCL. Each pod has one GPU, one NIC and whole cores, which a kubelet set up as in
+# docs/deployment.md takes from one NUMA node.
+#
+# Change the images, the node labels and the RDMA resource's name to your cluster's.
+gateway:
+  settings:
+    targets: {ttft_seconds: 3, tpot_seconds: 0.08}
+
+poolDefaults:
+  version: 0.33.0
+  model: openai/gpt-oss-120b
+  attentionBackend: TRITON_ATTN # It runs on both vendors, so vLLM's compatibility check can stay on.
+  kv:
+    nixlBackend: UCCL
+    dtype: fp8
+    blockSize: 64
+  replicas: 8
+  resources: {cpu: 12, memory: 128Gi, rdma/roce: 1}
+  reservedCores: 1
+  ipcLock: true # Turn it off where the container runtime lifts the limit on locked memory.
+  rollout: {maxSurge: 0, maxUnavailable: 1} # No GPU is spare for a ninth pod.
+  topology: {leaf: leaf-1}
+
+pools:
+  h200:
+    role: prefill
+    accelerator: nvidia
+    image: {repository: vllm-uccl-cuda} # vllm/vllm-openai, plus a NIXL with the UCCL plugin.
+    resources: {nvidia.com/gpu: 1}
+    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H200}
+    tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+    drainSeconds: 60 # A prefill, and then the lease on its KV.
+  mi350x:
+    role: decode
+    accelerator: amd
+    image: {repository: vllm-uccl-rocm} # vllm/vllm-openai-rocm, plus the same.
+    kv: {fp8Encoding: fn} # As on H200, so the bytes need no conversion.
+    resources: {amd.com/gpu: 1}
+    nodeSelector: {amd.com/gpu.product-name: AMD_Instinct_MI350X}
+    tolerations: [{key: amd.com/gpu, operator: Exists}]
+    env: {VLLM_ROCM_USE_AITER: 1}
+    drainSeconds: 800 # 10,000 tokens at 80 ms each.

@@ -1,0 +1,3 @@
+poolDefaults:
+  attentionBackend: ""
+  kv: {checkCompatibility: false}

@@ -1,0 +1,17 @@
+version: 1
+basis: datasheet
+source: >-
+  AMD MI300X, second-hand: from third-party tables that cite AMD's datasheet. The peer links are as
+  in AMD's blog on RCCL and xGMI (rocm.blogs.amd.com), which gives them for MI300X. The network link
+  speed is an assumption.
+vendor: amd
+memory_gb: 192
+bandwidth_tb_per_s: 5.3
+bf16_tflops: 1307
+fp8_tflops: 2615
+watts: 750
+fp8_encoding: e4m3fnuz
+network_gbit_per_s: 400
+peer_gb_per_s: 64
+peer_links: mesh
+per_node: 8
