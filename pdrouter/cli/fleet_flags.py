@@ -45,16 +45,11 @@ class _Once(argparse.Action):
     """A second fleet file would replace the first, keys and all."""
 
     def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        args: argparse.Namespace,
-        value: Any,
-        *_: Any,
-        **__: Any,
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
     ) -> None:
-        if getattr(args, self.dest) is not None:
+        if getattr(namespace, self.dest) is not None:
             raise argparse.ArgumentError(self, "give it only once")
-        setattr(args, self.dest, value)
+        setattr(namespace, self.dest, values)
 
 
 def add_arguments(parser: argparse.ArgumentParser, listens: bool = False) -> None:

@@ -153,7 +153,7 @@ class YamlFile:
         self._lines.setdefault(path, node.start_mark.line + 1)
         never_blank = False
         if isinstance(kind, schema.Metadata):
-            kind, never_blank = kind.type, kind.extra == NEVER_BLANK.extra
+            never_blank, kind = kind.extra == NEVER_BLANK.extra, kind.type
         if isinstance(kind, schema.UnionType):
             kind = _member_for(node, kind)
         if isinstance(kind, schema.StructType):
