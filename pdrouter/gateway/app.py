@@ -1,22 +1,18 @@
-"""The FastAPI application: every route of the gateway."""
+"""The FastAPI application: every route that workers do not answer."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from pdrouter.engines.base import Api
 from pdrouter.gateway.admin.dashboard import dashboard_routes
 from pdrouter.gateway.admin.explain import request_routes
 from pdrouter.gateway.admin.workers import admin_routes
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.fleet.registry import Registry
-from pdrouter.gateway.frontend.asgi import InferenceRoute
 from pdrouter.gateway.frontend.handler import Frontend
 from pdrouter.gateway.protocol import errors
 from pdrouter.gateway.protocol.errors import ApiError
@@ -24,27 +20,23 @@ from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.tenants.auth import Access
 
-EXPOSED_HEADERS = (
-    "retry-after",
-    "x-request-id",
-    "x-pdrouter-placement",
-    "x-pdrouter-prefill",
-    "x-pdrouter-decode",
-)
-
 
 def build_app(
     frontend: Frontend,
     membership: Membership,
     is_draining: Callable[[], bool],
-    reload_fleet: Callable[[], None],
+    reload_fleet: Callable[[], list[str]],
     pair_verdicts: Callable[[], list[Json]],
 ) -> ASGIApp:
     settings, context, access = membership.settings, frontend.context, frontend.access
     # The interactive docs pages load scripts from other hosts.
-    app = FastAPI(title="pdrouter", version=version("pdrouter"), docs_url=None, redoc_url=None)
-    inference = {str(api): InferenceRoute(api, frontend) for api in Api}
-    app.router.routes += [Route(path, it, methods=["POST"]) for path, it in inference.items()]
+    app = FastAPI(
+        title="pdrouter",
+        version=version("pdrouter"),
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
     app.include_router(_model_routes(context.registry, access))
     app.include_router(_status_routes(context, is_draining))
     app.include_router(admin_routes(context, frontend.locator, membership, access, reload_fleet))
@@ -52,21 +44,7 @@ def build_app(
     app.include_router(dashboard_routes(context, frontend.locator, settings, access, pair_verdicts))
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
-
-    def front(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        # These routes use nothing of FastAPI's layers, which would add a tenth to their cost.
-        route = inference.get(scope["path"]) if scope["method"] == "POST" else None
-        return (route or app)(scope, receive, send)
-
-    if not settings.cors_origins:
-        return front
-    return CORSMiddleware(
-        front,
-        allow_origins=[origin.rstrip("/") for origin in settings.cors_origins],
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=EXPOSED_HEADERS,
-    )
+    return app
 
 
 def _model_routes(registry: Registry, access: Access) -> APIRouter:

@@ -15,7 +15,8 @@ from pdrouter.http.connection import Call, Connection, Listener
 from pdrouter.http.errors import Failure, FetchFailed
 
 IDLE_SECONDS = 3.0  # vLLM and SGLang close idle connections after 5 s.
-MAX_REPLY_BYTES = 256 * 1024 * 1024
+MAX_REPLY_BYTES = 16 * 1024 * 1024
+SOCKET_RETRY_SECONDS = 0.02
 OUR_SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS})
 
 
@@ -24,32 +25,22 @@ class Fetched(NamedTuple):
     body: bytes
 
 
-class Collector:
-    """The half of a listener that gathers a whole reply."""
-
+class _Awaited:
     status: int
-    headers: dict[bytes, bytes]
-    body: bytearray
-    max_bytes = MAX_REPLY_BYTES
+
+    def __init__(self, result: asyncio.Future[Fetched], max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.body = bytearray()
+        self._result = result
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self.status, self.headers = status, headers
+        self.status = status
 
     def on_body(self, data: bytes) -> None:
         if len(self.body) + len(data) > self.max_bytes:
             self.on_failure(Failure.ERROR, f"sent a reply of over {self.max_bytes} bytes")
         else:
             self.body += data
-
-    def on_failure(self, failure: Failure, detail: str) -> None:
-        raise NotImplementedError
-
-
-class _Awaited(Collector):
-    def __init__(self, result: asyncio.Future[Fetched], max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self.body = bytearray()
-        self._result = result
 
     def on_end(self) -> None:
         if not self._result.done():
@@ -153,13 +144,9 @@ class Pool:
             self._idle.popleft().transport.abort()
 
     async def _connect(self, call: Call, request: bytes, send_by: float | None) -> None:
-        assert self._host is not None
         try:
-            async with asyncio.timeout(self._connect_seconds):
-                transport, connection = await self.loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls
-                )
-        except OSError as error:
+            connection = await self._open()
+        except (OSError, UnicodeError) as error:
             call.connecting = None
             call.fail(*self._explain(error))
             return
@@ -167,16 +154,37 @@ class Pool:
         if send_by is not None and self.loop.time() > send_by:
             self.keep(connection)
             call.fail(Failure.STALE, "accepted the connection after the KV lease had run out")
-        elif transport.is_closing():
+        elif connection.transport.is_closing():
             call.fail(Failure.UNREACHABLE, "closed the connection at once")
         else:
             connection.send(call, request)
 
-    def _explain(self, error: OSError) -> tuple[Failure, str]:
+    async def _open(self) -> Connection:
+        """It waits for a socket if there is none, since others are about to close."""
+        assert self._host is not None
+        give_up_at = self.loop.time() + self._connect_seconds
+        while True:
+            try:
+                async with asyncio.timeout(self._connect_seconds):
+                    _, connection = await self.loop.create_connection(
+                        lambda: Connection(self), self._host, self._port, ssl=self._tls
+                    )
+                return connection
+            except OSError as error:
+                if error.errno not in OUR_SHORTAGES or self.loop.time() > give_up_at:
+                    raise
+            await asyncio.sleep(SOCKET_RETRY_SECONDS)
+
+    def _explain(self, error: OSError | UnicodeError) -> tuple[Failure, str]:
+        if isinstance(error, UnicodeError):
+            return Failure.UNREACHABLE, "has no valid host name"
         if isinstance(error, TimeoutError):
             return Failure.TIMEOUT, f"accepted no connection within {self._connect_seconds:g} s"
         if isinstance(error, ssl.SSLError):
             return Failure.UNREACHABLE, f"failed the TLS handshake ({error.reason})"
         if error.errno in OUR_SHORTAGES:
-            return Failure.STALE, f"could not be called: the gateway is short of sockets ({error})"
+            return (
+                Failure.NO_SOCKET,
+                f"could not be called: this process is short of sockets ({error})",
+            )
         return Failure.UNREACHABLE, f"cannot be reached ({error.strerror or type(error).__name__})"

@@ -12,7 +12,8 @@ from pdrouter.http.errors import Failure
 from pdrouter.http.splice import CHUNK_END, Splice
 
 LINGER_SECONDS = 5.0
-MAX_HEAD_BYTES = 64 * 1024
+MAX_HEAD_BYTES = 64 * 1024  # Trailers and other framing have the same limit.
+BYTES_PER_TURN = 64 * 1024  # Of the event loop, so that one server cannot hold up the others.
 IDLE_CLOSE_RACE_SECONDS = 0.25
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
@@ -39,15 +40,24 @@ class Owner(Protocol):
 class Call:
     """One request in flight."""
 
-    __slots__ = ("connecting", "connection", "listener", "on_body", "paused", "splice")
+    __slots__ = (
+        "bytes_per_turn",
+        "connecting",
+        "connection",
+        "listener",
+        "on_body",
+        "paused",
+        "splice",
+    )
 
     def __init__(self, listener: Listener) -> None:
         self.listener: Listener | None = listener
-        # A stream points this at its relay.
-        self.on_body: Callable[[bytes], None] | None = listener.on_body
+        # A stream points this at its relay, which returns True if it is between two events.
+        self.on_body: Callable[[bytes], bool | None] | None = listener.on_body
         self.splice: Splice | None = None  # Takes over at the next end of a chunk.
         self.connection: Connection | None = None
-        self.paused = False  # Whether it ever was.
+        self.paused = False
+        self.bytes_per_turn = BYTES_PER_TURN
         self.connecting: asyncio.Task[None] | None = None
 
     def cancel(self) -> None:
@@ -87,8 +97,9 @@ class Call:
             self.connection.transport.pause_reading()
 
     def resume(self) -> None:
-        if self.connection is not None and not self.connection.transport.is_closing():
-            self.connection.transport.resume_reading()
+        self.paused = False
+        if self.connection is not None:
+            self.connection.read_on()
 
     def take_listener(self) -> Listener | None:
         """Let go of it, so that a request's memory is freed without a garbage collection."""
@@ -114,7 +125,10 @@ class Connection(asyncio.Protocol):
         self._call: Call | None = None
         self._headers: dict[bytes, bytes] = {}
         self._status = 0
-        self._head_bytes = 0
+        self._bytes_without_body = 0
+        self._answered = False  # Whether any byte has come for this call.
+        self._unparsed = b""
+        self._turn_booked = False
         self._head_told = False
         self.complete = False
         self._abort_timer: asyncio.TimerHandle | None = None
@@ -125,8 +139,8 @@ class Connection(asyncio.Protocol):
     def send(self, call: Call, request: bytes) -> None:
         self._call, call.connection = call, self
         self._headers = {}
-        self._status = self._head_bytes = 0
-        self._head_told = self.complete = False
+        self._status = self._bytes_without_body = 0
+        self._head_told = self._answered = self.complete = False
         self.transport.write(request)
 
     @property
@@ -144,13 +158,18 @@ class Connection(asyncio.Protocol):
         _keep_alive(transport.get_extra_info("socket"))
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        if not self._status:  # After the head, these are trailers.
+            self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         if (status := self._parser.get_status_code()) >= 200:
             self._status = status
             self.reusable &= self._parser.should_keep_alive()
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise ValueError("a second reply to one request")
 
     def on_message_complete(self) -> None:
         self.complete = self._status != 0
@@ -170,34 +189,61 @@ class Connection(asyncio.Protocol):
     def receive(self, data: bytes) -> bool:
         """True if the read ended with the end of an event and of a chunk."""
         call = self._call
-        if call is None or self._parser is None:
+        if call is None:
             self.transport.abort()
             return False
-        self._pool.heard = True
+        if len(data) <= call.bytes_per_turn and not self._unparsed:
+            return self._parse(call, data)
+        self._unparsed += data
+        self.transport.pause_reading()
+        self.read_on()
+        return False
+
+    def read_on(self) -> None:
+        if self.transport.is_closing() or (self._call is not None and self._call.paused):
+            return
+        if not self._unparsed:
+            self.transport.resume_reading()
+        elif not self._turn_booked:
+            self._turn_booked = True
+            self._pool.loop.call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._turn_booked = False
+        if (call := self._call) is not None and not self.transport.is_closing():
+            data, self._unparsed = self._unparsed, self._unparsed[call.bytes_per_turn :]
+            try:
+                self._parse(call, data[: call.bytes_per_turn])
+            except Exception:
+                self.transport.abort()  # As the event loop does when a read's callback raises.
+                raise
+            self.read_on()
+
+    def _parse(self, call: Call, data: bytes) -> bool:
+        assert self._parser is not None
+        self._pool.heard = self._answered = True
         self._reads += 1
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._reject(call, "sent a reply that is not HTTP")
             return False
-        if not self._head_told:
-            self._head_bytes += len(data)
-            if not self._status:
-                if self._head_bytes > MAX_HEAD_BYTES:
-                    self._reject(call, f"sent over {MAX_HEAD_BYTES} bytes of headers")
-                return False
-            self._head_told = True
-            if call.listener is not None:
-                call.listener.on_head(self._status, self._headers)
         # What one read brought goes out in one write; nothing waits for a later read.
         body = b"".join(self._pieces)
         self._pieces.clear()
-        if body and call.on_body is not None:
-            call.on_body(body)
+        self._bytes_without_body = 0 if body else self._bytes_without_body + len(data)
+        if self._bytes_without_body > MAX_HEAD_BYTES:
+            self._reject(call, f"sent over {MAX_HEAD_BYTES} bytes of headers")
+            return False
+        if self._status and not self._head_told:
+            self._head_told = True
+            if call.listener is not None:
+                call.listener.on_head(self._status, self._headers)
+        between_events = body and call.on_body is not None and call.on_body(body)
         if self.complete:
             self._finish(call)
             return False
-        return data.endswith(CHUNK_END) and body.endswith(b"\n\n")
+        return bool(between_events) and data.endswith(CHUNK_END) and body.endswith(b"\n\n")
 
     def _reject(self, call: Call, detail: str) -> None:
         self.transport.abort()
@@ -207,7 +253,7 @@ class Connection(asyncio.Protocol):
         if call.paused:
             call.resume()
         self._forget(call)
-        if self.reusable and not self.transport.get_write_buffer_size():
+        if self.reusable and not (self._unparsed or self.transport.get_write_buffer_size()):
             self._pool.keep(self)
         else:
             self.transport.abort()
@@ -224,6 +270,9 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.connections.discard(self)
+        if self._call is not None and self._unparsed and exc is None:  # TLS reads on to its end.
+            self._parse(self._call, self._unparsed)
+        self._unparsed = b""
         self._parser = None  # It refers back to us; without it, no garbage collection is needed.
         call = self._call
         if call is None:
@@ -234,8 +283,7 @@ class Connection(asyncio.Protocol):
             if (listener := call.take_listener()) is not None:
                 listener.on_end()
         elif (
-            not self._head_bytes
-            and self._pool.loop.time() - self.reused_at < IDLE_CLOSE_RACE_SECONDS
+            not self._answered and self._pool.loop.time() - self.reused_at < IDLE_CLOSE_RACE_SECONDS
         ):
             call.fail(Failure.STALE, "closed an idle connection")
         else:

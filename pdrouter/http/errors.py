@@ -9,6 +9,7 @@ class Failure(Enum):
     LOST = auto()  # The connection ended before the reply did.
     TIMEOUT = auto()
     STALE = auto()  # A deadline or an idle connection ran out; the server is not at fault.
+    NO_SOCKET = auto()  # This process has run out of them.
 
 
 class FetchFailed(Exception):

@@ -9,14 +9,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
+from pdrouter.http.template import MAX_EVENT_BYTES, TEXT, Template
+
 CHUNK_END = b"\n\n\r\n"
-LINE_FEED = 10
-MAX_CHUNK_BYTES = 512
 BATCH_EVENTS = 1024  # Most answers end sooner, and so are never parsed.
 # How a chunk starts, by its whole length.
-STARTS = {
-    size + len(b"%x\r\n\r\n" % size): b"%x\r\ndata: " % size for size in range(16, MAX_CHUNK_BYTES)
-}
+STARTS = {size + len(b"%x\r\n\r\n" % size): b"%x\r\n" % size for size in range(16, MAX_EVENT_BYTES)}
+is_text = TEXT.fullmatch
 
 
 class Parsed(Protocol):
@@ -34,21 +33,29 @@ class Heard(Protocol):
 
 class Splice(asyncio.Protocol):
     # A token finds its stream's objects cold in the CPU's cache, so it should touch few.
-    __slots__ = ("_log", "_on_batch", "_parsed", "_pool", "_starts", "_tail", "_write", "events")
+    __slots__ = (
+        "_head",
+        "_log",
+        "_on_batch",
+        "_parsed",
+        "_pool",
+        "_starts",
+        "_tail",
+        "_write",
+        "events",
+    )
 
     def __init__(
-        self,
-        tail: bytes,
-        write: Callable[[bytes], None],
-        log: list[bytes],
-        on_batch: Callable[[], None],
+        self, write: Callable[[bytes], None], log: list[bytes], on_batch: Callable[[], None]
     ) -> None:
-        """An ordinary event ends with `tail`. Each one forwarded is added to `log`, as a chunk."""
+        """Each event that is forwarded is added to `log`, as a chunk."""
         self.events = 0
-        self._tail = tail + b"\r\n"
         self._write = write
         self._log = log
         self._on_batch = on_batch
+
+    def expect(self, template: Template) -> None:
+        self._head, self._tail = template.head, template.tail + CHUNK_END
 
     def stand_before(self, parsed: Parsed, pool: Heard) -> None:
         """Only between two chunks, and two events."""
@@ -56,10 +63,14 @@ class Splice(asyncio.Protocol):
         self._starts = STARTS  # Empty while the parser is inside a chunk.
 
     def data_received(self, data: bytes) -> None:
-        # With the right start for its length, the read is a whole chunk and ends in a line feed.
-        # So if the rest has none, it had the tail, and no second event.
-        rest = data.removeprefix(self._starts.get(len(data), b""))
-        if rest != data and LINE_FEED not in rest.removesuffix(self._tail):
+        # With the right start for its length, the read is one whole chunk.
+        start, tail = self._starts.get(len(data)), self._tail
+        if (
+            start
+            and data.startswith(head := start + self._head)
+            and data.endswith(tail)
+            and is_text(data, len(head), len(data) - len(tail))
+        ):
             try:
                 self._write(data)
             except RuntimeError:  # The client has just left, and its exchange is about to hear.

@@ -1,6 +1,38 @@
 """The framing of server-sent events. No I/O."""
 
 DONE = b"data: [DONE]\n\n"
+CARRIAGE_RETURN = 13
+
+
+class EventSplitter:
+    """Finds the events in a stream, in time linear in its length, wherever the reads are cut."""
+
+    def __init__(self) -> None:
+        self.partial = bytearray()  # Of the next event.
+        self._after_return = False
+
+    @property
+    def between_events(self) -> bool:
+        return not (self.partial or self._after_return)
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The events that this completes, with line feeds for line ends and none at their end."""
+        if CARRIAGE_RETURN in data or (self._after_return and data):
+            if self._after_return:
+                data = data.removeprefix(b"\n")
+            self._after_return = data.endswith(b"\r")
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        partial = self.partial
+        if partial.endswith(b"\n"):
+            del partial[-1]
+            data = b"\n" + data
+        events = data.split(b"\n\n")
+        rest = events.pop()
+        if partial and events:
+            events[0] = b"".join((partial, events[0]))
+            partial.clear()
+        partial += rest
+        return events
 
 
 def split_event(event: bytes) -> tuple[bytes, bytes | None]:

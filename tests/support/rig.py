@@ -73,15 +73,16 @@ class Front:
         sock.settimeout(60)
         sock.connect(("127.0.0.1", self.port))
         raw = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(raw)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(raw)}\r\n\r\n"
         sock.sendall(head.encode() + raw)
         return sock
 
     def metric(self, name, **labels):
         return metric(self.url, f"pdrouter_{name}", **labels)
 
-    def workers(self, **options):
-        listed = self.http.get("/admin/workers", **options).json()["workers"]
+    def workers(self, headers=None):
+        headers = headers or {"x-api-key": "root"}  # The admin key, in the tests that set one.
+        listed = self.http.get("/admin/workers", headers=headers).json()["workers"]
         return {worker["name"]: worker for worker in listed}
 
     def wait_state(self, name, state):

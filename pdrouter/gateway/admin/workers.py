@@ -9,15 +9,12 @@ from fastapi import APIRouter, Request
 from pdrouter.config.settings import Section, WorkerEntry
 from pdrouter.errors import UsageError
 from pdrouter.gateway.fleet.membership import Membership
-from pdrouter.gateway.frontend.asgi import read_body
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.routing.types import Role
-
-MAX_BODY_BYTES = 64 * 1024
 
 
 class NewWorker(WorkerEntry, frozen=True, kw_only=True):
@@ -34,7 +31,7 @@ def admin_routes(
     locator: Locator,
     membership: Membership,
     access: Access,
-    reload_fleet: Callable[[], None],
+    reload_fleet: Callable[[], list[str]],
 ) -> APIRouter:
     routes = APIRouter(prefix="/admin")
 
@@ -42,9 +39,8 @@ def admin_routes(
         return {"workers": describe_workers(context, locator), "queued": context.dispatch.queued}
 
     async def admin_body(request: Request) -> bytes:
-        headers = dict(request.headers.raw)
-        access.check_admin(headers)
-        return await read_body(request.receive, headers, MAX_BODY_BYTES, lambda size: None)
+        access.check_admin(dict(request.headers.raw))
+        return await request.body()
 
     @routes.get("/workers")
     async def list_workers(request: Request) -> Json:
@@ -80,8 +76,8 @@ def admin_routes(
     async def reload(request: Request) -> Json:
         with _refusals():
             await admin_body(request)
-            reload_fleet()
-        return fleet()
+            needs_restart = reload_fleet()
+        return fleet() | {"needs_restart": needs_restart}
 
     return routes
 
@@ -93,7 +89,7 @@ def _refusals() -> Iterator[None]:
     except KeyError as error:
         message = f"No worker is named {error.args[0][:128]!r}. See GET /admin/workers."
         raise ApiError(404, "unknown_worker", message) from None
-    except (ValueError, RecursionError, UsageError, ConnectionError) as error:
+    except (ValueError, RecursionError, UsageError) as error:
         raise ApiError(400, "invalid_change", f"The fleet is unchanged: {error}") from None
 
 

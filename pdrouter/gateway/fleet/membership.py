@@ -7,8 +7,6 @@ from dataclasses import replace
 from enum import StrEnum
 from itertools import count
 
-from msgspec import structs
-
 from pdrouter.config.settings import PoolSettings, Settings, WorkerEntry
 from pdrouter.config.workers import ServerConfig, members_of, normal_url, resolve
 from pdrouter.gateway.fleet.registry import Registry
@@ -31,10 +29,8 @@ class Membership:
         self._members: dict[Source, dict[str, ServerConfig]] = {source: {} for source in Source}
 
     def load(self, settings: Settings) -> None:
-        """Take the pools of settings that have been checked. Other settings need a restart."""
-        if structs.replace(settings, pools=self.settings.pools) != self.settings:
-            log.warning("only `pools` is reloaded; the other changes take effect at a restart")
-        self.settings = structs.replace(self.settings, pools=settings.pools)
+        """Take the pools of settings that have been checked."""
+        self.settings = settings
         self.set_members(Source.FILE, members_of(settings))
 
     def set_members(self, source: Source, members: Iterable[Member]) -> None:

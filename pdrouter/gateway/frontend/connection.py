@@ -1,153 +1,201 @@
-"""A client's connection: uvicorn's protocol, plus time limits and a short cut past ASGI."""
+"""A client's connection: its requests take turns, and no wait on the client is without a limit."""
 
 import asyncio
-import math
-from http import HTTPStatus
-from typing import Any
+from typing import Protocol, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from pdrouter.gateway.frontend.direct import ROUTES, DirectHandler, is_usual
-from pdrouter.gateway.frontend.handler import Frontend, RequestHandler
+from pdrouter.gateway.frontend.parser import Request, RequestParser
+from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.proxy.reply import Headers, error_headers
+from pdrouter.http.budget import ByteBudget
 
-SCOPE_KEY = "pdrouter.connection"
 KEEP_ALIVE_SECONDS = 75  # Above the 60 s of common load balancers, so that they close first.
-MAX_HEAD_BYTES = 64 * 1024
+PARSED_PER_TURN = 64 * 1024  # Of the event loop, so that one client cannot hold up the others.
+UNSENT_BYTES = 64 * 1024  # Beyond this, the answer's worker is not read.
 
 
-class ClientConnection(HttpToolsProtocol):
-    cycle: Any  # That of the last request to arrive: uvicorn's own, or a direct request.
+class Handler(Protocol):
+    """Answers one request. Nothing is called after its response is complete."""
 
-    def __init__(self, frontend: Frontend, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.handler: RequestHandler | None = None  # The one that is being answered.
-        self.lost = False
-        self._frontend = frontend
-        self._receiving: DirectHandler | None = None
-        self._head_bytes: int | None = None
-        self._sending_since: float | None = self.loop.time()
-        self._idle_since = math.inf
+    def receive(self) -> None:
+        """The request's head is there, or more of its body is."""
+
+    def fail(self, error: ApiError, headers: Headers = b"") -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...
+    def drop(self) -> None: ...
+
+
+class Host(Protocol):
+    """The listener that a connection came in on."""
+
+    loop: asyncio.AbstractEventLoop
+    connections: set["ClientConnection"]
+    replies: ByteBudget
+    date: Headers
+    closing: bool
+
+    def open(self, request: Request, response: Response, local_address: str) -> Handler: ...
+
+
+class ClientConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._parser = RequestParser()
+        self._unparsed = b""
+        self._request: Request | None = None  # The one whose turn it is.
+        self._handler: Handler | None = None  # Until that request is answered.
+        self._answered = False
+        self._delivered = False  # Whether the handler has had the whole request.
+        self._since = host.loop.time()  # When that turn began, or else when the last one ended.
+        self._has_spoken = False
+        self._lingering = False
+        self._reading = True
+        self._writable = True
+        self._turn_booked = False
         self._unsent = 0
         self._unsent_since = 0.0
 
-    def finish_directly(self, handler: DirectHandler, last: bytes) -> None:
-        transport = self.transport
-        self.handler = None
-        if self.cycle is handler:
-            self.cycle = None
-        if not transport.is_closing():
-            transport.write(last)
-            if not handler.keep_alive:
-                transport.close()
-            elif self.pipeline:
-                self.on_response_complete()
-            else:
-                self._idle_since = self.loop.time()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(high=UNSENT_BYTES)
+        self._local_address: str = transport.get_extra_info("sockname", ("",))[0]
+        self._host.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._host.connections.discard(self)
+        self._host.replies.hold(self, 0)
+        self._parser.close()
+        handler, self._handler = self._handler, None
+        if handler is not None:
+            handler.drop()
+
+    def data_received(self, data: bytes) -> None:
+        if not self._lingering:
+            self._unparsed += data
+            self._advance()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+        if self._handler is not None:
+            self._handler.pause()
+        beyond_usual = self.transport.get_write_buffer_size() - 2 * UNSENT_BYTES
+        self._host.replies.hold(self, max(0, beyond_usual))
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._host.replies.hold(self, 0)
+        if self._handler is not None:
+            self._handler.resume()
+        self._book_turn()
+
+    def on_evicted(self) -> None:
+        self.transport.abort()
 
     def enforce_limits(self, now: float, seconds: float) -> None:
         """Drop a client that takes longer than this to send a request, or to read anything."""
         unsent = self.transport.get_write_buffer_size()
         if not unsent or unsent != self._unsent:
             self._unsent, self._unsent_since = unsent, now
+        request, waited = self._request, now - self._since
         if now - self._unsent_since > seconds:
             self.transport.abort()
-        elif self._sending_since is not None and now - self._sending_since > seconds:
+        elif request is None:
+            kept_alive = self._has_spoken and not self._lingering
+            if self._writable and waited > (KEEP_ALIVE_SECONDS if kept_alive else seconds):
+                self.transport.close()
+        elif not request.complete and waited > seconds:
             message = f"The request did not arrive within {seconds:g} s."
-            self._turn_away(ApiError(408, "request_timeout", message))
-        elif now - self._idle_since > KEEP_ALIVE_SECONDS:
+            request.error = ApiError(408, "request_timeout", message)
+            self._advance()
+
+    def close_if_idle(self) -> None:
+        """A new connection is left, since its request is on the way."""
+        if self._has_spoken and self._request is None and not self._parser.requests:
             self.transport.close()
 
-    def _turn_away(self, error: ApiError) -> None:
-        if self.transport.is_closing():
+    def close_after_answer(self) -> None:
+        if self._request is None:
+            self.transport.close()
+        else:
+            self._request.keep_alive = False
+
+    def _advance(self) -> None:
+        if self._lingering or self.transport.is_closing():
             return
-        never_spoke = self.headers is None
-        if not never_spoke and (self.handler is None or self.handler.work is None):
-            body = error.body()
-            self.transport.write(
-                b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
-                b"connection: close\r\n\r\n%b"
-                % (error.status, HTTPStatus(error.status).phrase.encode(), len(body), body)
-            )
-        self.transport.close()
+        waiting = self._parser.requests
+        if self._unparsed and not waiting:
+            data, self._unparsed = self._unparsed, self._unparsed[PARSED_PER_TURN:]
+            self._parser.feed(data[:PARSED_PER_TURN])
+        if self._request is None and waiting and self._writable:
+            self._request, self._since = waiting.popleft(), self._host.loop.time()
+            self._has_spoken, self._answered, self._delivered = True, False, False
+        if self._request is not None and not self._delivered:
+            self._serve(self._request)
+        if self._unparsed and not waiting:
+            self._book_turn()
+        self._set_reading(self._lingering or not (self._unparsed or waiting))
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                message = f"The request's headers exceed {MAX_HEAD_BYTES} bytes."
-                self._turn_away(ApiError(431, "headers_too_large", message))
-
-    def on_message_begin(self) -> None:
-        self.url, self.headers, self.expect_100_continue = b"", [], False
-        self._head_bytes, self._idle_since = 0, math.inf
-        self._sending_since = self.loop.time()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        api, parser = ROUTES.get(self.url), self.parser
-        if (
-            api is not None
-            and (self.cycle is None or self.cycle.response_complete)
-            and not self.flow.write_paused
-            and parser.get_method() == b"POST"
-            and parser.get_http_version() == "1.1"
-            and is_usual(self._frontend, headers := dict(self.headers))
-        ):
-            handler = DirectHandler(self._frontend, api, headers, self)
-            handler.keep_alive = parser.should_keep_alive()
-            self.cycle = self.handler = self._receiving = handler
+    def _serve(self, request: Request) -> None:
+        if request.error is not None:
+            request.keep_alive = False
+        if self._answered:  # It was refused early, and the client is still sending.
+            request.body.clear()
+            self._end_turn(request)
+        elif self._handler is None and request.has_head:
+            request.keep_alive &= not self._host.closing
+            self._handler = self._host.open(request, self._respond(request), self._local_address)
+            self._serve(request)
+        elif (error := request.error) is None:
+            if self._handler is not None:
+                self._delivered = request.complete
+                self._handler.receive()
+        elif self._handler is not None:
+            self._handler.fail(error)
         else:
-            self._begin_cycle()
+            self._respond(request).send(error.status, error_headers(error), error.body())
 
-    def _begin_cycle(self) -> None:
-        url, headers, expects = self.url, self.headers, self.expect_100_continue
-        super().on_message_begin()
-        self.url, self.expect_100_continue = url, expects
-        self.headers += headers
-        self.scope["state"][SCOPE_KEY] = self
-        super().on_headers_complete()
+    def _respond(self, request: Request) -> Response:
+        return Response(self.transport, request, self._host.date, self._on_answered)
 
-    def on_body(self, body: bytes) -> None:
-        if self._receiving is None:
-            super().on_body(body)
+    def _on_answered(self) -> None:
+        assert self._request is not None
+        self._handler, self._answered = None, True
+        self._end_turn(self._request)
+
+    def _end_turn(self, request: Request) -> None:
+        if request.keep_alive and not request.complete:
+            return
+        self._request, self._since = None, self._host.loop.time()
+        more = bool(self._unparsed or self._parser.requests)
+        if request.keep_alive:
+            if more:
+                self._book_turn()
+        elif request.complete and not more:
+            self.transport.close()
         else:
-            self._receiving.take_body(body)
+            self._linger()
 
-    def on_message_complete(self) -> None:
-        handler, self._receiving, self._sending_since = self._receiving, None, None
-        if handler is None:
-            super().on_message_complete()
-        else:
-            handler.serve()
+    def _linger(self) -> None:
+        """To close with bytes unread would reset the connection, and lose the answer."""
+        self._lingering, self._unparsed = True, b""
+        self._parser.requests.clear()
+        self._set_reading(True)
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
 
-    def on_response_complete(self) -> None:
-        if not self.pipeline:
-            self._idle_since = self.loop.time()
-        super().on_response_complete()
+    def _book_turn(self) -> None:
+        if not self._turn_booked:
+            self._turn_booked = True
+            self._host.loop.call_soon(self._take_turn)
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        if self.handler is not None and self.handler.work is not None:
-            self.handler.work.pause()
+    def _take_turn(self) -> None:
+        self._turn_booked = False
+        self._advance()
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if self.handler is not None and self.handler.work is not None:
-            self.handler.work.resume()
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        transport.set_write_buffer_limits(high=64 * 1024)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.lost = True
-        handler, self.handler, self._receiving = self.handler, None, None
-        if self.cycle is handler:
-            self.cycle = None
-        super().connection_lost(exc)
-        if handler is not None and handler.work is not None:
-            handler.work.abandon()
-        if isinstance(handler, DirectHandler):
-            handler.drop()
+    def _set_reading(self, wanted: bool) -> None:
+        if wanted != self._reading and not self.transport.is_closing():
+            self._reading = wanted
+            (self.transport.resume_reading if wanted else self.transport.pause_reading)()

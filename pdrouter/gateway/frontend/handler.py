@@ -1,61 +1,132 @@
-"""One request to a route that workers answer, from its headers to its record."""
+"""What every request goes through, whatever its route: who may send it, and its body's limits."""
 
-from pdrouter.engines.base import Api
-from pdrouter.gateway.kv_events.facts import Located
+import asyncio
+import logging
+
+from pdrouter.gateway.frontend.descriptors import Descriptors
+from pdrouter.gateway.frontend.parser import Request
+from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.kv_events.locator import Locator
-from pdrouter.gateway.protocol.errors import ApiError, Outcome
-from pdrouter.gateway.protocol.request import ClientRequest, parse, read_envelope
-from pdrouter.gateway.proxy.reply import Reply, Work
+from pdrouter.gateway.pacer import Pacer
+from pdrouter.gateway.protocol.errors import ApiError, internal_error
+from pdrouter.gateway.proxy.reply import Headers, error_headers
 from pdrouter.gateway.proxy.service import ProxyService
-from pdrouter.gateway.telemetry.record import Record
 from pdrouter.gateway.tenants.auth import Access
+from pdrouter.gateway.tenants.browsers import BrowserPolicy, preflight_headers
+
+log = logging.getLogger(__name__)
 
 
 class Frontend:
-    """What all requests share."""
+    """What all handlers share."""
 
-    def __init__(self, proxy: ProxyService, locator: Locator, access: Access) -> None:
+    def __init__(
+        self, proxy: ProxyService, locator: Locator, access: Access, browsers: BrowserPolicy
+    ) -> None:
         self.proxy = proxy
         self.context = context = proxy.context
         self.locator = locator
         self.access = access
+        self.browsers = browsers
+        self.pacer = Pacer()
+        self.descriptors = Descriptors(context.registry, proxy.exchanges)
         # A cap on the request bodies held at once.
         self.free_bytes = max(context.limits.total_body_bytes, context.limits.body_bytes)
 
 
 class RequestHandler:
-    __slots__ = ("_frontend", "_held", "envelope", "record", "work")
+    __slots__ = ("_checked", "_frontend", "_held", "_local", "_request", "_response", "_task")
 
-    def __init__(self, frontend: Frontend, api: Api, headers: dict[bytes, bytes]) -> None:
-        context = frontend.context
-        self.envelope = read_envelope(headers, frontend.access.has_api_keys, context.ids.request_id)
-        self.record = Record(self.envelope.request_id, api, context.loop.time())
-        self.work: Work | None = None
+    def __init__(
+        self, frontend: Frontend, request: Request, response: Response, local_address: str
+    ) -> None:
         self._frontend = frontend
+        self._request = request
+        self._response = response
+        self._local = local_address
+        self._checked = False
         self._held = 0
+        self._task: asyncio.Task[None] | None = None  # Only if the request has to wait.
 
-    def hold(self, size: int) -> None:
-        """Count a piece of the body until the request is over."""
-        if size > self._frontend.free_bytes:
+    def receive(self) -> None:
+        try:
+            if self._checked or self._check_head():
+                self._hold_body()
+                if self._request.complete:
+                    self._serve()
+        except Exception as error:
+            self._fail_for(error)
+
+    def fail(self, error: ApiError, headers: Headers = b"") -> None:
+        self._response.send(error.status, headers + error_headers(error), error.body())
+        self._release()
+
+    def drop(self) -> None:
+        self._response.drop()
+        self._release()
+
+    def pause(self) -> None:
+        """The client is behind."""
+
+    def resume(self) -> None:
+        """It has caught up."""
+
+    def _admit(self) -> None:
+        """Raises ApiError if the head is enough to refuse the request."""
+
+    def _max_body_bytes(self) -> int:
+        raise NotImplementedError
+
+    def _serve(self) -> None:
+        """The body is complete."""
+        raise NotImplementedError
+
+    def _check_head(self) -> bool:
+        """False if that has answered the request."""
+        frontend, request, headers = self._frontend, self._request, self._request.headers
+        self._checked = True
+        # If it is refused, such a client may or may not send its body, so no request can follow.
+        waits = b"expect" in headers and request.is_http_1_1 and not request.complete
+        keep_alive, request.keep_alive = request.keep_alive, request.keep_alive and not waits
+        if not frontend.access.has_api_keys:
+            frontend.browsers.check(headers, self._local)
+        if (origin := headers.get(b"origin")) is not None:
+            self._response.headers += frontend.browsers.cors_headers(origin)
+            if request.method == b"OPTIONS":
+                self._response.send(200, preflight_headers(headers), b"")
+                return False
+        self._admit()
+        if headers.get(b"content-encoding", b"identity").lower() != b"identity":
+            raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
+        self._check_size(int(headers.get(b"content-length", b"").lstrip(b"0") or 0))
+        request.keep_alive = keep_alive
+        if waits:
+            self._response.ask_for_body()
+        return True
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._max_body_bytes()):
+            raise ApiError(413, "body_too_large", f"The request body is larger than {limit} bytes.")
+
+    def _hold_body(self) -> None:
+        """Its bytes count until the request is over."""
+        size = len(self._request.body)
+        self._check_size(size)
+        if size - self._held > self._frontend.free_bytes:
             raise ApiError(429, "gateway_full", "The gateway holds too many request bodies.")
-        self._frontend.free_bytes -= size
-        self._held += size
+        self._frontend.free_bytes -= size - self._held
+        self._held = size
 
-    def parse(self, raw: bytes) -> ClientRequest:
-        return parse(self.record.api, self.envelope, raw, self._frontend.context.limits.json_depth)
+    def _fail_for(self, error: Exception) -> None:
+        if not isinstance(error, ApiError):
+            log.error("a request to %r broke the gateway", self._request.path[:200], exc_info=error)
+            error = internal_error()
+        self.fail(error)
 
-    def start(self, request: ClientRequest, located: Located | None, reply: Reply) -> None:
-        self.work = self._frontend.proxy.open(request, located, reply, self.record)
-        self.work.start()
-
-    def close(self, outcome: Outcome, status: int) -> None:
-        """Due exactly once. The status is 0 if the client left first."""
-        frontend, record, work = self._frontend, self.record, self.work
-        frontend.free_bytes += self._held
-        if work is not None:
-            self.work = None
-            work.abandon()  # Harmless once the answer is complete.
-        record.ended, record.outcome, record.status = frontend.context.loop.time(), outcome, status
-        frontend.context.telemetry.file(record)
-        if status == 404:  # An adapter may just have been loaded, or unloaded.
-            frontend.context.registry.models_in_doubt = True
+    def _release(self) -> None:
+        self._frontend.free_bytes += self._held
+        self._held = 0
+        self._request.body = bytearray()
+        task, self._task = self._task, None
+        if task is not None:
+            task.cancel()

@@ -11,6 +11,7 @@ from pdrouter.http.errors import Failure
 from pdrouter.routing.types import Fault, Refusal
 
 MAX_QUOTED_CHARS = 500
+MAX_ERROR_BYTES = 256 * 1024  # A longer one is not passed on whole.
 ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -19,7 +20,14 @@ ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-FAULTS = {failure: Fault[failure.name] for failure in Failure}
+FAULTS = {
+    Failure.UNREACHABLE: Fault.UNREACHABLE,
+    Failure.ERROR: Fault.ERROR,
+    Failure.LOST: Fault.LOST,
+    Failure.TIMEOUT: Fault.TIMEOUT,
+    Failure.STALE: Fault.STALE,
+    Failure.NO_SOCKET: Fault.STALE,
+}
 HANDOFF_FIELD = re.compile(r"kv_transfer_params|bootstrap_(host|port|room)|remote_(host|block_ids)")
 ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|(\[[\w:.%]+\]|[\w.-]+):\d{2,5}\b")
 
@@ -89,6 +97,11 @@ def internal_error() -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed. See its log.")
 
 
+def out_of_sockets() -> ApiError:
+    message = "The gateway has too many connections for its limit on open files (`ulimit -n`)."
+    return ApiError(503, "gateway_full", message)
+
+
 def refusal(reason: Refusal, model: str | None) -> ApiError:
     match reason:
         case Refusal.UNKNOWN_MODEL:
@@ -119,14 +132,15 @@ def worker_fault(worker: str, fault: Fault, detail: str) -> ApiError:
 
 
 def worker_reply(
-    worker: str, status: int, content_type: bytes, body: bytes
+    worker: str, status: int, content_type: bytes, body: bytes | bytearray
 ) -> tuple[Fault, ApiError]:
     """Judge a worker's error reply. A client's mistake goes back to it as it came."""
+    is_cut, body = len(body) > MAX_ERROR_BYTES, bytes(body[:MAX_ERROR_BYTES])
     message = _message_in(body)
     if 400 <= status < 500 and status != 429:
         # A validation error can quote the whole body that we sent.
         leaks = HANDOFF_FIELD.search(body.decode(errors="replace"))
-        verbatim = None if leaks else (content_type, body)
+        verbatim = None if leaks or is_cut else (content_type, body)
         return Fault.REJECTED, ApiError(status, "invalid_request", message, verbatim=verbatim)
     text = f"Worker {worker!r} answered {status}: {ADDRESS.sub('[address]', message)}"
     if status in (429, 503):

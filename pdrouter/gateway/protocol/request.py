@@ -3,31 +3,27 @@
 import codecs
 import re
 import secrets
-from array import array
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 from typing import cast
 
 import msgspec
 
 from pdrouter.engines.base import GENERATING_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
+from pdrouter.gateway.pacer import Steps
+from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
-from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.protocol.errors import ApiError, unknown_model
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
-# Above this a list is hashed as one piece, which bounds the objects that one request can make.
-MAX_ITEMIZED_BYTES = 4 * 1024 * 1024
-PARSE_IN_THREAD_BYTES = 1024 * 1024
+MAX_HASHED_MESSAGES = 8192  # A longer list is hashed as one piece.
+MAX_MODEL_CHARS = 1024
 MAX_SESSION_CHARS = 256
 MAX_PRIORITY = 1_000_000
 WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 REQUEST_ID = re.compile(REQUEST_ID_PATTERN.encode())
 BATCH = re.compile(rb'\[\s*["\[]')
 OBJECTS = re.compile(rb"\[\s*\{")
-STRING = re.compile(rb'"[^"]*"')
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-DEPTH_CHANGE = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 SEQUENCE_FIELDS = frozenset({"n", "best_of", "prompt"})
 SESSION_HEADERS = (b"x-session-id", b"x-user-id", b"x-tenant-id")
@@ -48,7 +44,6 @@ READ_HEADERS = FORWARDED_HEADERS.union(
     SESSION_HEADERS, CREDENTIAL_HEADERS, (b"x-request-id", b"x-pdrouter-priority")
 )
 
-OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 LIST = msgspec.json.Decoder(list[msgspec.Raw])
 
 
@@ -103,11 +98,28 @@ def _lines(headers: dict[bytes, bytes], names: Iterable[bytes]) -> bytes:
 
 
 def parse(api: Api, envelope: Envelope, raw: bytes, max_depth: int) -> ClientRequest:
-    raw = raw.removeprefix(codecs.BOM_UTF8)
-    if nests_deeper_than(raw, max_depth):
-        raise ApiError(400, "json_too_deep", f"The JSON body nests deeper than {max_depth} levels.")
+    """All steps at once, for a caller with no streams to keep moving."""
+    steps = parse_in_steps(api, envelope, bytearray(raw), max_depth)
+    while True:
+        try:
+            next(steps)
+        except StopIteration as done:
+            return cast(ClientRequest, done.value)
+
+
+def parse_in_steps(
+    api: Api, envelope: Envelope, raw: bytearray, max_depth: int
+) -> Steps[ClientRequest]:
+    """It takes more than one step only for a large body."""
+    if raw.startswith(codecs.BOM_UTF8):
+        del raw[: len(codecs.BOM_UTF8)]
     try:
-        body = cast(Body, OBJECT.decode(raw))
+        yield from json_text.check_shape(raw, max_depth)
+        body = cast(Body, json_text.fields_of(raw))
+    except json_text.TooDeep as error:
+        raise ApiError(400, "json_too_deep", f"The JSON body {error}.") from None
+    except json_text.TooMany as error:
+        raise ApiError(400, "json_too_large", f"The JSON body {error}.") from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
     return describe(api, envelope, strip(body))
@@ -117,6 +129,8 @@ def describe(api: Api, envelope: Envelope, body: Body) -> ClientRequest:
     model = value_of(body, "model")
     if not (model is None or isinstance(model, str)):
         raise ApiError(400, "invalid_type", "`model` must be a string.", "model")
+    if model and len(model) > MAX_MODEL_CHARS:
+        raise unknown_model(model)
     if "user" in body and not envelope.session and isinstance(user := value_of(body, "user"), str):
         envelope.session = user[:MAX_SESSION_CHARS]
     prefix_hashes: tuple[PrefixHash, ...] = ()
@@ -147,25 +161,6 @@ def _priority(envelope: Envelope, body: Body) -> int:
     return max(-MAX_PRIORITY, min(given, MAX_PRIORITY)) if type(given) is int else 0
 
 
-def nests_deeper_than(raw: bytes, limit: int) -> bool:
-    if not _opens_more_than(raw, limit):
-        return False
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = unescaped.translate(None, NOT_STRUCTURE).replace(b'""', b"")
-    steps = array("b", STRING.sub(b"", structure).translate(DEPTH_CHANGE))
-    return any(depth > limit for depth in accumulate(steps))
-
-
-def _opens_more_than(raw: bytes, limit: int) -> bool:
-    """`find` crosses plain text many times faster than `count` does."""
-    for bracket in b"[{":
-        at = 0
-        while at := raw.find(bracket, at) + 1:
-            if (limit := limit - 1) < 0:
-                return True
-    return False
-
-
 def batched_prompts(api: Api, body: Body) -> list[msgspec.Raw] | None:
     """The prompts of a completions call that gives a list of them."""
     prompt = body.get("prompt")
@@ -192,11 +187,11 @@ def _prompt_pieces(body: Body) -> list[memoryview]:
         if name not in body or not isinstance(value := body[name], msgspec.Raw):
             continue
         text = memoryview(value)
-        itemized = name in ("messages", "input") and len(text) <= MAX_ITEMIZED_BYTES
-        if itemized and OBJECTS.match(text):
-            pieces += map(memoryview, LIST.decode(value))
-        else:
-            pieces.append(
-                text[:-1]
-            )  # Without the closing quote or bracket, a longer one extends it.
+        messages = (
+            LIST.decode(value) if name in ("messages", "input") and OBJECTS.match(text) else []
+        )
+        if 0 < len(messages) <= MAX_HASHED_MESSAGES:
+            pieces += map(memoryview, messages)
+        else:  # Without the closing quote or bracket, a longer one extends it.
+            pieces.append(text[:-1])
     return pieces

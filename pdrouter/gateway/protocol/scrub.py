@@ -3,10 +3,10 @@
 import msgspec
 
 from pdrouter.engines.private import REPLY_FIELDS
-from pdrouter.gateway.protocol.request import OBJECT
-from pdrouter.gateway.protocol.streams import Json
+from pdrouter.gateway.protocol import json_text
+from pdrouter.gateway.protocol.json_text import Json
 
-DETAIL_FIELDS = ("prompt_tokens_details", "input_tokens_details")
+UNKNOWN = -1  # For `cached_tokens`: the request was split, and the prefill gave no figure.
 
 
 def scrub_payload(payload: Json, cached_tokens: int | None) -> bool:
@@ -21,32 +21,39 @@ def scrub_payload(payload: Json, cached_tokens: int | None) -> bool:
     return changed
 
 
-def scrub_body(body: bytes, cached_tokens: int | None) -> bytes:
-    """Raises ValueError unless the body is a JSON object, as a cut one is not."""
-    fields: Json = OBJECT.decode(body)
+def scrub_fields(fields: dict[str, msgspec.Raw], cached_tokens: int | None) -> bool:
+    """The same, for the undecoded fields of a whole answer. Raises ValueError."""
     private = fields.keys() & REPLY_FIELDS
     for name in private:
         del fields[name]
-    if cached_tokens is not None and "usage" in fields:
-        usage = msgspec.json.decode(fields["usage"])
+    if cached_tokens is not None and (raw := bytes(fields.get("usage", b""))).startswith(b"{"):
+        usage = json_text.read_object(raw)
         if _restate_cached(usage, cached_tokens):
-            return msgspec.json.encode(fields | {"usage": usage})
-    return msgspec.json.encode(fields) if private else body
+            fields["usage"] = msgspec.Raw(json_text.write(usage))
+            return True
+    return bool(private)
 
 
 def _restate_cached(usage: object, cached_tokens: int | None) -> bool:
     """A decoder counts all that it received as cached. Only the prefill's figure is true."""
     if cached_tokens is None or not isinstance(usage, dict):
         return False
+    figure = max(0, cached_tokens)
     read, rest = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
     if isinstance(read, int) and isinstance(rest, int) and read != cached_tokens:
-        # Anthropic's `input_tokens` leaves the cached ones out.
-        rest = max(0, rest + read - cached_tokens)
-        usage.update(cache_read_input_tokens=cached_tokens, input_tokens=rest)
-        return True
-    for name in DETAIL_FIELDS:
-        details = usage.get(name)
-        if isinstance(details, dict) and details.get("cached_tokens") != cached_tokens:
-            details["cached_tokens"] = cached_tokens
-            return True
+        usage["input_tokens"] = max(0, rest + read - figure)  # It leaves the cached ones out.
+        return _set(usage, "cache_read_input_tokens", cached_tokens)
+    if isinstance(details := usage.get("prompt_tokens_details"), dict):
+        return _set(details, "cached_tokens", cached_tokens)
+    if isinstance(details := usage.get("input_tokens_details"), dict):
+        return _set(details, "cached_tokens", figure)  # The Responses API requires a number.
     return False
+
+
+def _set(part: Json, name: str, tokens: int) -> bool:
+    if tokens == UNKNOWN:
+        changed = name in part
+        part.pop(name, None)
+    else:
+        changed, part[name] = part.get(name) != tokens, tokens
+    return changed

@@ -1,13 +1,12 @@
 """What each streamed event means, in each API."""
 
 from enum import Enum, auto
-from typing import Any
-
-import msgspec
 
 from pdrouter.engines.base import Api
+from pdrouter.gateway.protocol import json_text
+from pdrouter.gateway.protocol.json_text import Json as Json
 
-Json = dict[str, Any]
+MAX_EVENT_BYTES = 8 * 1024 * 1024
 
 OPENING_TYPES = frozenset(
     {
@@ -21,6 +20,9 @@ OPENING_TYPES = frozenset(
     }
 )
 CLOSING_TYPES = frozenset({"message_stop", "response.completed", "response.incomplete"})
+# An engine that pauses or shuts down ends its answers like this, under status 200.
+ABORTED = ("abort", "error")
+ABORTED_STATUSES = ("cancelled", "failed")
 
 
 class Kind(Enum):
@@ -31,7 +33,7 @@ class Kind(Enum):
 
 
 def encode_event(payload: Json, other_lines: bytes = b"") -> bytes:
-    return b"%bdata: %b\n\n" % (other_lines, msgspec.json.encode(payload))
+    return b"%bdata: %b\n\n" % (other_lines, json_text.write(payload))
 
 
 def classify(api: Api, payload: Json) -> Kind:
@@ -40,11 +42,18 @@ def classify(api: Api, payload: Json) -> Kind:
     if api in (Api.CHAT, Api.COMPLETIONS):
         return _classify_chunk(payload)
     name = str(payload.get("type"))
-    if name in ("error", "response.failed"):
+    if name in ("error", "response.failed") or _is_abort(name, payload):
         return Kind.ERROR
     if name in CLOSING_TYPES:
         return Kind.END
     return Kind.EMPTY if name in OPENING_TYPES else Kind.OUTPUT
+
+
+def _is_abort(name: str, payload: Json) -> bool:
+    if name == "message_delta":
+        return not delta_of(payload).get("stop_reason")
+    response = payload.get("response")
+    return isinstance(response, dict) and response.get("status") in ABORTED_STATUSES
 
 
 def choices_of(payload: Json) -> list[Json]:
@@ -61,8 +70,7 @@ def _classify_chunk(payload: Json) -> Kind:
     choices = choices_of(payload)
     kind = Kind.OUTPUT if payload.get("usage") and not choices else Kind.EMPTY
     for choice in choices:
-        # An engine that shuts down finishes its streams like this, under status 200.
-        if choice.get("finish_reason") in ("abort", "error"):
+        if choice.get("finish_reason") in ABORTED:
             return Kind.ERROR
         if (
             choice.get("finish_reason")
@@ -72,6 +80,15 @@ def _classify_chunk(payload: Json) -> Kind:
         ):
             kind = Kind.OUTPUT
     return kind
+
+
+def error_in(payload: Json) -> Json:
+    """What an event of the kind ERROR says. An abort is only an answer that has been cut."""
+    response = payload.get("response")
+    if isinstance(response, dict) and response.get("error"):
+        return {"error": response["error"]}
+    is_error = payload.get("error") or "error" in (payload.get("object"), payload.get("type"))
+    return payload if is_error else {"message": "the engine aborted the request"}
 
 
 def status_of_error(payload: Json) -> int:

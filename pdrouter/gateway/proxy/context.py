@@ -10,10 +10,12 @@ from pdrouter.engines.base import Handoff
 from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
 from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.protocol.errors import MAX_ERROR_BYTES
 from pdrouter.gateway.protocol.request import Envelope
 from pdrouter.gateway.proxy.ids import IdGenerator
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.gateway.telemetry.log import Telemetry
+from pdrouter.http.budget import ByteBudget
 from pdrouter.http.errors import FetchFailed
 
 RELEASE_SECONDS = 10.0
@@ -26,6 +28,7 @@ class Context:
     registry: Registry
     telemetry: Telemetry
     tasks: Tasks
+    replies: ByteBudget  # What workers have sent, and clients have not taken.
     ids: IdGenerator = field(default_factory=IdGenerator)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -43,7 +46,10 @@ class Context:
         api, message = via.server.dialect.release(replace(handoff, decode=via.peer), handle)
         headers, body = via.server.encode(message, envelope)
         try:
-            freed = (await via.server.pool.fetch(api, headers, body, RELEASE_SECONDS)).status == 404
+            reply = await via.server.pool.fetch(
+                api, headers, body, RELEASE_SECONDS, MAX_ERROR_BYTES
+            )
+            freed = reply.status == 404
         except FetchFailed:
             freed = False
         self.telemetry.metrics.unclaimed_kv["released" if freed else "held"] += 1

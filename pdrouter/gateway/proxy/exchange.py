@@ -34,6 +34,7 @@ class Exchange:
         self.request = request
         self.reply = reply
         self.limits = context.limits
+        self.replies = context.replies
         self.record = record
         record.priority, record.prompt_tokens = job.priority, job.tokens
         self.paused = False
@@ -162,9 +163,9 @@ class Exchange:
         if leg_call is None:
             return
         # A handle may be on its way. Closing now would strand its blocks for a whole lease.
-        if leg.phase is PREFILL and leg_call.endpoint.server.dialect.abilities.can_release:
-            if leg_call.call.hang_up():
-                self._hung_up.append(leg_call)
+        can_release = leg_call.endpoint.server.dialect.abilities.can_release
+        if leg.phase is PREFILL and can_release and leg_call.call.hang_up():
+            self._hung_up.append(leg_call)
         else:
             leg_call.cancel()
 
@@ -206,6 +207,9 @@ class Exchange:
             self.reply.begin(self.attempt.headers())
         self._context.dispatch.tell(m.FirstToken(leg_call.leg))
 
+    def on_diverged(self) -> None:
+        self._transcript.replay_diverged = True
+
     def on_stream_complete(self, leg_call: AnswerCall, last: bytes, events: int) -> None:
         leg = leg_call.leg
         if self._calls.pop(leg, None) is not None:
@@ -214,7 +218,7 @@ class Exchange:
             self.reply.end(last)
             self._tell(m.Finished(leg, leg_call.paced_tokens(events)))
 
-    def on_answer(self, leg_call: AnswerCall, body: bytes) -> None:
+    def on_answer(self, leg_call: AnswerCall, body: bytes | bytearray) -> None:
         assert self.attempt is not None
         del self._calls[leg_call.leg]
         self._over = True
@@ -262,6 +266,10 @@ class Exchange:
         assert self._error is not None
         self._migration = None
         self.give_up(cannot_continue(self._error, obstacle))
+
+    def on_migration_broken(self) -> None:
+        self._migration = None
+        self.give_up(errors.internal_error())
 
     def _stop_migration(self) -> None:
         if self._migration is not None:

@@ -5,9 +5,8 @@ One handoff carries one sequence, so each becomes a request of its own and the a
 
 from collections.abc import Callable, Iterator
 
-import msgspec
-
 from pdrouter.engines.base import Body, value_of
+from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest, batched_prompts, describe
 from pdrouter.gateway.protocol.streams import Json, choices_of, encode_event
@@ -110,7 +109,7 @@ class FanOut:
         if self._begun:
             self._reply.end((encode_event(merged) if total else b"") + DONE)
         else:
-            self._reply.respond(headers, msgspec.json.encode(merged))
+            self._reply.respond(headers, json_text.write(merged))
 
 
 class _Part:
@@ -124,7 +123,7 @@ class _Part:
         self._counts_prompt = counts_prompt
         self._usage: Json = {}
 
-    def respond(self, headers: Headers, body: bytes) -> None:
+    def respond(self, headers: Headers, body: json_text.Buffer) -> None:
         self._whole.take_answer(self._index, self._read(body))
         self._whole.end_part(self._usage, headers)
 
@@ -146,8 +145,8 @@ class _Part:
     def drop(self) -> None:
         pass  # Only the whole abandons its parts.
 
-    def _read(self, data: bytes) -> Json:
-        payload = msgspec.json.decode(data, type=Json)
+    def _read(self, data: json_text.Buffer) -> Json:
+        payload = json_text.read_object(data)
         if isinstance(usage := payload.get("usage"), dict):
             left_out = () if self._counts_prompt else PROMPT_USAGE
             self._usage = {key: value for key, value in usage.items() if key not in left_out}

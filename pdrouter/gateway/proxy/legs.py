@@ -2,23 +2,26 @@
 
 from typing import Protocol
 
-import msgspec
-
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Handoff, NoHandoff, PrefillReply
 from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
-from pdrouter.gateway.protocol import errors
+from pdrouter.gateway.protocol import errors, json_text
+from pdrouter.gateway.protocol.answers import Aborted, client_body
+from pdrouter.gateway.protocol.json_text import Buffer
 from pdrouter.gateway.protocol.request import ClientRequest
-from pdrouter.gateway.protocol.scrub import scrub_body
-from pdrouter.gateway.protocol.streams import Json, status_of_error
+from pdrouter.gateway.protocol.scrub import UNKNOWN
+from pdrouter.gateway.protocol.streams import Json, error_in, status_of_error
 from pdrouter.gateway.proxy.attempt import Attempt
 from pdrouter.gateway.proxy.relay import Relay
-from pdrouter.http.client import Collector
+from pdrouter.http.budget import ByteBudget
 from pdrouter.http.connection import Call
 from pdrouter.http.errors import Failure
 from pdrouter.http.splice import Splice
 from pdrouter.http.sse import DONE
 from pdrouter.routing.types import Fault, Leg
+
+UNCOUNTED_BYTES = 64 * 1024  # Most replies are smaller, and need no share of the budget.
+EVENT_BYTES_PER_TURN = 8 * 1024  # Events cost far more to read than a body does.
 
 
 class Owner(Protocol):
@@ -26,6 +29,7 @@ class Owner(Protocol):
 
     request: ClientRequest
     limits: Limits
+    replies: ByteBudget
     attempt: Attempt | None
     paused: bool
     streaming: bool
@@ -34,12 +38,16 @@ class Owner(Protocol):
     def on_prefilled(self, leg_call: "PrefillCall", reply: PrefillReply) -> None: ...
     def on_first_output(self, leg_call: "AnswerCall") -> None: ...
     def on_stream_complete(self, leg_call: "AnswerCall", last: bytes, events: int) -> None: ...
-    def on_answer(self, leg_call: "AnswerCall", body: bytes) -> None: ...
+    def on_answer(self, leg_call: "AnswerCall", body: Buffer) -> None: ...
+    def on_diverged(self) -> None: ...
     def on_failed(self, leg_call: "LegCall", fault: Fault, error: errors.ApiError) -> None: ...
 
 
-class LegCall(Collector):
+class LegCall:
     call: Call
+    status: int
+    headers: dict[bytes, bytes]
+    _counted = False  # Whether it holds part of the budget for replies.
 
     def __init__(self, exchange: Owner, leg: Leg, endpoint: WorkerEndpoint, seconds: float) -> None:
         self.body = bytearray()
@@ -55,9 +63,33 @@ class LegCall(Collector):
 
     def cancel(self) -> None:
         self.call.cancel()
+        self.on_holding(0)
+
+    def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status, self.headers = status, headers
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+        if self.status != 200 and len(self.body) > errors.MAX_ERROR_BYTES:
+            self._fail_with_status()
+        else:
+            self.on_holding(len(self.body))
+
+    def on_holding(self, size: int) -> None:
+        if size > UNCOUNTED_BYTES or self._counted:
+            self._counted = size > UNCOUNTED_BYTES
+            self._exchange.replies.hold(self, size if self._counted else 0)
+
+    def on_evicted(self) -> None:
+        self.body = bytearray()
+        limit = self._exchange.replies.limit
+        self.on_fault(Fault.ERROR, f"sent the largest of the replies that filled {limit} bytes")
 
     def on_failure(self, failure: Failure, detail: str) -> None:
-        self.on_fault(errors.FAULTS[failure], detail)
+        if failure is Failure.NO_SOCKET:
+            self._fail(Fault.STALE, errors.out_of_sockets())
+        else:
+            self.on_fault(errors.FAULTS[failure], detail)
 
     def on_fault(self, fault: Fault, detail: str) -> None:
         self._fail(fault, errors.worker_fault(self.endpoint.name, fault, detail))
@@ -66,7 +98,7 @@ class LegCall(Collector):
         self.cancel()
         self._exchange.on_failed(self, fault, error)
 
-    def _fail_with_reply(self, status: int, content_type: bytes, body: bytes) -> None:
+    def _fail_with_reply(self, status: int, content_type: bytes, body: Buffer) -> None:
         key_is_ours = self.endpoint.server.authorization or self._exchange.request.envelope.vetted
         if status in (401, 403) and key_is_ours:
             self.on_fault(Fault.ERROR, "refused the gateway's key. Check the pool's `api_key`")
@@ -75,13 +107,14 @@ class LegCall(Collector):
 
     def _fail_with_status(self) -> None:
         content_type = self.headers.get(b"content-type", b"application/json")
-        self._fail_with_reply(self.status, content_type, bytes(self.body))
+        self._fail_with_reply(self.status, content_type, self.body)
 
 
 class PrefillCall(LegCall):
     handoff: Handoff
 
     def on_end(self) -> None:
+        self.on_holding(0)
         if self.status != 200:
             self._fail_with_status()
             return
@@ -111,8 +144,11 @@ class AnswerCall(LegCall):
 
     @property
     def cached_tokens(self) -> int | None:
+        """The figure to put in place of this worker's, if any."""
         attempt = self._exchange.attempt
-        return attempt.cached_tokens if attempt else None
+        if attempt is None or attempt.prefill is None or attempt.cached_tokens is not None:
+            return attempt.cached_tokens if attempt else None
+        return None if self.endpoint.server.dialect.abilities.decode_reports_cached else UNKNOWN
 
     def check_time(self, now: float) -> None:
         exchange, relay = self._exchange, self.relay
@@ -133,8 +169,10 @@ class AnswerCall(LegCall):
         if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
             self.relay = self._exchange.open_relay(self)
             self.call.on_body = self.relay.feed
+            self.call.bytes_per_turn = EVENT_BYTES_PER_TURN
 
     def on_end(self) -> None:
+        self.on_holding(0)
         if self.relay is not None:
             self.on_fault(Fault.LOST, "ended its stream before the answer was complete")
         elif self.status != 200:
@@ -146,7 +184,9 @@ class AnswerCall(LegCall):
 
     def _answer_at_once(self) -> None:
         try:
-            body = scrub_body(bytes(self.body), self.cached_tokens)
+            body = client_body(self._exchange.request.api, self.body, self.cached_tokens)
+        except Aborted:
+            self.on_stream_error({})
         except (ValueError, RecursionError):
             self.on_fault(Fault.ERROR, "answered 200 with a body that is not a JSON object")
         else:
@@ -166,14 +206,17 @@ class AnswerCall(LegCall):
 
     def on_stream_complete(self, last: bytes) -> None:
         self.call.detach()
+        self.on_holding(0)
         relay, self.relay = self.relay, None
         self._exchange.on_stream_complete(self, last, relay.events if relay else 0)
 
     def on_stream_error(self, payload: Json) -> None:
-        if "choices" in payload:
-            payload = {"message": "the engine aborted the request"}
-        body = msgspec.json.encode(payload)
+        body = json_text.write(error_in(payload))
         self._fail_with_reply(status_of_error(payload), b"application/json", body)
+
+    def on_diverged(self) -> None:
+        self._exchange.on_diverged()
+        self.on_fault(Fault.STALE, "did not repeat the text that had been sent")
 
     def on_stream_broken(self, detail: str) -> None:
         self.on_fault(Fault.ERROR, detail)

@@ -34,6 +34,9 @@ class ProxyService:
         self, request: ClientRequest, located: Located | None, reply: Reply, record: Record
     ) -> Work:
         """What will answer the request, once it is started. Raises ApiError."""
+        if request.model is None and self._has_unlike_models():
+            message = "Name a `model`: this gateway has several. GET /v1/models lists them."
+            raise ApiError(400, "model_required", message, "model")
         context, job = self.context, self._job_for(request, located)
         if (
             job.split_by
@@ -63,8 +66,7 @@ class ProxyService:
                 try:
                     exchange.perform(action)
                 except Exception:
-                    log.exception("request %s broke the gateway", exchange.record.request_id)
-                    exchange.give_up(internal_error())
+                    _fail_for_error(exchange)
         finally:
             self._performing = False
 
@@ -80,7 +82,10 @@ class ProxyService:
             )
             self._next_time_check = now + shortest / CHECKS_PER_LIMIT
             for exchange in list(self.exchanges.values()):
-                exchange.check_time(now)
+                try:
+                    exchange.check_time(now)
+                except Exception:
+                    _fail_for_error(exchange)
 
     def _job_for(self, request: ClientRequest, located: Located | None = None) -> Job:
         api, hashes, split_by = request.api, request.prefix_hashes, []
@@ -101,6 +106,12 @@ class ProxyService:
             held=located.held if located else None,
         )
 
+    def _has_unlike_models(self) -> bool:
+        """Whether a request that names none could get either. Aliases and adapters do not count."""
+        cards = (server.model_cards for server in self.context.registry.servers.values())
+        bases = [{card["id"] for card in own if not card.get("parent")} for own in cards if own]
+        return len(bases) > 1 and not set.intersection(*bases)
+
     def _fans_out(self, request: ClientRequest) -> bool:
         """For a request that no worker can take as it is. If not, the dispatcher says why."""
         dispatch = self.context.dispatch
@@ -115,3 +126,8 @@ class ProxyService:
             )
             raise ApiError(400, "needs_whole_worker", message)
         return False
+
+
+def _fail_for_error(exchange: Exchange) -> None:
+    log.exception("request %s broke the gateway", exchange.record.request_id)
+    exchange.give_up(internal_error())

@@ -19,6 +19,7 @@ from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.protocol.admin import LEARNED
 from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.logs import dropped_lines
 from pdrouter.routing.types import Fault, Leg
 from pdrouter.routing.worker import Worker
 
@@ -153,6 +154,8 @@ class Metrics(Collector):
             yield counter
         text = "Streams that another worker took over."
         yield CounterMetricFamily("pdrouter_streams_continued", text, self.continued_streams)
+        text = "Log lines that were lost because nothing read them in time."
+        yield CounterMetricFamily("pdrouter_log_lines_dropped", text, dropped_lines())
 
     def _histograms(self) -> Iterator[Metric]:
         for name, text, timings in (

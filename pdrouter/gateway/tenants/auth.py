@@ -3,26 +3,27 @@
 import hmac
 from collections.abc import Mapping, Sequence
 
+from pdrouter.config.settings import Settings
 from pdrouter.gateway.protocol.errors import ApiError
 
 
 class Access:
-    def __init__(self, api_keys: Sequence[str], admin_key: str | None) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        api_keys, admin_key = settings.api_keys, settings.admin_key
         self.has_api_keys = bool(api_keys)
         self._api_keys = [key.encode() for key in api_keys]
         self._admin_keys = [admin_key.encode()] if admin_key else []
 
-    def admits(self, headers: Mapping[bytes, bytes]) -> bool:
-        return not self._api_keys or _shows(headers, self._api_keys)
-
     def check_client(self, headers: Mapping[bytes, bytes]) -> None:
-        if not self.admits(headers):
-            message = "The API key is missing or wrong. Send `Authorization: Bearer <key>`."
-            raise ApiError(401, "invalid_api_key", message)
+        if self._api_keys:
+            _require(headers, self._api_keys)
 
     def check_viewer(self, headers: Mapping[bytes, bytes]) -> None:
-        if not _shows(headers, self._admin_keys):
-            self.check_client(headers)
+        if keys := self._admin_keys + self._api_keys:
+            _require(headers, keys)
 
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
         if not self._admin_keys:
@@ -30,6 +31,12 @@ class Access:
             raise ApiError(403, "admin_disabled", message)
         if not _shows(headers, self._admin_keys):
             raise ApiError(401, "invalid_admin_key", "Changing the fleet takes the admin key.")
+
+
+def _require(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> None:
+    if not _shows(headers, keys):
+        message = "The API key is missing or wrong. Send `Authorization: Bearer <key>`."
+        raise ApiError(401, "invalid_api_key", message)
 
 
 def _shows(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> bool:

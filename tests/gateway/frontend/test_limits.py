@@ -1,19 +1,17 @@
 """Sizes, queues and slow clients."""
 
 import gc
-import json
 import socket
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pdrouter.gateway.protocol.request import nests_deeper_than
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from tests.gateway.proxy.test_failures import hang
 from tests.support.mock_engine import chunk
 from tests.support.processes import wait_until
 from tests.support.rig import CHAT, answer, chat, pool, read_until
+
+KEYS = b",".join(b'"%d":0' % number for number in range(1025))
 
 
 def refusal(response):
@@ -31,6 +29,12 @@ def refusal(response):
         pytest.param(b'{"model": "\\n<b>"}', (404, "model_not_found"), id="odd-model"),
         pytest.param(b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", (400, "json_too_deep"), id="deep"),
         pytest.param(b"[" * 1_500_000, (400, "json_too_deep"), id="very-deep"),
+        pytest.param(b'{"a":[%b0]}' % (b"{}," * 300_000), (400, "json_too_large"), id="items"),
+        pytest.param(b"{%b}" % KEYS, (400, "json_too_large"), id="fields"),
+        pytest.param(b'{"a":"%b",%b}' % (b"x" * 99_000, KEYS), (400, "json_too_large"), id="long"),
+        pytest.param(
+            b'{"model":"%b"}' % (b"m" * 999_000), (404, "model_not_found"), id="long-model"
+        ),
         pytest.param(b" " * 2_000_001, (413, "body_too_large"), id="large"),
         pytest.param(iter([b" " * 100_000] * 21), (413, "body_too_large"), id="large-chunked"),
     ],
@@ -54,21 +58,6 @@ def test_a_large_prompt_with_many_brackets_is_served(rig):
     messages = [{"role": "user", "content": '[{\\"' * 300_000}]
     reply = front.post(chat(messages=messages)).json()
     assert reply["choices"][0]["message"]["content"] == answer(8, messages)
-
-
-def depth_of(value):
-    if isinstance(value, dict):
-        value = list(value.values())
-    return 1 + max(map(depth_of, value), default=0) if isinstance(value, list) else 0
-
-
-TRICKY = st.text('[]{}"\\a', max_size=6)
-VALUES = st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner))
-
-
-@given(VALUES, st.integers(0, 5))
-def test_depth_is_measured_as_a_parser_would(value, limit):
-    assert nests_deeper_than(json.dumps(value).encode(), limit) == (depth_of(value) > limit)
 
 
 def test_unknown_routes_and_methods_get_openais_shape(rig):

@@ -5,71 +5,20 @@ import json
 from itertools import pairwise
 from pathlib import Path
 
-import httptools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdrouter.engines.base import Api
 from pdrouter.engines.private import REPLY_FIELDS
-from pdrouter.gateway.protocol import request as intake
-from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.http import splice
-from pdrouter.http.connection import Call, Connection
+from tests.gateway.proxy.relayed import HEAD, Relayed, framed
 from tests.gateway.proxy.test_streams import USAGE, assert_one_whole_answer, fleet
 from tests.support.mock_engine import chunk, sse
 from tests.support.rig import chat
 
-HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 END = [chunk({}, "stop"), b"data: [DONE]\n\n"]
-
-
-def framed(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-class Bench:
-    """A connection and a relay, with this one object as everything around them."""
-
-    cached_tokens = None
-    heard = False
-
-    def __init__(self):
-        self.sent = [HEAD]
-        self.write_chunks = self.sent.append
-        self.transcript = Transcript(1 << 20)
-        request = intake.describe(Api.CHAT, intake.read_envelope({}, False), {})
-        self.relay = Relay(self, request, self, self.transcript, None)
-        self.on_body = self.relay.feed
-        self.protocol = connection = Connection(self)
-        connection.transport = self
-        self.call = Call(self)
-        connection.send(self.call, b"")
-
-    def write(self, data):
-        if data:
-            self.sent.append(framed(data))
-
-    def set_protocol(self, protocol):
-        self.protocol = protocol
-
-    def on_splice(self, made):
-        self.call.splice = made
-
-    def on_stream_complete(self, last):
-        self.write(last)
-
-    def on_head(self, *_):
-        pass
-
-    on_first_output = on_head
-
-    def received(self):
-        pieces = []
-        sink = type("Sink", (), {"on_body": staticmethod(pieces.append)})
-        httptools.HttpResponseParser(sink()).feed_data(b"".join(self.sent))
-        return b"".join(pieces)
 
 
 WORDS = st.lists(st.text('a"\\\n\r亀', min_size=1, max_size=4) | st.just("x" * 600), min_size=1)
@@ -92,7 +41,7 @@ def test_any_chunks_and_reads_give_the_same_stream(words, data):
     words = ["one", "two", "three", *words]
     events = [chunk({"content": word}) for word in words] + END
     chunks = [framed(piece) for piece in cut(events, data, "chunks")]
-    bench = Bench()
+    bench = Relayed()
     for read in cut([HEAD, *chunks], data, "reads"):
         bench.protocol.data_received(read)
     bench.transcript.catch_up()
@@ -101,7 +50,7 @@ def test_any_chunks_and_reads_give_the_same_stream(words, data):
 
 
 def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
-    bench = Bench()
+    bench = Relayed()
     for read in [HEAD] + [framed(chunk({"content": "a"}))] * 3000:
         bench.protocol.data_received(read)
     assert bench.protocol.events == 2998
@@ -110,8 +59,26 @@ def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
     assert bench.transcript.text == "a" * 3000
 
 
+ODD_EVENTS = {
+    "handoff-first": b'data: {"kv_transfer_params":{"b":1},' + chunk({"content": "a"})[7:],
+    "handoff-last": chunk({"content": "a"}, kv_transfer_params={"b": 1}),
+    "infinity": b'data: {"logprob":-Infinity,' + chunk({"content": "a"})[7:],
+    "both": b'data: {"logprob":-Infinity,"bootstrap_room":1,' + chunk({"content": "a"})[7:],
+    "lone-surrogate": chunk({"content": "X"}).replace(b"X", b"\\ud83c"),
+}
+
+
+@pytest.mark.parametrize("odd", ODD_EVENTS.values(), ids=ODD_EVENTS)
+@pytest.mark.parametrize("before", [0, 3])
+def test_an_odd_event_is_passed_on_without_handoff_fields_wherever_it_stands(odd, before):
+    plain = chunk({"content": "a"})
+    bench = Relayed().read(HEAD, *map(framed, [plain] * before + [odd, plain]))
+    want = odd.replace(b'"bootstrap_room":1,', b"")
+    assert bench.received() == plain * before + (plain if b"kv_" in odd else want) + plain
+
+
 def test_a_handoff_field_on_a_token_does_not_slip_through():
-    bench = Bench()
+    bench = Relayed()
     plain, private = chunk({"content": "a"}), chunk({"content": "a"}, kv_transfer_params={"b": 1})
     for read in [HEAD, *map(framed, [plain] * 5 + [private, plain])]:
         bench.protocol.data_received(read)
@@ -145,19 +112,32 @@ PAYLOADS = st.builds(
 @settings(max_examples=400)
 @given(st.lists(PAYLOADS, max_size=4), st.sampled_from([None, 3]))
 def test_skimming_an_event_does_what_reading_it_would(payloads, cached_tokens):
-    results = []
-    for skims in (True, False):
-        bench, ends = Bench(), []
-        bench.cached_tokens, bench.relay._can_skim = cached_tokens, skims
-        bench.on_stream_error = bench.on_stream_broken = ends.append
-        bench.relay.feed(b"".join(map(sse, payloads)))
-        results.append((bench.sent, ends, bench.relay.events, bench.relay.lacks_only_end_marker))
-    assert results[0] == results[1]
+    stream = framed(b"".join(map(sse, payloads)) + b":\n\n")
+    fast, slow = (Relayed(Api.CHAT, cached_tokens, way).read(HEAD, stream) for way in (False, True))
+    assert fast.result() == slow.result()
+
+
+EVENTS = st.lists(
+    st.builds(chunk, st.fixed_dictionaries({"content": st.text('a"\\\n亀', max_size=3)}))
+    | st.builds(chunk, st.just({"reasoning": "b"}) | st.just({"content": "a"}))
+    | st.sampled_from([*ODD_EVENTS.values(), *END, b": ping\r\n\r\n", b"\n", b"data: {\n\n"])
+    | PAYLOADS.map(sse),
+    max_size=8,
+)
+
+
+@settings(max_examples=200)
+@given(EVENTS, st.data())
+def test_the_unparsed_path_gives_the_parsed_paths_bytes_wherever_reads_are_cut(events, data):
+    events = [chunk({"content": "a"})] * 3 + events
+    chunks = [framed(piece) for piece in cut(events, data, "chunks")]
+    unparsed = Relayed().read(*cut([HEAD, *chunks], data, "reads"))
+    assert unparsed.result() == Relayed(parses_all=True).read(HEAD, *chunks).result()
 
 
 def test_real_vllms_events_are_skimmed(monkeypatch):
     monkeypatch.delattr(Relay, "_take")
-    bench = Bench()
+    bench = Relayed()
     recorded = Path(__file__).parents[2] / "engines/recorded/whole/chat-stream.json"
     stream = json.loads(recorded.read_text())["exchanges"][0]["reply"][2].encode()
     bench.relay.feed(stream)

@@ -1,4 +1,8 @@
-"""Turns a broken stream's request, and the text already sent, into a request for the rest."""
+"""Turns a broken stream's request, and the text already sent, into a request for the rest.
+
+There are two ways. An extension adds the sent text to the prompt, so the answer goes on at once. A
+replay asks for the whole answer again and passes on only what is new, if the start was the same.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -33,6 +37,18 @@ UNCONTINUABLE_FIELDS = (
     "truncate_prompt_tokens",
     "use_beam_search",
 )
+# These act on what the engine has generated, and an extension hides that in the prompt.
+STATEFUL_FIELDS = (
+    "presence_penalty",
+    "frequency_penalty",
+    "include_stop_str_in_output",
+    "bad_words",
+    "thinking_token_budget",
+    "repetition_detection",
+    "logits_processors",
+    "custom_logit_processor",
+)
+COMPARED_TOKENS = 8  # The first ones of the sent text may merge with what stands before them.
 TOKENIZE_FIELDS = (
     "model",
     "prompt",
@@ -84,50 +100,101 @@ def obstacle(request: ClientRequest) -> str | None:
     return None
 
 
+@dataclass(slots=True)
+class _Extension:
+    body: Body
+    stitch: Stitch
+    prompt_tokens: int  # Before it.
+    is_exact: bool  # Whether the sent text is read back in the tokens that it was written in.
+
+
 async def plan(
     request: ClientRequest, transcript: Transcript, tokenize: Tokenize
 ) -> Continuation | Ending:
-    # Events can hold several tokens, so only a tokenizer can say how many were sent.
-    stitch = Stitch(transcript.identity, transcript.text_events, transcript.text_events)
-    body, text = request.body, transcript.text
-    prompt = value_of(body, "prompt") if request.api is Api.COMPLETIONS else None
+    try:
+        extension = await _extend(request, transcript, tokenize)
+        if transcript.finish_reason:
+            return _ending(
+                request, transcript, extension.prompt_tokens, extension.stitch.sent_tokens
+            )
+        _check_stateless(request.body)
+    except CannotContinue as reason:
+        if transcript.finish_reason and not request.wants_usage:
+            return Ending(DONE)
+        if transcript.finish_reason or transcript.replay_diverged:
+            again = "" if transcript.finish_reason else ", and a second try gave other text"
+            raise CannotContinue(f"{reason}{again}") from None
+        return _replay(request, transcript)
+    # Only a greedy answer has one right ending, and only if its engine repeats itself.
+    if _is_greedy(request.body) and not (extension.is_exact or transcript.replay_diverged):
+        return _replay(request, transcript)
+    body, sent_tokens = extension.body, extension.stitch.sent_tokens
+    limits = _remaining_limits(request, sent_tokens)
+    if min(limits.values(), default=1) < 1:
+        return _ending(request, transcript, extension.prompt_tokens, sent_tokens)
+    if isinstance(minimum := value_of(body, "min_tokens"), int):
+        limits["min_tokens"] = max(0, minimum - sent_tokens)
+    return Continuation(body | limits, extension.stitch)
+
+
+def _replay(request: ClientRequest, transcript: Transcript) -> Continuation:
+    stitch = Stitch(transcript.identity, repeated=transcript.text, is_replay=True)
+    return Continuation(request.body, stitch)
+
+
+def _is_greedy(body: Body) -> bool:
+    return value_of(body, "temperature") == 0 or value_of(body, "top_k") == 1
+
+
+def _check_stateless(body: Body) -> None:
+    names = [name for name in STATEFUL_FIELDS if value_of(body, name)]
+    if value_of(body, "repetition_penalty") not in (None, 1):  # SGLang's leaves the prompt out.
+        names.append("repetition_penalty")
+    if value_of(body, "seed") is not None and not _is_greedy(body):
+        names.append("seed")
+    if names:
+        raise CannotContinue(f"it sets `{names[0]}`")
+
+
+async def _extend(request: ClientRequest, transcript: Transcript, tokenize: Tokenize) -> _Extension:
+    async def tokens(body: Body) -> list[int]:
+        if (found := await tokenize(_for_tokenizer(body))) is None:
+            raise CannotContinue("the worker has no /tokenize")
+        return found
+
+    async def alone(text: str) -> list[int]:
+        bare: Body = {"model": request.model, "prompt": text, "add_special_tokens": False}
+        return await tokens(bare) if text else []
+
+    api, body, text = request.api, request.body, transcript.text
+    stitch = Stitch(transcript.identity, added_chars=len(text))
+    prompt = value_of(body, "prompt") if api is Api.COMPLETIONS else None
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         prompt = prompt[0]
         body = body | {"prompt": prompt}
+    sent = await alone(text)
     if isinstance(prompt, list):
-        before: list[int] | None = prompt
-        ask: Body = {"model": request.model, "prompt": text, "add_special_tokens": False}
-        if (sent := await tokenize(ask)) is None:
-            raise CannotContinue("its prompt is token ids, and the worker has no /tokenize")
-        body = body | {"prompt": prompt + sent}
-        stitch.sent_tokens = stitch.added_prompt_tokens = len(sent)
+        before, after = prompt, prompt + sent
+        extended = body | {"prompt": after}
     else:
-        before = await tokenize(_for_tokenizer(body))
-        if before is not None:
-            await _measure(request.api, body, text, before, stitch, tokenize)
-        body = _extended(request.api, body, text)
-    limits = _remaining_limits(request, stitch.sent_tokens)
-    if transcript.finish_reason or min(limits.values(), default=1) < 1:
-        return _ending(request, transcript, before, stitch.sent_tokens)
-    if isinstance(minimum := value_of(body, "min_tokens"), int):
-        limits["min_tokens"] = max(0, minimum - stitch.sent_tokens)
-    return Continuation(body | limits, stitch)
-
-
-async def _measure(
-    api: Api, body: Body, text: str, before: list[int], stitch: Stitch, tokenize: Tokenize
-) -> None:
-    after = await tokenize(_for_tokenizer(_extended(api, body, text)))
-    if after is None:
-        return
+        extended = _extended(api, body, text)
+        before, after = await tokens(body), await tokens(extended)
+    if api is Api.CHAT and not _ends_in(after, sent):
+        # Some templates trim the text. gpt-oss's opens a new turn, so its answer would start again.
+        stitch.repeated = text[len(text.rstrip()) :]
+        if not (stitch.repeated and _ends_in(after, sent := await alone(text.rstrip()))):
+            raise CannotContinue("its chat template cannot continue a message")
     stitch.added_prompt_tokens = len(after) - len(before)
     # Some templates write a past answer with other markers than the one being generated.
-    if after[: len(before) - 1] == before[:-1]:
-        stitch.sent_tokens = max(0, stitch.added_prompt_tokens)
-    trimmed = text.rstrip()
-    if api is Api.CHAT and trimmed != text:  # noqa: SIM102
-        if after == await tokenize(_for_tokenizer(_extended(api, body, trimmed))):
-            stitch.repeated = text[len(trimmed) :]
+    same_start = after[: len(before) - 1] == before[:-1]
+    stitch.sent_tokens = max(0, stitch.added_prompt_tokens) if same_start else len(sent)
+    is_exact = after[: len(before)] == before and stitch.sent_tokens == transcript.text_events
+    return _Extension(extended, stitch, len(before), is_exact and not stitch.repeated)
+
+
+def _ends_in(tokens: list[int], ending: list[int]) -> bool:
+    last = (ending[1:] or ending)[-COMPARED_TOKENS:]
+    return tokens[len(tokens) - len(last) :] == last
 
 
 def _for_tokenizer(body: Body) -> Body:
@@ -167,17 +234,15 @@ def _remaining_limits(request: ClientRequest, sent_tokens: int) -> dict[str, int
 
 
 def _ending(
-    request: ClientRequest, transcript: Transcript, prompt: list[int] | None, sent_tokens: int
+    request: ClientRequest, transcript: Transcript, prompt_tokens: int, sent_tokens: int
 ) -> Ending:
     chunks: list[Json] = []
     if transcript.finish_reason is None:
         empty: Json = {"delta": {}} if request.api is Api.CHAT else {"text": ""}
         chunks.append({"choices": [{"index": 0, **empty, "finish_reason": "length"}]})
     if request.wants_usage:
-        if prompt is None:
-            raise CannotContinue("its usage was lost, and the worker has no /tokenize")
         # Engines count the token that stopped the answer, which has no text.
         completion = sent_tokens + (transcript.finish_reason == "stop")
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": completion}
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion}
         chunks.append({"choices": [], "usage": usage | {"total_tokens": sum(usage.values())}})
     return Ending(b"".join(encode_event(transcript.identity | chunk) for chunk in chunks) + DONE)

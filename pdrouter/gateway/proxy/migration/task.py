@@ -32,6 +32,7 @@ class Owner(Protocol):
     ) -> None: ...
     def on_migration_failed(self, leg: Leg, fault: Fault, detail: str) -> None: ...
     def on_migration_impossible(self, obstacle: str) -> None: ...
+    def on_migration_broken(self) -> None: ...
 
 
 class Migration:
@@ -47,6 +48,13 @@ class Migration:
         self._planning.cancel()
 
     async def _plan(self, transcript: Transcript, leg: Leg) -> None:
+        try:
+            await self._plan_and_report(transcript, leg)
+        except Exception:
+            self._exchange.on_migration_broken()  # Or its stream would wait for ever.
+            raise
+
+    async def _plan_and_report(self, transcript: Transcript, leg: Leg) -> None:
         exchange = self._exchange
         try:
             plan = await continuation.plan(exchange.request, transcript, self._tokenize)

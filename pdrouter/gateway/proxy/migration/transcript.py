@@ -43,6 +43,9 @@ class Transcript:
         self.obstacle: str | None = None  # Why the stream cannot be continued.
         self.identity: Json = {}
         self.text_events = 0
+        self.replay_diverged = (
+            False  # Whether a worker was asked for it again, and wrote otherwise.
+        )
         self.finish_reason: str | None = None
         self._text = bytearray()
         self.unread: list[bytes] = []  # Events, or the chunks that a splice forwarded.

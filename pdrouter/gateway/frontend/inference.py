@@ -1,0 +1,137 @@
+"""A request to a route that workers answer, from its head to its record.
+
+It runs from its connection's callbacks, and takes a task only if it has to wait: for a large
+body to be read, or for a lookup in the exact prefix index.
+"""
+
+from collections.abc import Callable
+
+from pdrouter.engines.base import Api
+from pdrouter.gateway.frontend.handler import Frontend, RequestHandler
+from pdrouter.gateway.frontend.parser import Request
+from pdrouter.gateway.frontend.response import Response
+from pdrouter.gateway.kv_events.facts import Located
+from pdrouter.gateway.pacer import Steps
+from pdrouter.gateway.protocol.errors import ApiError, Outcome, out_of_sockets
+from pdrouter.gateway.protocol.request import ClientRequest, parse_in_steps, read_envelope
+from pdrouter.gateway.proxy.reply import JSON_HEADERS, STREAM_HEADERS, Headers, Work, error_headers
+from pdrouter.gateway.telemetry.record import Record
+
+OK = Outcome.OK  # An enum's members are slow to look up.
+
+
+class InferenceHandler(RequestHandler):
+    """It is also the `Reply` that the proxy writes to."""
+
+    __slots__ = ("_envelope", "_record", "_work")
+
+    def __init__(
+        self, frontend: Frontend, request: Request, response: Response, local_address: str, api: Api
+    ) -> None:
+        RequestHandler.__init__(self, frontend, request, response, local_address)
+        context, vetted = frontend.context, frontend.access.has_api_keys
+        self._envelope = envelope = read_envelope(request.headers, vetted, context.ids.request_id)
+        self._record = Record(envelope.request_id, api, context.loop.time())
+        self._work: Work | None = None
+        response.headers += b"x-request-id: %b\r\n" % envelope.request_id.encode()
+
+    def _admit(self) -> None:
+        frontend, request = self._frontend, self._request
+        if request.method != b"POST":
+            self._response.headers += b"allow: POST\r\n"
+            raise ApiError(405, "method_not_allowed", f"{self._record.api} takes only POST.")
+        frontend.access.check_client(request.headers)
+
+    def _max_body_bytes(self) -> int:
+        return self._frontend.context.limits.body_bytes
+
+    def _serve(self) -> None:
+        frontend, request = self._frontend, None
+        depth = frontend.context.limits.json_depth
+        steps = parse_in_steps(self._record.api, self._envelope, self._request.body, depth)
+        try:
+            next(steps)
+        except StopIteration as done:
+            request = done.value
+        if request is None or frontend.locator.covers(request):
+            self._task = frontend.context.tasks.spawn(self._start_later(request, steps))
+        else:
+            self._start(request, None)
+
+    async def _start_later(
+        self, request: ClientRequest | None, steps: Steps[ClientRequest]
+    ) -> None:
+        locator = self._frontend.locator
+        try:
+            request = request or await self._frontend.pacer.run(steps)
+            located = await locator.locate(request) if locator.covers(request) else None
+            self._task = None
+            self._start(request, located)
+        except Exception as error:
+            self._fail_for(error)
+
+    def _start(self, request: ClientRequest, located: Located | None) -> None:
+        frontend = self._frontend
+        if not frontend.descriptors.admit_a_request():
+            self._request.keep_alive = False
+            raise out_of_sockets()
+        self._work = frontend.proxy.open(request, located, self, self._record)
+        self._work.start()
+
+    def pause(self) -> None:
+        if self._work is not None:
+            self._work.pause()
+
+    def resume(self) -> None:
+        if self._work is not None:
+            self._work.resume()
+
+    # The proxy's side.
+
+    @property
+    def write_chunks(self) -> Callable[[bytes], None] | None:
+        return self._response.write_chunks
+
+    def respond(self, headers: Headers, body: bytes | bytearray) -> None:
+        self._response.send(200, headers + JSON_HEADERS, body)
+        self._close(OK, 200)
+
+    def begin(self, headers: Headers) -> None:
+        self._response.begin(headers + STREAM_HEADERS)
+
+    def write(self, events: bytes) -> None:
+        self._response.write(events)
+
+    def end(self, last: bytes) -> None:
+        self._response.end(last)
+        self._close(OK, 200)
+
+    def fail(self, error: ApiError, headers: Headers = b"") -> None:
+        response, record = self._response, self._record
+        if response.complete:
+            return
+        record.error = error.code
+        if response.started:
+            response.end(error.event(record.api))
+            self._close(Outcome.FAILED, 200)
+        else:
+            response.send(error.status, headers + error_headers(error), error.body(record.api))
+            self._close(error.outcome, error.status)
+
+    def drop(self) -> None:
+        self._response.drop()
+        self._close(Outcome.ABANDONED, 0)
+
+    def _close(self, outcome: Outcome, status: int) -> None:
+        """The status is 0 if the client left first."""
+        context, record = self._frontend.context, self._record
+        if record.ended:
+            return
+        record.ended, record.outcome, record.status = context.loop.time(), outcome, status
+        self._release()
+        work, self._work = self._work, None
+        if work is not None:
+            work.abandon()  # Harmless once the answer is complete.
+        context.telemetry.file(record)
+        if status == 404:  # An adapter may just have been loaded, or unloaded.
+            context.registry.models_in_doubt = True

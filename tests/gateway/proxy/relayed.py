@@ -1,0 +1,87 @@
+"""A worker's connection and a relay, with one object as everything around them."""
+
+import httptools
+
+from pdrouter.engines.base import Api
+from pdrouter.gateway.protocol.request import describe, read_envelope
+from pdrouter.gateway.proxy.migration.transcript import Transcript
+from pdrouter.gateway.proxy.relay import Relay
+from pdrouter.http.connection import Call, Connection
+
+HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def framed(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Relayed:
+    heard = False
+
+    def __init__(self, api=Api.CHAT, cached_tokens=None, parses_all=False):
+        self.cached_tokens = cached_tokens
+        self.sent = [HEAD]
+        self.ending = None
+        self.write_chunks = self.sent.append
+        self.transcript = Transcript(1 << 20)
+        request = describe(api, read_envelope({}, False), {})
+        self.relay = Relay(self, request, self, self.transcript, None)
+        if parses_all:
+            self.relay._can_skim, self.relay._renew_fast_path = False, lambda: None
+        self.on_body = self.relay.feed
+        self.protocol = connection = Connection(self)
+        connection.transport = self
+        self.call = Call(self)
+        self.call.bytes_per_turn = 1 << 30
+        connection.send(self.call, b"")
+
+    def read(self, *reads):
+        for data in reads:
+            if self.ending is None:
+                self.protocol.data_received(data)
+        return self
+
+    def received(self):
+        pieces = []
+        sink = type("Sink", (), {"on_body": staticmethod(pieces.append)})
+        httptools.HttpResponseParser(sink()).feed_data(b"".join(self.sent))
+        return b"".join(pieces)
+
+    def result(self):
+        self.transcript.catch_up()
+        # What a complete stream's last read held is never needed, and so is not kept.
+        text = self.ending == "complete" or self.transcript.obstacle or self.transcript.text
+        relay = self.relay
+        return self.received(), self.ending, relay.events, relay.lacks_only_end_marker, text
+
+    def write(self, data):
+        if data:
+            self.sent.append(framed(data))
+
+    def set_protocol(self, protocol):
+        self.protocol = protocol
+
+    def on_splice(self, made):
+        self.call.splice = made
+
+    def on_stream_complete(self, last):
+        self.write(last)
+        self.ending = "complete"
+
+    def on_stream_error(self, cause):
+        self.ending = repr(cause)
+
+    def on_failure(self, failure, detail):
+        self.ending = self.ending or "not HTTP"
+
+    def on_end(self):
+        self.ending = self.ending or "ended"
+
+    def ignore(self, *_):
+        pass
+
+    def get_write_buffer_size(self):
+        return 1  # So that the connection is not kept.
+
+    on_stream_broken = on_stream_error
+    on_head = on_first_output = on_holding = abort = is_closing = ignore
