@@ -16,11 +16,11 @@ from msgspec import structs
 
 from bench.harness.command import progress, table
 from pdrouter import logs
-from pdrouter.planner.arrangement import Arrangement, Group
-from pdrouter.planner.inventory import Entry, Stock, take_stock
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
+from pdrouter.planner.inventory import AcceleratorGroup, Entry, resolve_inventory
 from pdrouter.planner.search import rank
 from pdrouter.planner.shortlist import shortlist
-from pdrouter.planner.trials import MOST_REQUESTS, Question, Trials
+from pdrouter.planner.trials import MOST_REQUESTS, PlanInput, Trials
 from pdrouter.routing.types import Mode, Role
 from pdrouter.workloads.generators import generate
 
@@ -69,33 +69,33 @@ WORKLOADS = (
 )
 
 
-def stocks_under(assumed: Assumptions, scale: float) -> list[Stock]:
-    stocks, _ = take_stock([Entry(8, accelerator=kind) for kind in BOTH_KINDS], MODEL)
+def inventory_under(assumed: Assumptions, scale: float) -> list[AcceleratorGroup]:
+    inventory, _ = resolve_inventory([Entry(8, accelerator=kind) for kind in BOTH_KINDS], MODEL)
     scales = dict.fromkeys(assumed.scales, scale)
     return [
         replace(s, profiles={w: structs.replace(p, **scales) for w, p in s.profiles.items()})
         if s.name in assumed.kinds
         else s
-        for s in stocks
+        for s in inventory
     ]
 
 
-def question_under(assumed: Assumptions, args: argparse.Namespace) -> Question:
+def inputs_under(assumed: Assumptions, args: argparse.Namespace) -> PlanInput:
     requests = generate(MODEL, MOST_REQUESTS, seed=args.seed, input_tokens=assumed.input_tokens)
-    return Question(
+    return PlanInput(
         requests, TTFT_SECONDS, TPOT_SECONDS, THEIR_POLICY, seconds=args.duration, seed=args.seed
     )
 
 
-def splits_of(stock: Stock, trials: Trials) -> list[Arrangement]:
+def splits_of(hardware: AcceleratorGroup, trials: Trials) -> list[Arrangement]:
     """Its likeliest divisions into prefill and decode workers of one GPU."""
-    narrow = replace(stock, profiles={1: stock.profiles[1]})
+    narrow = replace(hardware, profiles={1: hardware.profiles[1]})
     return [a for a in shortlist([narrow], trials.estimator, 2) if a.placement is Mode.SPLIT]
 
 
-def best_split(stock: Stock, trials: Trials) -> float:
+def best_split(hardware: AcceleratorGroup, trials: Trials) -> float:
     """Tokens a second. One run is enough to drop a division that does not beat the first."""
-    first, *others = splits_of(stock, trials)
+    first, *others = splits_of(hardware, trials)
     rate = trials.goodput(first)
     for other in others:
         if trials.passes(other, rate * 1.01):
@@ -107,7 +107,7 @@ def fit_scale(assumed: Assumptions, trials: Trials) -> tuple[float, list[float]]
     """The estimate proposes a scale, and the simulator corrects the estimate."""
 
     def estimated_sum(scale: float) -> float:
-        best = (splits_of(stock, trials)[0] for stock in stocks_under(assumed, scale))
+        best = (splits_of(hardware, trials)[0] for hardware in inventory_under(assumed, scale))
         return sum(trials.estimator.rate(a.groups) for a in best) * trials.estimator.output_tokens
 
     aim, tried, alone, nearest = PUBLISHED_SUM, [], {}, {}
@@ -119,9 +119,9 @@ def fit_scale(assumed: Assumptions, trials: Trials) -> tuple[float, list[float]]
         if len(tried) >= STEADY_ROUNDS and len(nearest) == 2:  # The corrections overshoot.
             (under, less), (over, more) = nearest[False], nearest[True]
             scale = under + (over - under) * (PUBLISHED_SUM - less) / (more - less)
-        for stock in stocks_under(assumed, scale):
-            if stock.name in assumed.kinds or stock.name not in alone:
-                alone[stock.name] = best_split(stock, trials)
+        for hardware in inventory_under(assumed, scale):
+            if hardware.name in assumed.kinds or hardware.name not in alone:
+                alone[hardware.name] = best_split(hardware, trials)
         total = sum(alone.values())
         progress(f"{assumed.name}: x{scale:.3f} gives a sum of {total:,.0f} tokens/s")
         tried.append((abs(total / PUBLISHED_SUM - 1), scale, list(alone.values())))
@@ -132,15 +132,20 @@ def fit_scale(assumed: Assumptions, trials: Trials) -> tuple[float, list[float]]
     return min(tried)[1:]
 
 
-def layout(stocks: list[Stock], roles: tuple[Role, Role], placement: Mode) -> Arrangement:
-    groups = (Group(stock, role, 1, stock.gpus) for stock, role in zip(stocks, roles, strict=True))
+def layout(
+    inventory: list[AcceleratorGroup], roles: tuple[Role, Role], placement: Mode
+) -> Arrangement:
+    groups = (
+        WorkerGroup(hardware, role, 1, hardware.gpus)
+        for hardware, role in zip(inventory, roles, strict=True)
+    )
     return Arrangement(tuple(groups), placement)
 
 
 def fitted_case(assumed: Assumptions, args: argparse.Namespace) -> dict:
-    trials = Trials(question_under(assumed, args), stocks_under(assumed, 1.0))
+    trials = Trials(inputs_under(assumed, args), inventory_under(assumed, 1.0))
     scale, alone = fit_scale(assumed, trials)
-    theirs = layout(stocks_under(assumed, scale), (Role.PREFILL, Role.DECODE), Mode.SPLIT)
+    theirs = layout(inventory_under(assumed, scale), (Role.PREFILL, Role.DECODE), Mode.SPLIT)
     return {
         "assumed": assumed.name,
         "input_tokens": assumed.input_tokens,
@@ -151,23 +156,23 @@ def fitted_case(assumed: Assumptions, args: argparse.Namespace) -> dict:
 
 
 def ours(assumed: Assumptions, scale: float, args: argparse.Namespace) -> dict:
-    stocks = stocks_under(assumed, scale)
-    question = replace(question_under(assumed, args), policy=args.policy, candidates=1)
-    trials = Trials(question, stocks)
-    (ranking,) = rank([stocks], trials, args.jobs)
-    unplanned = layout(stocks, (Role.BOTH, Role.BOTH), Mode.AUTO)
+    inventory = inventory_under(assumed, scale)
+    inputs = replace(inputs_under(assumed, args), policy=args.policy, candidates=1)
+    trials = Trials(inputs, inventory)
+    (ranking,) = rank([inventory], trials, args.jobs)
+    unplanned = layout(inventory, (Role.BOTH, Role.BOTH), Mode.AUTO)
     routed = dict(ranking).get(unplanned) or trials.goodput(unplanned)
     tokens, best = trials.estimator.output_tokens, ranking[0]
     return {"routed": routed * tokens, "planned": best.rate * tokens, "layout": str(best[0])}
 
 
 def workloads(scale: float, args: argparse.Namespace) -> list[dict]:
-    stocks, cases = stocks_under(CENTRAL, scale), []
+    inventory, cases = inventory_under(CENTRAL, scale), []
     for name, prompt, answer, ttft, tpot in WORKLOADS:
         requests = generate(name, MOST_REQUESTS, 1.0, args.seed, prompt, answer)
-        question = Question(requests, ttft, tpot, args.policy, candidates=1, seed=args.seed)
-        trials = Trials(question, stocks)
-        rankings = rank([stocks, *([stock] for stock in stocks)], trials, args.jobs)
+        inputs = PlanInput(requests, ttft, tpot, args.policy, candidates=1, seed=args.seed)
+        trials = Trials(inputs, inventory)
+        rankings = rank([inventory, *([hardware] for hardware in inventory)], trials, args.jobs)
         together, *alone = (each[0].rate * trials.estimator.output_tokens for each in rankings)
         sizes = f" {prompt}/{answer}" if prompt else ""
         title = f"{name}{sizes}, {ttft:g} s, {tpot * 1000:g} ms"

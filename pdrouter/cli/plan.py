@@ -14,11 +14,17 @@ from pdrouter.host.cores import shares_of_this_machine
 from pdrouter.measure.scenarios.presets import P99, PRESETS, Preset, Scenario
 from pdrouter.output.columns import printable
 from pdrouter.planner.fleet_text import fleet_text
-from pdrouter.planner.inventory import MAX_GPUS, Entry, Stock, read_entries, take_stock
+from pdrouter.planner.inventory import (
+    MAX_GPUS,
+    AcceleratorGroup,
+    Entry,
+    read_entries,
+    resolve_inventory,
+)
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
 from pdrouter.planner.report import Report, render, report_of
 from pdrouter.planner.search import plan
-from pdrouter.planner.trials import MOST_REQUESTS, Question
+from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.workloads.shaping import cut_to_context
 
@@ -65,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--candidates",
         type=positive_int,
-        default=Question.candidates,
+        default=PlanInput.candidates,
         metavar="N",
         help="how many whole, and how many split, arrangements to simulate (default: %(default)s)",
     )
@@ -87,20 +93,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     engine = Engine(args.engine)
-    stocks, notes = take_stock(_entries(args), args.model)
-    question, workload = _question(args, stocks, notes)
+    inventory, notes = resolve_inventory(_entries(args), args.model)
+    inputs, workload = _plan_input(args, inventory, notes)
     if args.out:
         _write(args.out, {})  # Before the search, which takes a while.
-    found = plan(stocks, question, args.jobs)
+    found = plan(inventory, inputs, args.jobs)
     arrangement, rate = found.ranking[0]
     if not rate:
         raise UsageError(
-            f"no arrangement serves {workload} within a TTFT of {question.ttft_seconds * 1000:g} "
-            f"ms and a TPOT of {question.tpot_seconds * 1000:g} ms. Raise --ttft-ms or --tpot-ms."
+            f"no arrangement serves {workload} within a TTFT of {inputs.ttft_seconds * 1000:g} "
+            f"ms and a TPOT of {inputs.tpot_seconds * 1000:g} ms. Raise --ttft-ms or --tpot-ms."
         )
-    fleet = fleet_text(arrangement, question, engine)
+    fleet = fleet_text(arrangement, inputs, engine)
     launch = launch_lines(arrangement, engine, args.checkpoint)
-    _show(report_of(found, question, workload, notes, fleet, launch), args)
+    _show(report_of(found, inputs, workload, notes, fleet, launch), args)
     return 0
 
 
@@ -126,18 +132,20 @@ def _entries(args: argparse.Namespace) -> list[Entry]:
     return [msgspec.structs.replace(e, link_gbit_per_s=link or e.link_gbit_per_s) for e in entries]
 
 
-def _question(
-    args: argparse.Namespace, stocks: list[Stock], notes: list[str]
-) -> tuple[Question, str]:
-    model = next((stock.sample.model.name for stock in stocks if stock.sample.model), "")
+def _plan_input(
+    args: argparse.Namespace, inventory: list[AcceleratorGroup], notes: list[str]
+) -> tuple[PlanInput, str]:
+    model = next(
+        (hardware.sample.model.name for hardware in inventory if hardware.sample.model), ""
+    )
     workload = workload_flags.build(
         args, default_workload=model if model in PRESETS else "chat", default_requests=MOST_REQUESTS
     )
-    longest = min(stock.sample.context_tokens for stock in stocks)
+    longest = min(hardware.sample.context_tokens for hardware in inventory)
     if cut := sum(r.input_tokens + r.output_tokens > longest for r in workload.requests):
         notes.append(f"{cut:,} requests were cut to the model's context of {longest:,} tokens.")
     limits = PRESETS.get(model, USUAL_LIMITS).limits(Scenario(args.scenario))
-    question = Question(
+    inputs = PlanInput(
         cut_to_context(workload.requests, longest),
         (args.ttft_ms or limits.ttft_ms) / 1000,
         (args.tpot_ms or limits.tpot_ms) / 1000,
@@ -147,7 +155,7 @@ def _question(
         candidates=args.candidates,
         seed=args.seed,
     )
-    return question, workload.name
+    return inputs, workload.name
 
 
 def _show(report: Report, args: argparse.Namespace) -> None:

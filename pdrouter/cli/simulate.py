@@ -22,7 +22,7 @@ from pdrouter.measure.results.schema import (
     LatencyLimits,
     PolicyRun,
     Result,
-    Simulation,
+    SimulationResult,
     Sweep,
 )
 from pdrouter.measure.scenarios import simulation
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     facts = simulation.fleet_facts(fleet) | report.facts_from(args)
     if args.concurrency:
         facts["routing"] = f"{fleet.setup.policy}, {fleet.setup.placement}"
-    heading: dict[str, Any] = {
+    header: dict[str, Any] = {
         "basis": Basis.SIMULATED,
         "target": args.config.name,
         "model": next((model.name for model in models if model), ""),
@@ -100,13 +100,13 @@ def run(args: argparse.Namespace) -> int:
     result: Result
     if args.concurrency:
         points = [simulation.at_concurrency(fleet, requests, users) for users in args.concurrency]
-        result = Sweep(**heading, points=points)
+        result = Sweep(**header, points=points)
     else:
         runs = [_run_one(each, requests, args) for each in fleets]
         scenario = "goodput search" if args.goodput else "replay"
         unsettled = any(r.goodput_per_s and not simulation.is_settled(r.point) for r in runs)
         warnings = [UNSETTLED] if unsettled else []
-        result = Simulation(**heading, scenario=scenario, runs=runs, warnings=warnings)
+        result = SimulationResult(**header, scenario=scenario, runs=runs, warnings=warnings)
     report.deliver(result, args)
     return 0
 

@@ -8,7 +8,7 @@ Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
 Quantity = Annotated[float, Meta(ge=0.001, le=1e6)]
 Share = Annotated[float, Meta(ge=0.001, le=1)]
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
-Basis = Literal["assumed", "datasheet", "fitted", "measured"]
+Provenance = Literal["assumed", "datasheet", "fitted", "measured"]
 Precision = Literal["bf16", "fp8", "fp4"]
 
 
@@ -21,7 +21,7 @@ class Accelerator(Struct, frozen=True, forbid_unknown_fields=True):
     fp8_tflops: Quantity | None = None
     fp4_tflops: Quantity | None = None
     name: str = ""
-    basis: Basis = "assumed"
+    basis: Provenance = "assumed"
     source: str = ""
     vendor: str = ""
     watts: Quantity | None = None

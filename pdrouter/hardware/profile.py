@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from pdrouter.hardware.parts import Accelerator, Basis, Count, Milliseconds, Model, Quantity
+from pdrouter.hardware.parts import Accelerator, Count, Milliseconds, Model, Provenance, Quantity
 from pdrouter.hardware.roofline import Roofline, Sharding
 from pdrouter.hardware.timer import StepTimer
 
@@ -35,7 +35,7 @@ class Stated(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, dict=True):
     version: Literal[1, 2]
     name: str = ""
-    basis: Basis = "assumed"
+    basis: Provenance = "assumed"
     source: str = ""
     step_ms: Milliseconds = 0.0
     prefill_token_ms: Milliseconds = 0.0

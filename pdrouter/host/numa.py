@@ -53,10 +53,10 @@ def divide(cores: Collection[int], workers: int, nodes: Nodes) -> list[tuple[int
     by_node: dict[int | None, list[int]] = {}
     for core in sorted(cores):
         by_node.setdefault(node_of([core], nodes), []).append(core)
-    seats = dict.fromkeys(by_node, 0)
+    placed = dict.fromkeys(by_node, 0)
     for _ in range(workers):  # Each joins the node where it would get the most cores.
-        seats[max(seats, key=lambda n: (len(by_node[n]) / (seats[n] + 1), -seats[n]))] += 1
-    return [share for n, count in seats.items() if count for share in _cut(by_node[n], count)]
+        placed[max(placed, key=lambda n: (len(by_node[n]) / (placed[n] + 1), -placed[n]))] += 1
+    return [share for n, count in placed.items() if count for share in _cut(by_node[n], count)]
 
 
 def _cut(cores: Sequence[int], parts: int) -> list[tuple[int, ...]]:

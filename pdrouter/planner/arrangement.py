@@ -3,37 +3,37 @@
 from dataclasses import dataclass, replace
 
 from kvtransfer.format import KvClaim
-from pdrouter.planner.inventory import Stock
+from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import LINK_EFFICIENCY
 from pdrouter.simulate.setup import Machine
 
 
 @dataclass(frozen=True)
-class Group:
+class WorkerGroup:
     """Workers that are alike. Each group becomes a pool."""
 
-    stock: Stock
+    hardware: AcceleratorGroup
     role: Role
     width: int  # GPUs a worker, by tensor parallelism.
     workers: int
 
     @property
     def name(self) -> str:
-        return self.stock.name if self.role is Role.BOTH else f"{self.stock.name}-{self.role}"
+        return self.hardware.name if self.role is Role.BOTH else f"{self.hardware.name}-{self.role}"
 
     @property
     def link_gbit_per_s(self) -> float:
         """What one worker can use."""
-        return self.stock.link_gbit_per_s * self.width * LINK_EFFICIENCY
+        return self.hardware.link_gbit_per_s * self.width * LINK_EFFICIENCY
 
     def __str__(self) -> str:
-        return f"{self.workers} x {self.stock.name} TP{self.width} {self.role}"
+        return f"{self.workers} x {self.hardware.name} TP{self.width} {self.role}"
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    groups: tuple[Group, ...]
+    groups: tuple[WorkerGroup, ...]
     placement: Mode
 
     @property
@@ -42,7 +42,9 @@ class Arrangement:
 
     @property
     def watts(self) -> float | None:
-        each = [(group.stock.profiles[group.width].watts, group.workers) for group in self.groups]
+        each = [
+            (group.hardware.profiles[group.width].watts, group.workers) for group in self.groups
+        ]
         if any(watts is None for watts, _ in each):
             return None
         return sum((watts or 0.0) * workers for watts, workers in each)
@@ -53,10 +55,10 @@ class Arrangement:
         return [
             Machine(
                 f"{group.name}-{index}",
-                group.stock.profiles[group.width],
+                group.hardware.profiles[group.width],
                 group.role,
                 min(group.link_gbit_per_s, cap * group.width),
-                kv=KvClaim(dtype=group.stock.kv_dtype),
+                kv=KvClaim(dtype=group.hardware.kv_dtype),
             )
             for group in self.groups
             for index in range(group.workers)

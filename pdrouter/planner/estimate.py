@@ -6,8 +6,8 @@ from math import inf, sqrt
 from statistics import fmean
 
 from pdrouter.hardware.profile import Profile
-from pdrouter.planner.arrangement import Group
-from pdrouter.planner.inventory import Stock
+from pdrouter.planner.arrangement import WorkerGroup
+from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.routing.types import Role
 from pdrouter.simulate.links import BYTES_PER_GBIT
 from pdrouter.simulate.setup import Machine
@@ -30,24 +30,24 @@ class Estimator:
         read = fmean(r.output_tokens * (r.input_tokens + r.output_tokens / 2) for r in requests)
         self._context = max(1.0, read / self.output_tokens)
         self._short_answer = max(2, percentile(sorted(r.output_tokens for r in requests), 0.1))
-        self._known: dict[tuple[Stock, Role, int], float] = {}
+        self._known: dict[tuple[AcceleratorGroup, Role, int], float] = {}
 
-    def rate(self, groups: Iterable[Group]) -> float:
+    def rate(self, groups: Iterable[WorkerGroup]) -> float:
         """Requests a second."""
         totals = dict.fromkeys(Role, 0.0)
         for group in groups:
-            each = self.worker_rate(group.stock, group.role, group.width)
+            each = self.worker_rate(group.hardware, group.role, group.width)
             totals[group.role] += group.workers * each
         return totals[Role.BOTH] + min(totals[Role.PREFILL], totals[Role.DECODE])
 
-    def worker_rate(self, stock: Stock, role: Role, width: int) -> float:
-        key = stock, role, width
+    def worker_rate(self, hardware: AcceleratorGroup, role: Role, width: int) -> float:
+        key = hardware, role, width
         if key not in self._known:
-            self._known[key] = self._worker_rate(Group(stock, role, width, 1))
+            self._known[key] = self._worker_rate(WorkerGroup(hardware, role, width, 1))
         return self._known[key]
 
-    def _worker_rate(self, worker: Group) -> float:
-        profile, role = worker.stock.profiles[worker.width], worker.role
+    def _worker_rate(self, worker: WorkerGroup) -> float:
+        profile, role = worker.hardware.profiles[worker.width], worker.role
         prefill = decode = link = inf
         lumpiness = 0.0
         if role is not Role.DECODE:

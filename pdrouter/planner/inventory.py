@@ -45,7 +45,7 @@ class _File(Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True, eq=False)
-class Stock:
+class AcceleratorGroup:
     """All the GPUs of one kind."""
 
     name: str
@@ -88,37 +88,39 @@ def read_entries(path: Path) -> list[Entry]:
     ]
 
 
-def take_stock(entries: Sequence[Entry], model: str | None) -> tuple[list[Stock], list[str]]:
+def resolve_inventory(
+    entries: Sequence[Entry], model: str | None
+) -> tuple[list[AcceleratorGroup], list[str]]:
     """The kinds that can run the model, and why the others cannot."""
     if not 1 <= len(entries) <= MAX_KINDS:
         raise UsageError(
             f"an inventory has 1 to {MAX_KINDS} kinds of hardware, not {len(entries)}. "
             "Give --gpus, --workers or --inventory."
         )
-    stocks: list[Stock] = []
+    inventory: list[AcceleratorGroup] = []
     left_out = []
     for entry in entries:
         try:
-            stock = _of_workers(entry) if entry.profile is not None else _of_gpus(entry, model)
+            hardware = _of_workers(entry) if entry.profile is not None else _of_gpus(entry, model)
         except _DoesNotFit as error:
             left_out.append(str(error))
             continue
-        if any(stock.name == other.name for other in stocks):
-            raise UsageError(f"the inventory has {stock.name} twice. Add up the counts.")
-        _check_hosts(stock, stocks)
-        stocks.append(stock)
-    if not stocks:
+        if any(hardware.name == other.name for other in inventory):
+            raise UsageError(f"the inventory has {hardware.name} twice. Add up the counts.")
+        _check_hosts(hardware, inventory)
+        inventory.append(hardware)
+    if not inventory:
         raise UsageError(" ".join(left_out))
-    if len(models := {s.sample.model.name for s in stocks if s.sample.model}) > 1:
+    if len(models := {s.sample.model.name for s in inventory if s.sample.model}) > 1:
         raise UsageError(f"the inventory mixes models: {', '.join(sorted(models))}.")
-    return stocks, left_out
+    return inventory, left_out
 
 
 class _DoesNotFit(Exception):
     pass
 
 
-def _of_gpus(entry: Entry, model_name: str | None) -> Stock:
+def _of_gpus(entry: Entry, model_name: str | None) -> AcceleratorGroup:
     assert entry.accelerator is not None
     if model_name is None:
         known = ", ".join(files.built_in_names(files.MODELS))
@@ -127,7 +129,7 @@ def _of_gpus(entry: Entry, model_name: str | None) -> Stock:
     per_host = entry.per_host or chip.per_host
     profiles = _at_each_width(chip, model, entry.count, per_host)
     parts = f"{_anchored(entry.accelerator)}:{_anchored(model_name)}"
-    return Stock(
+    return AcceleratorGroup(
         _pool_name(chip.name),
         entry.count,
         profiles,
@@ -151,7 +153,7 @@ def _at_each_width(chip: Accelerator, model: Model, gpus: int, per_host: int) ->
     return profiles
 
 
-def _of_workers(entry: Entry) -> Stock:
+def _of_workers(entry: Entry) -> AcceleratorGroup:
     assert entry.profile is not None
     profile = files.load_profile(entry.profile)
     chip, width = profile.accelerator, profile.gpus
@@ -162,7 +164,7 @@ def _of_workers(entry: Entry) -> Stock:
     per_host = entry.per_host or max(width, chip.per_host if chip else DEFAULT_PER_HOST)
     if per_host % width:
         raise UsageError(f"workers of {width} GPUs do not fill a host of {per_host}. Set per_host.")
-    return Stock(
+    return AcceleratorGroup(
         _pool_name(profile.name),
         entry.count * width,
         {width: profile},
@@ -184,15 +186,15 @@ def _pool_name(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "pool"
 
 
-def _check_hosts(stock: Stock, others: Sequence[Stock]) -> None:
-    needed = -(-stock.gpus // stock.per_host)
-    if stock.hosts and len(stock.hosts) != needed:
+def _check_hosts(hardware: AcceleratorGroup, others: Sequence[AcceleratorGroup]) -> None:
+    needed = -(-hardware.gpus // hardware.per_host)
+    if hardware.hosts and len(hardware.hosts) != needed:
         raise UsageError(
-            f"{stock.gpus} of {stock.name} at {stock.per_host} a host need {needed} hosts, "
-            f"but {len(stock.hosts)} are listed. Correct `hosts` or `per_host`."
+            f"{hardware.gpus} of {hardware.name} at {hardware.per_host} a host need {needed} "
+            f"hosts, but {len(hardware.hosts)} are listed. Correct `hosts` or `per_host`."
         )
     taken = {host for other in others for host in other.hosts}
-    for host in stock.hosts:
+    for host in hardware.hosts:
         if not _is_host(host):
             raise UsageError(f"{host!r} in the inventory is not a host's name or address.")
         if host in taken:

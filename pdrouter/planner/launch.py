@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from pdrouter.planner.arrangement import Arrangement
-from pdrouter.planner.slots import Seat, seats_of
+from pdrouter.planner.slots import WorkerSlot, slots_of
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.setup import Machine
 
@@ -38,20 +38,20 @@ def launch_lines(
     arrangement: Arrangement, engine: Engine, checkpoint: str | None = None
 ) -> dict[str, list[str]]:
     """Shell commands, by host. A given checkpoint is taken to be quantized already."""
-    stocks = [group.stock for group in arrangement.groups]
-    model = next((stock.sample.model for stock in stocks if stock.sample.model), None)
+    inventory = [group.hardware for group in arrangement.groups]
+    model = next((hardware.sample.model for hardware in inventory if hardware.sample.model), None)
     hands_over = arrangement.placement is not Mode.WHOLE
     common = _Common(
         checkpoint or (model and model.repository) or UNNAMED_CHECKPOINT,
         model.quantization if model and not checkpoint else "",
         hands_over,
-        hands_over and len({stock.vendor for stock in stocks} - {""}) > 1,
+        hands_over and len({hardware.vendor for hardware in inventory} - {""}) > 1,
     )
     lines: dict[str, list[str]] = {}
-    for seat in seats_of(arrangement):
-        variables, words = (_vllm if engine is Engine.VLLM else _sglang)(seat, common)
+    for slot in slots_of(arrangement):
+        variables, words = (_vllm if engine is Engine.VLLM else _sglang)(slot, common)
         settings = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
-        lines.setdefault(seat.host, []).append(" ".join([*settings, shlex.join(words)]))
+        lines.setdefault(slot.host, []).append(" ".join([*settings, shlex.join(words)]))
     return lines
 
 
@@ -64,28 +64,28 @@ def launch_script(lines: dict[str, list[str]]) -> str:
     return "\n".join([*script, "*)", f"  echo {usage} >&2", "  exit 2", "  ;;", "esac", "wait", ""])
 
 
-def _devices(seat: Seat) -> Variables:
-    vendor = seat.group.stock.vendor
+def _devices(slot: WorkerSlot) -> Variables:
+    vendor = slot.group.hardware.vendor
     if vendor == CPU_VENDOR:
-        return {"CPU_VISIBLE_MEMORY_NODES": ",".join(map(str, seat.gpus))}
+        return {"CPU_VISIBLE_MEMORY_NODES": ",".join(map(str, slot.gpus))}
     name = DEVICE_VARIABLES.get(vendor, DEVICE_VARIABLES["nvidia"])
-    return {name: ",".join(map(str, seat.gpus))}
+    return {name: ",".join(map(str, slot.gpus))}
 
 
-def _listening(seat: Seat) -> list[str]:
-    return [f"--host={'::' if ':' in seat.host else '0.0.0.0'}", f"--port={seat.port}"]
+def _listening(slot: WorkerSlot) -> list[str]:
+    return [f"--host={'::' if ':' in slot.host else '0.0.0.0'}", f"--port={slot.port}"]
 
 
-def _holds_fp8(seat: Seat) -> bool:
-    return (seat.group.stock.kv_dtype or "").startswith("fp8")
+def _holds_fp8(slot: WorkerSlot) -> bool:
+    return (slot.group.hardware.kv_dtype or "").startswith("fp8")
 
 
-def _vllm(seat: Seat, common: _Common) -> tuple[Variables, list[str]]:
-    variables = _devices(seat)
+def _vllm(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
+    variables = _devices(slot)
     words = [
-        *("vllm", "serve", common.checkpoint, *_listening(seat)),
-        f"--tensor-parallel-size={seat.group.width}",
-        f"--kv-cache-dtype={'fp8' if _holds_fp8(seat) else 'auto'}",
+        *("vllm", "serve", common.checkpoint, *_listening(slot)),
+        f"--tensor-parallel-size={slot.group.width}",
+        f"--kv-cache-dtype={'fp8' if _holds_fp8(slot) else 'auto'}",
         f"--block-size={BLOCK_SIZE}",
         f"--max-num-seqs={Machine.max_running}",
         f"--max-num-batched-tokens={Machine.prefill_budget}",
@@ -94,22 +94,22 @@ def _vllm(seat: Seat, common: _Common) -> tuple[Variables, list[str]]:
     if common.quantization:
         words.append(f"--quantization={common.quantization}")
     if common.hands_over:
-        variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = seat.host
-        variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = seat.side_channel_port
-        transfer = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[seat.group.role]}
+        variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = slot.host
+        variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = slot.side_channel_port
+        transfer = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[slot.group.role]}
         words += ["--kv-transfer-config", json.dumps(transfer)]
-    if common.crosses_vendors and seat.group.stock.vendor != CPU_VENDOR:
+    if common.crosses_vendors and slot.group.hardware.vendor != CPU_VENDOR:
         words.append("--attention-backend=TRITON_ATTN")  # NIXL refuses unlike backends.
     return variables, words
 
 
-def _sglang(seat: Seat, common: _Common) -> tuple[Variables, list[str]]:
-    role, on_cpu = seat.group.role, seat.group.stock.vendor == CPU_VENDOR
+def _sglang(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
+    role, on_cpu = slot.group.role, slot.group.hardware.vendor == CPU_VENDOR
     words = [
         *("python3", "-m", "sglang.launch_server", f"--model-path={common.checkpoint}"),
-        *_listening(seat),
-        f"--tp-size={seat.group.width}",
-        f"--kv-cache-dtype={'fp8_e4m3' if _holds_fp8(seat) else 'auto'}",
+        *_listening(slot),
+        f"--tp-size={slot.group.width}",
+        f"--kv-cache-dtype={'fp8_e4m3' if _holds_fp8(slot) else 'auto'}",
         f"--page-size={BLOCK_SIZE}",
         f"--max-running-requests={Machine.max_running}",
         f"--chunked-prefill-size={Machine.prefill_budget}",
@@ -122,5 +122,5 @@ def _sglang(seat: Seat, common: _Common) -> tuple[Variables, list[str]]:
     if role is not Role.BOTH:
         words += [f"--disaggregation-mode={role}", "--disaggregation-transfer-backend=nixl"]
     if role is Role.PREFILL:
-        words.append(f"--disaggregation-bootstrap-port={seat.bootstrap_port}")
-    return {} if on_cpu else _devices(seat), words
+        words.append(f"--disaggregation-bootstrap-port={slot.bootstrap_port}")
+    return {} if on_cpu else _devices(slot), words

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from pdrouter.output.columns import table
-from pdrouter.planner.search import Plan, Rated
-from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, Question
+from pdrouter.planner.search import Rated, SearchResult
+from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, PlanInput
 from pdrouter.routing.types import Mode
 
 
@@ -48,8 +48,8 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 def report_of(
-    plan: Plan,
-    question: Question,
+    plan: SearchResult,
+    inputs: PlanInput,
     workload: str,
     notes: Sequence[str],
     fleet_file: str,
@@ -62,9 +62,9 @@ def report_of(
     )
     return Report(
         workload=workload,
-        ttft_ms=question.ttft_seconds * 1000,
-        tpot_ms=question.tpot_seconds * 1000,
-        policy=question.policy,
+        ttft_ms=inputs.ttft_seconds * 1000,
+        tpot_ms=inputs.tpot_seconds * 1000,
+        policy=inputs.policy,
         run_seconds=plan.run_seconds,
         best=best,
         runners_up=runners_up,
@@ -86,8 +86,8 @@ def _option(rated: Rated, output_tokens: float) -> Option:
             group.role,
             group.workers,
             group.width,
-            group.stock.references[group.width],
-            group.stock.profiles[group.width].basis,
+            group.hardware.references[group.width],
+            group.hardware.profiles[group.width].basis,
         )
         for group in arrangement.groups
     ]
@@ -96,10 +96,10 @@ def _option(rated: Rated, output_tokens: float) -> Option:
     return Option(layout, arrangement.placement, pools, rated.rate, tokens_per_s, per_joule)
 
 
-def _caveats(plan: Plan) -> Iterator[str]:
+def _caveats(plan: SearchResult) -> Iterator[str]:
     best = plan.ranking[0].arrangement
-    stocks = list(dict.fromkeys(group.stock for group in best.groups))
-    if unfitted := [s.name for s in stocks if s.sample.basis not in ("fitted", "measured")]:
+    inventory = list(dict.fromkeys(group.hardware for group in best.groups))
+    if unfitted := [s.name for s in inventory if s.sample.basis not in ("fitted", "measured")]:
         yield (
             f"The speed of {', '.join(unfitted)} was not measured. "
             "For your own, see `pdrouter bench fit`."
@@ -108,11 +108,11 @@ def _caveats(plan: Plan) -> Iterator[str]:
         yield "They may serve more apart: plan each kind alone, behind a gateway of its own."
     if best.workers > MAX_SIMULATED_WORKERS:
         yield f"Each rate is scaled up from a simulation of about {MAX_SIMULATED_WORKERS} workers."
-    for stock in stocks:
-        used = sum(g.width * g.workers for g in best.groups if g.stock is stock)
-        if used < stock.gpus:
-            yield f"{stock.gpus - used} of {stock.name} stay idle."
-    if not all(stock.hosts for stock in stocks):
+    for hardware in inventory:
+        used = sum(g.width * g.workers for g in best.groups if g.hardware is hardware)
+        if used < hardware.gpus:
+            yield f"{hardware.gpus - used} of {hardware.name} stay idle."
+    if not all(hardware.hosts for hardware in inventory):
         yield "Names that end in -host-N stand for your hosts. An inventory file can list them."
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from pdrouter.planner.arrangement import Arrangement, Group
-from pdrouter.planner.inventory import Stock
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
+from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.planner.shortlist import shortlist
-from pdrouter.planner.trials import Question, Trials
+from pdrouter.planner.trials import PlanInput, Trials
 from pdrouter.routing.types import Mode, Role
 
-CHALLENGERS = 4  # Of each family.
+RUNNERS_UP = 4  # Of each family.
 LINK_PRECISION = 1.15
 SLOWEST_LINK_GBIT_PER_S = 0.01
 
@@ -32,7 +32,7 @@ Mapper = Callable[[Callable[[Rated], float | None], Iterable[Rated]], Iterable[f
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchResult:
     ranking: list[Rated]  # The best first.
     alone: list[Rated]  # Each kind's best. Empty if there is only one kind.
     output_tokens: float  # The mean of a request.
@@ -46,11 +46,11 @@ class Plan:
         return self.ranking[0].rate / total if total else None
 
 
-def plan(stocks: Sequence[Stock], question: Question, jobs: int = 1) -> Plan:
-    trials = Trials(question, stocks)
-    singly = [[stock] for stock in stocks] if len(stocks) > 1 else []
-    ranking, *alone = rank([stocks, *singly], trials, jobs)
-    return Plan(
+def plan(inventory: Sequence[AcceleratorGroup], inputs: PlanInput, jobs: int = 1) -> SearchResult:
+    trials = Trials(inputs, inventory)
+    singly = [[hardware] for hardware in inventory] if len(inventory) > 1 else []
+    ranking, *alone = rank([inventory, *singly], trials, jobs)
+    return SearchResult(
         ranking,
         [each[0] for each in alone],
         trials.estimator.output_tokens,
@@ -59,9 +59,11 @@ def plan(stocks: Sequence[Stock], question: Question, jobs: int = 1) -> Plan:
     )
 
 
-def rank(inventories: Sequence[Sequence[Stock]], trials: Trials, jobs: int) -> list[list[Rated]]:
-    """Each inventory's shortlist is simulated, then its challengers, then its leaders set free."""
-    estimator, question = trials.estimator, trials.question
+def rank(
+    inventories: Sequence[Sequence[AcceleratorGroup]], trials: Trials, jobs: int
+) -> list[list[Rated]]:
+    """Simulates each shortlist, then its runners-up, then its leaders without roles."""
+    estimator, inputs = trials.estimator, trials.inputs
     rankings: list[list[Rated]] = [[] for _ in inventories]
     with _processes(jobs) as mapper:
 
@@ -76,14 +78,18 @@ def rank(inventories: Sequence[Sequence[Stock]], trials: Trials, jobs: int) -> l
                 if rate is not None:
                     rankings[index].append(Rated(arrangement, rate))
 
-        lists = (shortlist(stocks, estimator, question.candidates) for stocks in inventories)
+        lists = (shortlist(inventory, estimator, inputs.candidates) for inventory in inventories)
         guesses = ([Rated(a, estimator.rate(a.groups)) for a in each] for each in lists)
         stage("shortlist", _goodput, guesses)
-        stage("challengers", _challenge, map(partial(_challengers, trials), inventories, rankings))
-        if not question.roles_are_fixed:
-            stage("left to routing", _goodput, map(_freed, inventories, rankings))
+        stage(
+            "runners-up",
+            _goodput_if_better,
+            map(partial(_runners_up, trials), inventories, rankings),
+        )
+        if not inputs.roles_are_fixed:
+            stage("left to routing", _goodput, map(_without_roles, inventories, rankings))
     # A gain that the search cannot tell from none is not worth a KV link.
-    edge = {Mode.WHOLE: 1 + question.precision}
+    edge = {Mode.WHOLE: 1 + inputs.precision}
     return [
         sorted(ranking, key=lambda each: -each.rate * edge.get(each.arrangement.placement, 1))
         for ranking in rankings
@@ -95,21 +101,28 @@ def _leader(ranking: Sequence[Rated], mode: Mode) -> Rated | None:
     return max(family, key=lambda each: each.rate, default=None)
 
 
-def _challengers(trials: Trials, stocks: Sequence[Stock], ranking: list[Rated]) -> Iterator[Rated]:
+def _runners_up(
+    trials: Trials, inventory: Sequence[AcceleratorGroup], ranking: list[Rated]
+) -> Iterator[Rated]:
     """The next best by the estimate, which can be wrong, each with the rate that it must beat."""
-    question, tried = trials.question, dict(ranking)
-    for arrangement in shortlist(stocks, trials.estimator, question.candidates + CHALLENGERS):
+    inputs, tried = trials.inputs, dict(ranking)
+    for arrangement in shortlist(inventory, trials.estimator, inputs.candidates + RUNNERS_UP):
         leader = _leader(ranking, arrangement.placement)
         if leader and leader.rate and arrangement not in tried:
-            yield Rated(arrangement, leader.rate * (1 + question.precision))
+            yield Rated(arrangement, leader.rate * (1 + inputs.precision))
 
 
-def _freed(stocks: Sequence[Stock], ranking: Sequence[Rated]) -> Iterator[Rated]:
+def _without_roles(
+    inventory: Sequence[AcceleratorGroup], ranking: Sequence[Rated]
+) -> Iterator[Rated]:
     """The leaders, and what an operator would run with no plan: narrow workers with no roles."""
     leaders = list(filter(None, (_leader(ranking, mode) for mode in (Mode.WHOLE, Mode.SPLIT))))
     rates = {replace(arrangement, placement=Mode.AUTO): rate for arrangement, rate in leaders}
-    widths = [(stock, min(stock.profiles)) for stock in stocks]
-    groups = tuple(Group(stock, Role.BOTH, width, stock.gpus // width) for stock, width in widths)
+    widths = [(hardware, min(hardware.profiles)) for hardware in inventory]
+    groups = tuple(
+        WorkerGroup(hardware, Role.BOTH, width, hardware.gpus // width)
+        for hardware, width in widths
+    )
     rates.setdefault(Arrangement(groups, Mode.AUTO), max(rate for _, rate in leaders))
     tried = dict(ranking)
     for arrangement, rate in rates.items():
@@ -121,7 +134,7 @@ def _goodput(trials: Trials, guess: Rated) -> float:
     return trials.goodput(*guess)
 
 
-def _challenge(trials: Trials, to_beat: Rated) -> float | None:
+def _goodput_if_better(trials: Trials, to_beat: Rated) -> float | None:
     """One run, which ends early, is enough to drop it."""
     if not trials.passes(*to_beat):
         return None
@@ -143,12 +156,14 @@ def _break_even(ranking: Sequence[Rated], trials: Trials) -> float | None:
     """The slowest link at which the best arrangement still beats serving whole."""
     whole = max(rate for arrangement, rate in ranking if arrangement.placement is Mode.WHOLE)
     arrangement, rate = ranking[0]
-    stocks = [group.stock for group in arrangement.groups]
-    if not 0 < whole < rate or not any(stock.sample.kv_bytes_per_token for stock in stocks):
+    inventory = [group.hardware for group in arrangement.groups]
+    if not 0 < whole < rate or not any(
+        hardware.sample.kv_bytes_per_token for hardware in inventory
+    ):
         return None
     log.info("slowing the links of %s", arrangement)
-    to_beat = whole * (1 + trials.question.precision)
-    fast, slow = max(stock.link_gbit_per_s for stock in stocks), SLOWEST_LINK_GBIT_PER_S
+    to_beat = whole * (1 + trials.inputs.precision)
+    fast, slow = max(hardware.link_gbit_per_s for hardware in inventory), SLOWEST_LINK_GBIT_PER_S
     while fast > slow * LINK_PRECISION:
         middle = (fast * slow) ** 0.5
         if trials.passes(arrangement, to_beat, middle):

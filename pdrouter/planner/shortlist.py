@@ -4,24 +4,26 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, product
 
-from pdrouter.planner.arrangement import Arrangement, Group
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.estimate import Estimator
-from pdrouter.planner.inventory import Stock
+from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.routing.types import Mode, Role
 
 MAX_RATIOS = 32  # Ways to divide one kind between prefill and decode.
 MANY_KINDS = 3  # With more, only each kind's best width for a role is tried.
 WORTH_A_TRY = 0.8  # Of the best estimate.
 
-Groups = tuple[Group, ...]
+Groups = tuple[WorkerGroup, ...]
 
 
-def shortlist(stocks: Sequence[Stock], estimator: Estimator, size: int) -> list[Arrangement]:
+def shortlist(
+    inventory: Sequence[AcceleratorGroup], estimator: Estimator, size: int
+) -> list[Arrangement]:
     """Up to `size` that serve whole and `size` that split, and any mix that would beat them."""
-    widths = 3 if len(stocks) <= MANY_KINDS else 1
-    wholes = product(*(_all_in(stock, Role.BOTH, estimator, widths) for stock in stocks))
+    widths = 3 if len(inventory) <= MANY_KINDS else 1
+    wholes = product(*(_all_in(hardware, Role.BOTH, estimator, widths) for hardware in inventory))
     splits: dict[Mode, list[Groups]] = {Mode.SPLIT: [], Mode.AUTO: []}
-    for groups in _splits(stocks, estimator, min(2, widths)):
+    for groups in _splits(inventory, estimator, min(2, widths)):
         some_whole = any(group.role is Role.BOTH for group in groups)
         splits[Mode.AUTO if some_whole else Mode.SPLIT].append(groups)
     chosen = [Arrangement(groups, Mode.WHOLE) for groups in _best(wholes, estimator, size)]
@@ -36,40 +38,44 @@ def _best(candidates: Iterable[Groups], estimator: Estimator, size: int) -> list
     return [g for g in best if estimator.rate(g) >= WORTH_A_TRY * estimator.rate(best[0])]
 
 
-def _widths(stock: Stock, role: Role, estimator: Estimator, count: int) -> list[int]:
+def _widths(hardware: AcceleratorGroup, role: Role, estimator: Estimator, count: int) -> list[int]:
     def total(width: int) -> float:
-        return stock.gpus // width * estimator.worker_rate(stock, role, width)
+        return hardware.gpus // width * estimator.worker_rate(hardware, role, width)
 
-    return heapq.nlargest(count, stock.profiles, key=total)
-
-
-def _all_in(stock: Stock, role: Role, estimator: Estimator, widths: int) -> list[Group]:
-    best = _widths(stock, role, estimator, widths)
-    return [Group(stock, role, width, stock.gpus // width) for width in best]
+    return heapq.nlargest(count, hardware.profiles, key=total)
 
 
-def _divided(stock: Stock) -> Iterator[Groups]:
-    for prefill, decode in product(stock.profiles, repeat=2):
-        most = (stock.gpus - decode) // prefill
-        for senders in range(1, most + 1, max(1, -(-most // MAX_RATIOS))):
-            receivers = (stock.gpus - senders * prefill) // decode
-            if stock.gpus - senders * prefill - receivers * decode < prefill:  # None to spare.
+def _all_in(
+    hardware: AcceleratorGroup, role: Role, estimator: Estimator, widths: int
+) -> list[WorkerGroup]:
+    best = _widths(hardware, role, estimator, widths)
+    return [WorkerGroup(hardware, role, width, hardware.gpus // width) for width in best]
+
+
+def _divided(hardware: AcceleratorGroup) -> Iterator[Groups]:
+    for prefill, decode in product(hardware.profiles, repeat=2):
+        most = (hardware.gpus - decode) // prefill
+        for prefills in range(1, most + 1, max(1, -(-most // MAX_RATIOS))):
+            decodes = (hardware.gpus - prefills * prefill) // decode
+            if hardware.gpus - prefills * prefill - decodes * decode < prefill:  # None to spare.
                 yield (
-                    Group(stock, Role.PREFILL, prefill, senders),
-                    Group(stock, Role.DECODE, decode, receivers),
+                    WorkerGroup(hardware, Role.PREFILL, prefill, prefills),
+                    WorkerGroup(hardware, Role.DECODE, decode, decodes),
                 )
 
 
-def _splits(stocks: Sequence[Stock], estimator: Estimator, widths: int) -> Iterator[Groups]:
+def _splits(
+    inventory: Sequence[AcceleratorGroup], estimator: Estimator, widths: int
+) -> Iterator[Groups]:
     """Rates add up, so the best division gives every kind but one a single role."""
     undivided = [
-        [(group,) for role in Role for group in _all_in(stock, role, estimator, widths)]
-        for stock in stocks
+        [(group,) for role in Role for group in _all_in(hardware, role, estimator, widths)]
+        for hardware in inventory
     ]
     choices: list[Iterator[tuple[Groups, ...]]] = [product(*undivided)]
-    for index, stock in enumerate(stocks):
+    for index, hardware in enumerate(inventory):
         others: list[Sequence[Groups]] = [*undivided]
-        others[index] = list(_divided(stock))
+        others[index] = list(_divided(hardware))
         choices.append(product(*others))
     for choice in chain(*choices):
         groups = tuple(chain(*choice))
@@ -79,5 +85,5 @@ def _splits(stocks: Sequence[Stock], estimator: Estimator, widths: int) -> Itera
 
 def _can_hand_over(groups: Groups) -> bool:
     sides = [group for group in groups if group.role is not Role.BOTH]
-    dtypes = {group.stock.kv_dtype for group in sides} - {None}
+    dtypes = {group.hardware.kv_dtype for group in sides} - {None}
     return len({group.role for group in sides}) == 2 and len(dtypes) <= 1

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pdrouter.net import authority
-from pdrouter.planner.arrangement import Arrangement, Group
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 
 FIRST_HTTP_PORT = 8100
 FIRST_SIDE_CHANNEL_PORT = 5600
@@ -12,8 +12,8 @@ FIRST_BOOTSTRAP_PORT = 8998
 
 
 @dataclass(frozen=True)
-class Seat:
-    group: Group
+class WorkerSlot:
+    group: WorkerGroup
     host: str
     first_gpu: int  # On its host. Each port is offset by it, so no two workers share one.
 
@@ -38,15 +38,15 @@ class Seat:
         return f"http://{authority(self.host, self.port)}"
 
 
-def seats_of(arrangement: Arrangement) -> list[Seat]:
-    """Wide workers are seated first, so that none lies across two hosts."""
+def slots_of(arrangement: Arrangement) -> list[WorkerSlot]:
+    """Wide workers are placed first, so that none lies across two hosts."""
     used: Counter[str] = Counter()
-    seats = []
+    slots = []
     for group in sorted(arrangement.groups, key=lambda group: -group.width):
-        stock = group.stock
+        hardware = group.hardware
         for _ in range(group.workers):
-            index, first_gpu = divmod(used[stock.name], stock.per_host)
-            host = stock.hosts[index] if stock.hosts else f"{stock.name}-host-{index}"
-            seats.append(Seat(group, host, first_gpu))
-            used[stock.name] += group.width
-    return seats
+            index, first_gpu = divmod(used[hardware.name], hardware.per_host)
+            host = hardware.hosts[index] if hardware.hosts else f"{hardware.name}-host-{index}"
+            slots.append(WorkerSlot(group, host, first_gpu))
+            used[hardware.name] += group.width
+    return slots

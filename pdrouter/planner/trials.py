@@ -8,7 +8,7 @@ from functools import partial
 from pdrouter.config.settings import Targets
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
-from pdrouter.planner.inventory import Stock
+from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.planner.shortlist import shortlist
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.simulate.goodput import attains, highest_rate
@@ -27,7 +27,7 @@ FURTHEST_FROM_ESTIMATE = 32  # So many times below it, the limits are taken to b
 
 
 @dataclass(frozen=True)
-class Question:
+class PlanInput:
     requests: Sequence[Request]
     ttft_seconds: float
     tpot_seconds: float
@@ -48,38 +48,38 @@ class Question:
 
 
 class Trials:
-    def __init__(self, question: Question, stocks: Sequence[Stock]) -> None:
-        self.question = question
-        sample = question.requests[:MOST_REQUESTS]
-        self.estimator = Estimator(sample, question.ttft_seconds, question.tpot_seconds)
+    def __init__(self, inputs: PlanInput, inventory: Sequence[AcceleratorGroup]) -> None:
+        self.inputs = inputs
+        sample = inputs.requests[:MOST_REQUESTS]
+        self.estimator = Estimator(sample, inputs.ttft_seconds, inputs.tpot_seconds)
         # One length for all, since a shorter run flatters a fleet.
-        self.seconds = question.seconds or self._long_enough(stocks)
+        self.seconds = inputs.seconds or self._long_enough(inventory)
 
-    def _long_enough(self, stocks: Sequence[Stock]) -> float:
-        whole = shortlist(stocks, self.estimator, 1)[0].shrunk_to(MAX_SIMULATED_WORKERS)
+    def _long_enough(self, inventory: Sequence[AcceleratorGroup]) -> float:
+        whole = shortlist(inventory, self.estimator, 1)[0].shrunk_to(MAX_SIMULATED_WORKERS)
         rate = self.estimator.rate(whole.groups)
-        lifetime = self.estimator.output_tokens * self.question.tpot_seconds
+        lifetime = self.estimator.output_tokens * self.inputs.tpot_seconds
         wanted = max(LEAST_SECONDS, LIFETIMES * lifetime, LEAST_REQUESTS / rate)
         return math.ceil(min(wanted, MOST_REQUESTS / rate, MOST_SECONDS))
 
     def goodput(self, arrangement: Arrangement, guess: float | None = None) -> float:
         """The most requests a second at which 99% meet both limits."""
         guess = guess or self.estimator.rate(arrangement.groups)
-        return highest_rate(partial(self.passes, arrangement), guess, self.question.precision)
+        return highest_rate(partial(self.passes, arrangement), guess, self.inputs.precision)
 
     def passes(self, arrangement: Arrangement, rate: float, link: float | None = None) -> bool:
-        question, estimate = self.question, self.estimator.rate(arrangement.groups)
+        inputs, estimate = self.inputs, self.estimator.rate(arrangement.groups)
         if not 1 / FURTHEST_FROM_ESTIMATE <= rate / estimate <= FURTHEST_FROM_ESTIMATE:
             return False
         simulated = arrangement.shrunk_to(MAX_SIMULATED_WORKERS)
         rate *= self.estimator.rate(simulated.groups) / estimate
         setup = Setup(
             simulated.machines(link),
-            question.policy,
+            inputs.policy,
             placement=arrangement.placement,
-            targets=question.targets,
-            seed=question.seed,
+            targets=inputs.targets,
+            seed=inputs.seed,
         )
         count = max(FEWEST_THAT_TELL, round(rate * self.seconds))
-        requests = at_rate(question.requests[:count], rate, count / rate)
-        return attains(setup, requests, question.meets)
+        requests = at_rate(inputs.requests[:count], rate, count / rate)
+        return attains(setup, requests, inputs.meets)

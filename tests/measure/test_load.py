@@ -144,7 +144,7 @@ async def test_a_closed_loop_keeps_its_concurrency_and_never_repeats_a_prompt():
 @given(st.integers(1, 3000), st.lists(st.integers(0, 3), max_size=8))
 def test_a_prompt_has_its_length_on_the_emulated_worker(tokens, blocks):
     text = synthetic_prompts.prompt_for(
-        Request(0, tokens, 1, tuple(blocks)), 0, "seed", synthetic_prompts.Ruler()
+        Request(0, tokens, 1, tuple(blocks)), 0, "seed", synthetic_prompts.TokenCalibration()
     )
     assert len(language.encode(text)) == tokens
 

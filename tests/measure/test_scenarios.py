@@ -9,12 +9,12 @@ from pdrouter.measure.client.sender import Options, Outcome
 from pdrouter.measure.results.schema import LatencyLimits
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import Rules, attempt, search
+from pdrouter.measure.scenarios.trial import RunSettings, attempt, search
 from pdrouter.workloads.request import Request, Timing
 from tests.measure.scripted import Scripted, plain, text_of, whole_answer
 
 REQUESTS = [Request(0, 20 + index, 7) for index in range(5)]
-RULES = Rules(Scenario.SERVER, REQUESTS, LatencyLimits(ttft_ms=100), seconds=10)
+SETTINGS = RunSettings(Scenario.SERVER, REQUESTS, LatencyLimits(ttft_ms=100), seconds=10)
 
 
 async def through_loadgen(server, plan, folder, stop=None):
@@ -27,7 +27,7 @@ async def test_offline_sends_each_request_once_and_survives_a_failure(tmp_path, 
         return plain(500) if len(text_of(body).split()) == 22 else whole_answer(body)
 
     monkeypatch.chdir(tmp_path)
-    outcome = await through_loadgen(Scripted(script), mlperf.Plan(5), tmp_path / "logs")
+    outcome = await through_loadgen(Scripted(script), mlperf.LoadGenSettings(5), tmp_path / "logs")
     assert [timing.input_tokens for timing in outcome.timings] == [20, 21, 22, 23, 24]
     assert [timing.error for timing in outcome.timings] == ["", "", "HTTP 500", "", ""]
     assert len({timing.due for timing in outcome.timings}) == 1
@@ -36,7 +36,7 @@ async def test_offline_sends_each_request_once_and_survives_a_failure(tmp_path, 
 
 
 async def test_server_times_are_loadgens_schedule_and_not_its_sends(tmp_path):
-    plan = mlperf.Plan(1, rate=100, seconds=0.2, ttft_ms=60_000, seed=3)
+    plan = mlperf.LoadGenSettings(1, rate=100, seconds=0.2, ttft_ms=60_000, seed=3)
     servers = [Scripted(), Scripted()]
     one, two = [(await through_loadgen(server, plan, tmp_path)).timings for server in servers]
     assert 10 < len(one) == len(two) < 40
@@ -46,7 +46,7 @@ async def test_server_times_are_loadgens_schedule_and_not_its_sends(tmp_path):
 
 
 async def test_a_stopped_run_has_no_verdict(tmp_path):
-    plan = mlperf.Plan(1, rate=10, seconds=600)
+    plan = mlperf.LoadGenSettings(1, rate=10, seconds=600)
     outcome = await through_loadgen(Scripted(), plan, tmp_path, stop=lambda *_: True)
     assert outcome.verdict is None
 
@@ -57,7 +57,7 @@ class Capacity:
     def __init__(self, rate, failures=0, verdict=None):
         self.rate, self.failures, self.verdict = rate, failures, verdict
 
-    def scenario(self, rules, rate, step, stop):
+    def scenario(self, settings, rate, step, stop):
         first = 0.05 if (rate or 0) <= self.rate else 0.5
         good = Timing(0, 9, 9, first_token=first, ended=1)
         timings = [good] * (100 - self.failures) + [replace(good, error="cut")] * self.failures
@@ -65,34 +65,36 @@ class Capacity:
 
 
 @pytest.mark.parametrize(
-    ("driver", "rules", "valid"),
+    ("driver", "settings", "valid"),
     [
-        pytest.param(Capacity(9), RULES, True, id="inside"),
-        pytest.param(Capacity(1), RULES, False, id="over-the-limit"),
-        pytest.param(Capacity(9, failures=2), RULES, False, id="failures"),
-        pytest.param(Capacity(9, failures=2), Rules(Scenario.OFFLINE, []), False, id="no-limits"),
-        pytest.param(Capacity(9, verdict="INVALID"), RULES, True, id="too-short-for-loadgen"),
+        pytest.param(Capacity(9), SETTINGS, True, id="inside"),
+        pytest.param(Capacity(1), SETTINGS, False, id="over-the-limit"),
+        pytest.param(Capacity(9, failures=2), SETTINGS, False, id="failures"),
+        pytest.param(
+            Capacity(9, failures=2), RunSettings(Scenario.OFFLINE, []), False, id="no-limits"
+        ),
+        pytest.param(Capacity(9, verdict="INVALID"), SETTINGS, True, id="too-short-for-loadgen"),
         pytest.param(
             Capacity(9, verdict="INVALID"),
-            Rules(Scenario.SERVER, [], strict=True),
+            RunSettings(Scenario.SERVER, [], strict=True),
             False,
             id="strict",
         ),
     ],
 )
-def test_validity(driver, rules, valid):
-    assert attempt(driver, rules, 5, "step").point.valid is valid
+def test_validity(driver, settings, valid):
+    assert attempt(driver, settings, 5, "step").point.valid is valid
 
 
 @pytest.mark.parametrize(("capacity", "guess"), [(37, 2), (37, 900), (1.2, 50)])
 def test_the_search_finds_the_highest_valid_rate(capacity, guess):
-    best, _ = search(lambda rate: attempt(Capacity(capacity), RULES, rate, ""), RULES, guess)
+    best, _ = search(lambda rate: attempt(Capacity(capacity), SETTINGS, rate, ""), SETTINGS, guess)
     assert best.point.valid
     assert capacity / 1.051 <= best.point.rate <= capacity
 
 
 def test_a_search_that_finds_nothing_stops_at_a_useful_number_of_requests():
-    best, trials = search(lambda rate: attempt(Capacity(0), RULES, rate, ""), RULES, 8)
+    best, trials = search(lambda rate: attempt(Capacity(0), SETTINGS, rate, ""), SETTINGS, 8)
     assert (best.point.valid, best.point.rate) == (False, 1)
     assert len(trials) < 8
     assert "No rate was valid" in best.warnings[0]
@@ -105,7 +107,7 @@ def test_a_replay_that_is_cut_keeps_whole_sessions():
         Request(1, 3, 1),
         Request(8, 4, 1, follows=2),
     ]
-    cut = Rules(Scenario.REPLAY, turns, seconds=5).replayed(None)
+    cut = RunSettings(Scenario.REPLAY, turns, seconds=5).replayed(None)
     assert cut == [Request(1, 3, 1), Request(8, 4, 1, follows=0)]
 
 
@@ -120,8 +122,8 @@ def test_a_journal_survives_a_line_that_was_cut_short(tmp_path):
 
 @pytest.mark.parametrize(("seconds", "warned"), [(0.5, True), (10, False)])
 def test_a_search_warns_of_trials_that_are_shorter_than_their_answers(seconds, warned):
-    rules = Rules(Scenario.SERVER, REQUESTS, RULES.limits, seconds)
-    best, _ = search(lambda rate: attempt(Capacity(99), rules, rate, ""), rules, 50)
+    settings = RunSettings(Scenario.SERVER, REQUESTS, SETTINGS.limits, seconds)
+    best, _ = search(lambda rate: attempt(Capacity(99), settings, rate, ""), settings, 50)
     assert any("still building" in warning for warning in best.warnings) is warned
 
 
@@ -129,4 +131,4 @@ def test_a_search_warns_of_trials_that_are_shorter_than_their_answers(seconds, w
 def test_offline_warns_of_a_long_tail(last, warned):
     timings = [Timing(0, 9, 9, first_token=0.1, ended=end) for end in [1] * 9 + [last]]
     driver = SimpleNamespace(scenario=lambda *_: Outcome(timings))
-    assert bool(attempt(driver, Rules(Scenario.OFFLINE, []), None, "").warnings) is warned
+    assert bool(attempt(driver, RunSettings(Scenario.OFFLINE, []), None, "").warnings) is warned

@@ -9,7 +9,7 @@ import pytest
 
 from pdrouter.cli.main import build_parser
 from pdrouter.errors import UsageError
-from pdrouter.measure.results.schema import Arm
+from pdrouter.measure.results.schema import ArmResult
 from pdrouter.measure.results.stats import summarize
 from pdrouter.measure.vs_sum.accuracy import agreement
 from pdrouter.measure.vs_sum.arms import Member, derive
@@ -72,7 +72,7 @@ def url():
                 "together/whole": "1 a + 1 b",
                 "together/auto": "1 a + 1 b",
             },
-            id="a-twin-only-splits-alone",
+            id="a-second-process-only-splits-alone",
         ),
     ],
 )
@@ -91,7 +91,7 @@ def test_the_headline_is_against_the_best_placement_alone():
         "a+b/whole": 18,
     }
     arms = [
-        Arm(
+        ArmResult(
             name=name,
             pools=name.split("/")[0].split("+"),
             placement=name.split("/")[1],

@@ -10,11 +10,11 @@ from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
-from pdrouter.planner.arrangement import Arrangement, Group
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.fleet_text import fleet_text
-from pdrouter.planner.inventory import Entry, read_entries, take_stock
+from pdrouter.planner.inventory import Entry, read_entries, resolve_inventory
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
-from pdrouter.planner.trials import Question
+from pdrouter.planner.trials import PlanInput
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
 
@@ -45,11 +45,11 @@ def inventory(tmp_path):
 
 @pytest.fixture
 def split(inventory):
-    (h200, mi350x), _ = take_stock(read_entries(inventory(INVENTORY)), "llama-3.1-70b")
+    (h200, mi350x), _ = resolve_inventory(read_entries(inventory(INVENTORY)), "llama-3.1-70b")
     groups = (
-        Group(h200, Role.PREFILL, 1, 2),
-        Group(h200, Role.DECODE, 2, 1),
-        Group(mi350x, Role.DECODE, 2, 2),
+        WorkerGroup(h200, Role.PREFILL, 1, 2),
+        WorkerGroup(h200, Role.DECODE, 2, 1),
+        WorkerGroup(mi350x, Role.DECODE, 2, 2),
     )
     return Arrangement(groups, Mode.SPLIT)
 
@@ -76,7 +76,7 @@ def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("engine", Engine)
 def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
-    (path := tmp_path / "fleet.yaml").write_text(fleet_text(split, Question([], 2, 0.03), engine))
+    (path := tmp_path / "fleet.yaml").write_text(fleet_text(split, PlanInput([], 2, 0.03), engine))
     settings = fleet_file.load(path)
     servers = {server.url: server for server in check(settings)}
     started = {}
@@ -138,7 +138,7 @@ def test_spellings_read_the_same(inventory, content):
 def test_the_manuals_inventory_loads(inventory):
     page = (Path(__file__).parents[2] / "docs/planner.md").read_text()
     entries = read_entries(inventory(page.split("```yml\n")[1].split("```")[0]))
-    assert len(take_stock(entries, "gpt-oss-120b")[0]) == 2
+    assert len(resolve_inventory(entries, "gpt-oss-120b")[0]) == 2
 
 
 @pytest.mark.parametrize(
@@ -156,12 +156,12 @@ def test_the_manuals_inventory_loads(inventory):
 )
 def test_bad_inventories_say_why(inventory, old, new, cause):
     with pytest.raises(UsageError, match=cause):
-        take_stock(read_entries(inventory(INVENTORY.replace(old, new))), "llama-3.1-8b")
+        resolve_inventory(read_entries(inventory(INVENTORY.replace(old, new))), "llama-3.1-8b")
 
 
 def test_a_kind_that_is_too_small_is_left_out_with_a_note():
-    stocks, notes = take_stock([Entry(8, "h100"), Entry(8, "h200")], "deepseek-r1")
-    assert [(stock.name, list(stock.profiles)) for stock in stocks] == [("h200", [8])]
+    inventory, notes = resolve_inventory([Entry(8, "h100"), Entry(8, "h200")], "deepseek-r1")
+    assert [(hardware.name, list(hardware.profiles)) for hardware in inventory] == [("h200", [8])]
     assert "does not fit on one host of h100" in notes[0]
 
 

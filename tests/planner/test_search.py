@@ -3,18 +3,18 @@ from dataclasses import replace
 import pytest
 
 from pdrouter.hardware.profile import Profile, Stated
-from pdrouter.planner.arrangement import Arrangement, Group
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.estimate import Estimator
-from pdrouter.planner.inventory import Entry, Stock, take_stock
+from pdrouter.planner.inventory import AcceleratorGroup, Entry, resolve_inventory
 from pdrouter.planner.search import plan
 from pdrouter.planner.shortlist import shortlist
-from pdrouter.planner.slots import seats_of
-from pdrouter.planner.trials import Question, Trials
+from pdrouter.planner.slots import slots_of
+from pdrouter.planner.trials import PlanInput, Trials
 from pdrouter.routing.types import Mode, Role
 from pdrouter.workloads.generators import generate
 
 KV_BYTES = 100_000
-QUESTION = Question(
+INPUTS = PlanInput(
     generate("fixed", 300, input_tokens=1000, output_tokens=20),
     ttft_seconds=2.0,
     tpot_seconds=0.1,
@@ -25,7 +25,7 @@ QUESTION = Question(
 )
 
 
-def stock(name, count, prefill_ms, decode_ms):
+def hardware(name, count, prefill_ms, decode_ms):
     profile = Profile(
         2,
         step_ms=5,
@@ -33,17 +33,17 @@ def stock(name, count, prefill_ms, decode_ms):
         decode_token_ms=decode_ms,
         stated=Stated(kv_bytes_per_token=KV_BYTES),
     )
-    return Stock(name, count, {1: profile}, {1: name})
+    return AcceleratorGroup(name, count, {1: profile}, {1: name})
 
 
 def opposites():
     """Each needs 0.1 s for its good half of a request, and 0.4 s for the other."""
-    return [stock("reader", 1, 0.1, 20), stock("writer", 1, 0.4, 5)]
+    return [hardware("reader", 1, 0.1, 20), hardware("writer", 1, 0.4, 5)]
 
 
 @pytest.fixture(scope="module")
 def found():
-    return plan(opposites(), QUESTION)
+    return plan(opposites(), INPUTS)
 
 
 def test_each_kind_gets_the_phase_that_it_is_good_at(found):
@@ -58,29 +58,29 @@ def test_splitting_pays_above_the_break_even_link_and_not_far_below(found):
     whole = max(rate for a, rate in found.ranking if a.placement is Mode.WHOLE)
     best, link = found.ranking[0].arrangement, found.break_even_gbit_per_s
     assert link > whole * 1000 * KV_BYTES * 8 / 1e9  # What the KV alone needs at that rate.
-    trials = Trials(QUESTION, opposites())
+    trials = Trials(INPUTS, opposites())
     assert trials.passes(best, whole * 1.05, link)
     assert not trials.passes(best, whole * 1.05, link / 2)
 
 
 def test_a_slow_link_makes_whole_placement_the_best():
     slow = [replace(each, link_gbit_per_s=0.1) for each in opposites()]
-    found = plan(slow, replace(QUESTION, roles_are_fixed=True))
+    found = plan(slow, replace(INPUTS, roles_are_fixed=True))
     assert found.ranking[0].arrangement.placement is Mode.WHOLE
     assert found.break_even_gbit_per_s is None
     assert Mode.AUTO not in {arrangement.placement for arrangement, _ in found.ranking}
 
 
 def test_processes_do_not_change_the_result(found):
-    again = plan(opposites(), QUESTION, jobs=2)
+    again = plan(opposites(), INPUTS, jobs=2)
     assert [(str(a), rate) for a, rate in again.ranking] == [(str(a), r) for a, r in found.ranking]
 
 
 def test_a_large_fleet_is_scaled_from_a_smaller_one():
     def rate(count):
-        kind = stock("a", count, 1.0, 5)
-        whole = Arrangement((Group(kind, Role.BOTH, 1, count),), Mode.WHOLE)
-        return Trials(replace(QUESTION, seconds=5), [kind]).goodput(whole)
+        kind = hardware("a", count, 1.0, 5)
+        whole = Arrangement((WorkerGroup(kind, Role.BOTH, 1, count),), Mode.WHOLE)
+        return Trials(replace(INPUTS, seconds=5), [kind]).goodput(whole)
 
     assert rate(2400) == pytest.approx(100 * rate(24)) != 0
 
@@ -96,15 +96,17 @@ def test_a_large_fleet_is_scaled_from_a_smaller_one():
     ids=str,
 )
 def test_shortlists_fit_their_hosts_and_pair_like_kv(counts):
-    stocks, _ = take_stock([Entry(n, name) for name, n in counts.items()], "llama-3.1-70b")
-    listed = shortlist(stocks, Estimator(generate("chat", 200), 2.0, 0.03), 4)
+    inventory, _ = resolve_inventory(
+        [Entry(n, name) for name, n in counts.items()], "llama-3.1-70b"
+    )
+    listed = shortlist(inventory, Estimator(generate("chat", 200), 2.0, 0.03), 4)
     assert {Mode.WHOLE} < {arrangement.placement for arrangement in listed}
     for arrangement in listed:
-        seats = seats_of(arrangement)
-        taken = [(seat.host, gpu) for seat in seats for gpu in seat.gpus]
+        slots = slots_of(arrangement)
+        taken = [(slot.host, gpu) for slot in slots for gpu in slot.gpus]
         assert len(set(taken)) == len(taken)
-        assert all(seat.gpus[-1] < seat.group.stock.per_host for seat in seats)
+        assert all(slot.gpus[-1] < slot.group.hardware.per_host for slot in slots)
         for name, count in counts.items():
             assert 0 < sum(host.startswith(name) for host, _ in taken) <= count
         sides = [group for group in arrangement.groups if group.role is not Role.BOTH]
-        assert len({group.stock.kv_dtype for group in sides}) <= 1
+        assert len({group.hardware.kv_dtype for group in sides}) <= 1

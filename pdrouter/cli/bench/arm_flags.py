@@ -178,14 +178,14 @@ def _local(args: argparse.Namespace) -> Fleet:
     flags = {name: [*common, *own, *args.worker_flag] for name, own in flags.items()}
     local = LocalPools(flags, size, pinned=not args.emulate)
     notes = ["The gateway and the load generator run on the same machine, and are not pinned."]
-    if local.twins:
+    if local.second_processes:
         notes.append("A pool of one worker splits alone with a second process on the same cores.")
     if local.shares_cores:
         notes.append("The pools have no cores of their own here, so they slow each other down.")
     return Fleet(
         Basis.EMULATED if args.emulate else Basis.LOCAL,
         f"{len(flags)} pools on this machine",
-        arms.of_settings(local.settings, args.alone_prefill or [0.5], local.twins),
+        arms.of_settings(local.settings, args.alone_prefill or [0.5], local.second_processes),
         size * len(flags),
         local.facts,
         notes,

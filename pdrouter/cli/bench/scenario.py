@@ -29,14 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     scenario_flags.apply_preset(args)
     workload = workload_flags.build(args)
-    rules = scenario_flags.rules_from(args, workload, report.cost_from(args), args.search)
-    is_poisson = rules.scenario in (Scenario.SERVER, Scenario.INTERACTIVE)
+    settings = scenario_flags.settings_from(args, workload, report.cost_from(args), args.search)
+    is_poisson = settings.scenario in (Scenario.SERVER, Scenario.INTERACTIVE)
     searches = args.search or (is_poisson and args.rate is None)
-    if searches and rules.scenario is Scenario.OFFLINE:
+    if searches and settings.scenario is Scenario.OFFLINE:
         raise UsageError("offline has no rate to search for. Choose another --scenario.")
     if searches:
-        scenario_flags.require_limits(rules.limits, "with no fixed --rate, the search for one")
-    if rules.scenario is not Scenario.REPLAY:
+        scenario_flags.require_limits(settings.limits, "with no fixed --rate, the search for one")
+    if settings.scenario is not Scenario.REPLAY:
         mlperf.require()
     started, setup = now(), record_setup(report.facts_from(args))
     with (
@@ -45,16 +45,18 @@ def run(args: argparse.Namespace) -> int:
     ):
 
         def at(rate: float | None) -> Trial:
-            step = f"{rules.scenario} at {rate:g} a second" if rate else str(rules.scenario)
-            return journal.once(step, Trial, lambda: attempt(driver, rules, rate, step, searches))
+            step = f"{settings.scenario} at {rate:g} a second" if rate else str(settings.scenario)
+            return journal.once(
+                step, Trial, lambda: attempt(driver, settings, rate, step, searches)
+            )
 
-        driver.warm_up(rules, args.warm_up)
+        driver.warm_up(settings, args.warm_up)
         trials: list[Point] = []
         if searches:
             guess = args.rate or journal.once(
-                "guess", float, lambda: guess_rate(driver, rules, "a first guess")
+                "guess", float, lambda: guess_rate(driver, settings, "a first guess")
             )
-            best, trials = search(at, rules, guess)
+            best, trials = search(at, settings, guess)
         else:
             best = at(args.rate)
         result = Run(
@@ -63,9 +65,9 @@ def run(args: argparse.Namespace) -> int:
             target=driver.client.url,
             model=driver.client.model or "",
             workload=workload.name,
-            scenario=rules.scenario,
+            scenario=settings.scenario,
             seed=args.seed,
-            limits=rules.limits,
+            limits=settings.limits,
             warnings=best.warnings,
             notes=[*workload.assumed, *journal.notes],
             setup=setup,

@@ -9,7 +9,7 @@ from pdrouter.errors import UsageError
 from pdrouter.measure.client.sender import Options
 from pdrouter.measure.results.schema import Cost, LatencyLimits
 from pdrouter.measure.scenarios.presets import PRESETS, Scenario
-from pdrouter.measure.scenarios.trial import Rules
+from pdrouter.measure.scenarios.trial import RunSettings
 from pdrouter.workloads.request import MAX_REQUESTS
 
 DEFAULT_SECONDS = 60.0
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         type=precision,
-        default=Rules.precision,
+        default=RunSettings.precision,
         metavar="SHARE",
         help="a search ends this close to a rate that fails (default: %(default)s)",
     )
@@ -77,7 +77,9 @@ def apply_preset(args: argparse.Namespace) -> None:
         args.workload = args.preset
 
 
-def rules_from(args: argparse.Namespace, workload: Workload, cost: Cost, searches: bool) -> Rules:
+def settings_from(
+    args: argparse.Namespace, workload: Workload, cost: Cost, searches: bool
+) -> RunSettings:
     scenario = Scenario(args.scenario or _implied(args, workload, searches))
     limits = _limits(args, scenario)
     seconds = args.duration
@@ -98,7 +100,7 @@ def rules_from(args: argparse.Namespace, workload: Workload, cost: Cost, searche
             f"a run has at most {MAX_REQUESTS:,} requests. Lower --rate or --duration."
         )
     options = Options(workload.texts, max_inflight=args.max_inflight)
-    return Rules(
+    return RunSettings(
         scenario,
         workload.requests,
         limits,

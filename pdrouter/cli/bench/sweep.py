@@ -14,7 +14,7 @@ from pdrouter.measure.results.setup import now, record_setup
 from pdrouter.measure.results.stats import summarize
 from pdrouter.measure.scenarios.drivers import Live, live
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import Rules, Trial, merged_warnings
+from pdrouter.measure.scenarios.trial import RunSettings, Trial, merged_warnings
 
 DEFAULT_SECONDS = 30.0
 MAX_POINTS = 64
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     workload = workload_flags.build(args)
-    rules = Rules(
+    settings = RunSettings(
         Scenario.REPLAY,
         workload.requests,
         seconds=args.duration or (None if args.requests else DEFAULT_SECONDS),
@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> int:
     ):
         trials: dict[str, Trial] = {}
         try:
-            driver.warm_up(rules, args.warm_up)
+            driver.warm_up(settings, args.warm_up)
             for users in args.concurrency:
                 step = f"concurrency {users}"
                 trials[step] = journal.once(
-                    step, Trial, partial(_point, driver, rules, users, step)
+                    step, Trial, partial(_point, driver, settings, users, step)
                 )
         finally:
             if trials:  # Also after an interruption.
@@ -92,14 +92,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _point(driver: Live, rules: Rules, users: int, step: str) -> Trial:
-    outcome = driver.users(rules, users, rules.seconds, step)
-    point = summarize(outcome.timings, concurrency=users, cost=rules.cost)
+def _point(driver: Live, settings: RunSettings, users: int, step: str) -> Trial:
+    outcome = driver.users(settings, users, settings.seconds, step)
+    point = summarize(outcome.timings, concurrency=users, cost=settings.cost)
     waited = sum(timing.ended - timing.due for timing in outcome.timings)
     if not point.failed and waited < FULL_SHARE * users * point.seconds:
         outcome.warnings.append(
             "Many users were idle while the last answers ended, so tokens/s is low. "
-            f"Raise {'--duration' if rules.seconds else '--requests'}."
+            f"Raise {'--duration' if settings.seconds else '--requests'}."
         )
     log.info("%s: %.1f tokens/s, %d failed", step, point.tokens_per_s, point.failed)
     point = replace(point, generator_bound=outcome.generator_bound)

@@ -14,7 +14,7 @@ from pdrouter.measure.client import mlperf
 from pdrouter.measure.results.schema import Basis, Cost, VsSum
 from pdrouter.measure.results.setup import now, record_setup
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.vs_sum.arm_run import Stage
+from pdrouter.measure.vs_sum.arm_run import RunContext
 from pdrouter.measure.vs_sum.arms import TOGETHER
 from pdrouter.measure.vs_sum.experiment import Experiment, Method, ratios
 from pdrouter.worker.checkpoint import fetch
@@ -74,11 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = arm_flags.fleet_from(args)
     workload = _workload(args, fleet)
-    rules = scenario_flags.rules_from(args, workload, Cost(), searches=False)
-    if rules.scenario is not Scenario.OFFLINE:
-        scenario_flags.require_limits(rules.limits, "outside offline, each arm's search for a rate")
+    settings = scenario_flags.settings_from(args, workload, Cost(), searches=False)
+    if settings.scenario is not Scenario.OFFLINE:
+        scenario_flags.require_limits(
+            settings.limits, "outside offline, each arm's search for a rate"
+        )
     is_simulated = fleet.basis is Basis.SIMULATED
-    if not is_simulated and rules.scenario is not Scenario.REPLAY:
+    if not is_simulated and settings.scenario is not Scenario.REPLAY:
         mlperf.require()
     arms = fleet.arms
     if (cost := report.cost_from(args)) != Cost():
@@ -98,11 +100,11 @@ def run(args: argparse.Namespace) -> int:
             running.callback(lambda: runner.run(local.stop()))
             runner.run(local.start())
         method = Method(args.repeats, args.rate, args.accuracy_prompts, args.min_agreement)
-        experiment = Experiment(arms, rules, method, journal)
+        experiment = Experiment(arms, settings, method, journal)
         endpoint = endpoint_flags.endpoint_from(args, url="")
         if local is not None:
             endpoint = replace(endpoint, model=None)
-        experiment.run(Stage(runner, endpoint, logs, args.command_timeout, args.warm_up))
+        experiment.run(RunContext(runner, endpoint, logs, args.command_timeout, args.warm_up))
         measured = experiment.arms()
         result = VsSum(
             basis=Basis.EMULATED if experiment.emulated else fleet.basis,
@@ -110,9 +112,9 @@ def run(args: argparse.Namespace) -> int:
             target=fleet.target,
             model=", ".join(experiment.models or _simulated_models(fleet)),
             workload=workload.name,
-            scenario=rules.scenario,
+            scenario=settings.scenario,
             seed=args.seed,
-            limits=rules.limits,
+            limits=settings.limits,
             warnings=experiment.warnings(),
             notes=[*workload.assumed, *fleet.notes, *experiment.notes(), *journal.notes],
             setup=setup,

@@ -21,7 +21,7 @@ from pdrouter.http.connection import Call
 from pdrouter.http.errors import FetchFailed
 from pdrouter.measure.client import stream, synthetic_prompts
 from pdrouter.measure.client.stream import Stream
-from pdrouter.measure.client.synthetic_prompts import Ruler
+from pdrouter.measure.client.synthetic_prompts import TokenCalibration
 from pdrouter.workloads.request import Timing
 
 CONNECT_SECONDS = 30.0
@@ -73,7 +73,7 @@ class Client:
         self.url = checked_url(endpoint.url)
         self.model = endpoint.model
         self.route = endpoint.route or Route.CHAT
-        self.ruler = Ruler()
+        self.calibration = TokenCalibration()
         self.emulated = False
         self.warnings: list[str] = []
         self._left_out: frozenset[str] = frozenset()
@@ -129,7 +129,7 @@ class Client:
             self.warnings.append("Prompt lengths are not calibrated: a word counts as one token.")
         else:
             template = first.timing.input_tokens - SHORT_PROBE_WORDS * tokens_per_word
-            self.ruler = Ruler(tokens_per_word, template)
+            self.calibration = TokenCalibration(tokens_per_word, template)
 
     async def is_up(self) -> bool:
         try:

@@ -21,7 +21,7 @@ VERDICT = re.compile(r"^Result is : (\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadGenSettings:
     queries: int  # At least.
     rate: float | None = None  # Poisson arrivals a second. Without it, Offline.
     seconds: float = 0.0  # At least.
@@ -42,7 +42,7 @@ async def run(
     client: Client,
     requests: Sequence[Request],
     options: Options,
-    plan: Plan,
+    plan: LoadGenSettings,
     folder: Path,
     stop: Stop | None = None,
 ) -> Outcome:

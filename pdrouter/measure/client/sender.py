@@ -158,7 +158,7 @@ class Sender:
             self._uses[prompt] += 1
         else:
             salt = f"{self._salt}-{lap}"
-            prompt = synthetic_prompts.prompt_for(request, index, salt, self._client.ruler)
+            prompt = synthetic_prompts.prompt_for(request, index, salt, self._client.calibration)
         timing.error = ""
         on_first = self._on_first_token and partial(self._on_first_token, number)
         listener = Stream(

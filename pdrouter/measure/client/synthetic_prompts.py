@@ -25,7 +25,7 @@ use van via war was way
 _LETTERS = tuple("".join(word[place] for word in WORDS).encode() for place in range(3))
 
 
-class Ruler(NamedTuple):
+class TokenCalibration(NamedTuple):
     """How an endpoint counts these words."""
 
     tokens_per_word: float = 1.0
@@ -42,10 +42,10 @@ def spell(choices: bytes) -> str:
     return text.decode()
 
 
-def prompt_for(request: Request, index: int, seed: str, ruler: Ruler) -> str:
+def prompt_for(request: Request, index: int, seed: str, calibration: TokenCalibration) -> str:
     """Equal block ids give equal text under one seed. `index` makes the rest its own."""
-    left = ruler.words_for(request.input_tokens)
-    block_words = max(1, round(BLOCK_TOKENS / ruler.tokens_per_word))
+    left = calibration.words_for(request.input_tokens)
+    block_words = max(1, round(BLOCK_TOKENS / calibration.tokens_per_word))
     parts = []
     for block in request.blocks[: -(-left // block_words)]:
         parts.append(_choose(f"{seed} block {block}", min(left, block_words)))

@@ -11,7 +11,7 @@ from pdrouter.measure.results.schema import (
     Point,
     Result,
     Run,
-    Simulation,
+    SimulationResult,
     Sweep,
     VsSum,
 )
@@ -50,7 +50,7 @@ def compare(a: Result, b: Result) -> Comparison:
         kinds = " and a ".join(str(result.__struct_config__.tag) for result in (a, b))
         raise UsageError(f"these are a {kinds}. Compare two results of one kind.")
     ours, theirs = _figures(a), _figures(b)
-    if isinstance(a, Run | Simulation) and len(ours) == len(theirs) == 1:
+    if isinstance(a, Run | SimulationResult) and len(ours) == len(theirs) == 1:
         label = " against ".join(ours | theirs)
         ours, theirs = {label: ours.popitem()[1]}, {label: theirs.popitem()[1]}
     changes = []
@@ -67,7 +67,7 @@ def compare(a: Result, b: Result) -> Comparison:
         for fact in left | right
         if left.get(fact) != right.get(fact)
     ]
-    warnings = [*_doubts("A", a), *_doubts("B", b)]
+    warnings = [*_caveats("A", a), *_caveats("B", b)]
     if unlike := [each.fact.lower() for each in differences if each.fact in CONDITIONS]:
         warnings.append(f"They differ in {', '.join(unlike)}, so they are not like for like.")
     if not ours.keys() & theirs.keys():
@@ -122,7 +122,7 @@ def _figures(result: Result) -> dict[str, Figures]:
         arms = (arm for arm in result.arms if arm.runs)
         return found | {a.name: _means(a.runs) | {"tokens_per_s": a.mean} for a in arms}
     found = {label: _of_point(point) for label, point in tables.labelled_points(result)[1]}
-    if isinstance(result, Simulation):
+    if isinstance(result, SimulationResult):
         for (label, _), run in zip(tables.labelled_points(result)[1], result.runs, strict=True):
             found[label]["goodput_per_s"] = run.goodput_per_s
     return found
@@ -158,11 +158,11 @@ def _facts(result: Result) -> dict[str, str]:
     return facts
 
 
-def _doubts(side: str, result: Result) -> list[str]:
+def _caveats(side: str, result: Result) -> list[str]:
     points = [point for _, point in tables.labelled_points(result)[1]]
-    doubts = {
+    caveats = {
         "was interrupted": not result.complete,
         "has a run that is not valid": any(point.valid is False for point in points),
         "was limited by its load generator": any(point.generator_bound for point in points),
     }
-    return [f"{side} {doubt}." for doubt, holds in doubts.items() if holds]
+    return [f"{side} {caveat}." for caveat, holds in caveats.items() if holds]

@@ -5,13 +5,13 @@ from statistics import fmean
 
 from pdrouter.measure.reports import tables
 from pdrouter.measure.results.schema import (
-    Arm,
+    ArmResult,
     LatencyLimits,
     Point,
     Ratio,
     Result,
     Run,
-    Simulation,
+    SimulationResult,
     Sweep,
     VsSum,
 )
@@ -205,7 +205,7 @@ def _interval(ratio: Ratio) -> tuple[float, float] | None:
     return None if ratio.low is None or ratio.high is None else (100 * ratio.low, 100 * ratio.high)
 
 
-def _arm_row(arm: Arm) -> Sequence[str]:
+def _arm_row(arm: ArmResult) -> Sequence[str]:
     valid = [run for run in arm.runs if run.valid is not False]
 
     def mean_of(field: str) -> float | None:
@@ -223,7 +223,7 @@ def _arm_row(arm: Arm) -> Sequence[str]:
     )
 
 
-def _simulation(result: Simulation) -> Body:
+def _simulation(result: SimulationResult) -> Body:
     findings, goodputs, shares = [], [], []
     _, points = tables.labelled_points(result)
     for (label, point), run in zip(points, result.runs, strict=True):

@@ -6,12 +6,12 @@ import io
 import msgspec
 
 from pdrouter.measure.reports.tables import labelled_points
-from pdrouter.measure.results.schema import Point, Result, Run, Simulation, VsSum
+from pdrouter.measure.results.schema import Point, Result, Run, SimulationResult, VsSum
 from pdrouter.output.columns import printable
 from pdrouter.workloads.percentiles import Percentiles
 
 LEADING = ("basis", "model", "workload", "scenario", "name")
-OF_KIND = {VsSum: ("ratio", "ratio_low", "ratio_high"), Simulation: ("goodput_per_s",)}
+OF_KIND = {VsSum: ("ratio", "ratio_low", "ratio_high"), SimulationResult: ("goodput_per_s",)}
 
 
 def render(result: Result) -> str:
@@ -19,7 +19,7 @@ def render(result: Result) -> str:
     if isinstance(result, Run):
         points += [(f"trial {n}", trial) for n, trial in enumerate(result.trials, 1)]
     rows = [{"name": label} | _flat(point) for label, point in points]
-    if isinstance(result, Simulation):
+    if isinstance(result, SimulationResult):
         for row, run in zip(rows, result.runs, strict=True):
             row["goodput_per_s"] = run.goodput_per_s
     if isinstance(result, VsSum):

@@ -77,7 +77,7 @@ class SetupRecord(Struct, frozen=True):
     fleet: dict[str, str] = {}  # Stated by the user, or known from a fleet that the command built.
 
 
-class Arm(Struct, frozen=True, kw_only=True):
+class ArmResult(Struct, frozen=True, kw_only=True):
     """One arrangement in a vs-sum experiment."""
 
     name: str
@@ -117,7 +117,7 @@ class Accuracy(Struct, frozen=True):
     note: str = ""
 
 
-class Heading(Struct, frozen=True, kw_only=True, tag_field="kind"):
+class ResultHeader(Struct, frozen=True, kw_only=True, tag_field="kind"):
     format: int = FORMAT_VERSION
     basis: Basis
     started: str = ""  # ISO 8601, in UTC.
@@ -133,17 +133,17 @@ class Heading(Struct, frozen=True, kw_only=True, tag_field="kind"):
     setup: SetupRecord = field(default_factory=SetupRecord)
 
 
-class Run(Heading, frozen=True, kw_only=True, tag="run"):
+class Run(ResultHeader, frozen=True, kw_only=True, tag="run"):
     point: Point  # After a search, the highest valid one.
     trials: list[Point] = []  # Every rate that a search tried, in order.
 
 
-class Sweep(Heading, frozen=True, kw_only=True, tag="sweep"):
+class Sweep(ResultHeader, frozen=True, kw_only=True, tag="sweep"):
     points: list[Point]
 
 
-class VsSum(Heading, frozen=True, kw_only=True, tag="vs-sum"):
-    arms: list[Arm]
+class VsSum(ResultHeader, frozen=True, kw_only=True, tag="vs-sum"):
+    arms: list[ArmResult]
     ratios: list[Ratio]  # The first is the headline.
     accuracy: list[Accuracy] = []
 
@@ -164,8 +164,8 @@ class PolicyRun(Struct, frozen=True, kw_only=True):
     pools: list[PoolShare] = []
 
 
-class Simulation(Heading, frozen=True, kw_only=True, tag="simulation"):
+class SimulationResult(ResultHeader, frozen=True, kw_only=True, tag="simulation"):
     runs: list[PolicyRun]
 
 
-Result = Run | Sweep | VsSum | Simulation
+Result = Run | Sweep | VsSum | SimulationResult

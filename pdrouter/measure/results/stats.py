@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from pdrouter.errors import UsageError
 from pdrouter.measure.results.schema import (
-    Arm,
+    ArmResult,
     Cost,
     LatencyLimits,
     Point,
     Ratio,
     Result,
     Run,
-    Simulation,
+    SimulationResult,
     Sweep,
 )
 from pdrouter.workloads.percentiles import in_milliseconds, percentile
@@ -112,7 +112,7 @@ def restated(result: Result, cost: Cost, fleet_facts: Mapping[str, str]) -> Resu
         return replace(result, point=_priced(result.point, cost), trials=trials)
     if isinstance(result, Sweep):
         return replace(result, points=[_priced(point, cost) for point in result.points])
-    if isinstance(result, Simulation):
+    if isinstance(result, SimulationResult):
         return replace(result, runs=[replace(r, point=_priced(r.point, cost)) for r in result.runs])
     if cost != Cost():
         raise UsageError("the arms of vs-sum differ in hardware, so no one power or price fits.")
@@ -147,7 +147,7 @@ def _broken_limits(timings: Sequence[Timing], limits: LatencyLimits) -> list[str
     ]
 
 
-def ratio_of(name: str, together: Arm, alone: Sequence[Arm]) -> Ratio:
+def ratio_of(name: str, together: ArmResult, alone: Sequence[ArmResult]) -> Ratio:
     """The mean of one arm over the sum of the others' means.
 
     The interval takes the runs as independent: the delta method, with Welch's degrees of freedom.

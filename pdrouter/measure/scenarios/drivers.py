@@ -14,7 +14,7 @@ from pdrouter.measure.client.endpoint import Client, Endpoint
 from pdrouter.measure.client.loops import closed_loop, open_loop
 from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import Rules
+from pdrouter.measure.scenarios.trial import RunSettings
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.request import Request, Stop
@@ -29,32 +29,38 @@ class Live:
     client: Client
     logs: Path
 
-    def scenario(self, rules: Rules, rate: float | None, step: str, stop: Stop | None) -> Outcome:
-        options = replace(rules.options, label=step)
-        if rules.scenario is Scenario.REPLAY:
-            return self._watched(open_loop(self.client, rules.replayed(rate), options, stop))
-        plan = mlperf.Plan(len(rules.requests), seed=rules.seed % 2**32)
-        if rules.scenario is not Scenario.OFFLINE:
+    def scenario(
+        self, settings: RunSettings, rate: float | None, step: str, stop: Stop | None
+    ) -> Outcome:
+        options = replace(settings.options, label=step)
+        if settings.scenario is Scenario.REPLAY:
+            return self._watched(open_loop(self.client, settings.replayed(rate), options, stop))
+        plan = mlperf.LoadGenSettings(len(settings.requests), seed=settings.seed % 2**32)
+        if settings.scenario is not Scenario.OFFLINE:
             plan = replace(
                 plan,
-                queries=rules.fewest_queries,
+                queries=settings.fewest_queries,
                 rate=rate,
-                seconds=rules.seconds or 0.0,
-                ttft_ms=rules.limits.ttft_ms,
-                tpot_ms=rules.limits.tpot_ms,
+                seconds=settings.seconds or 0.0,
+                ttft_ms=settings.limits.ttft_ms,
+                tpot_ms=settings.limits.tpot_ms,
             )
         folder = self.logs / re.sub(r"[^\w.]+", "-", step).strip(".-")[:200]
-        return self._watched(mlperf.run(self.client, rules.requests, options, plan, folder, stop))
-
-    def users(self, rules: Rules, concurrency: int, seconds: float | None, step: str) -> Outcome:
-        options = replace(rules.options, label=step)
         return self._watched(
-            closed_loop(self.client, rules.requests, options, concurrency, seconds)
+            mlperf.run(self.client, settings.requests, options, plan, folder, stop)
         )
 
-    def warm_up(self, rules: Rules, count: int) -> None:
+    def users(
+        self, settings: RunSettings, concurrency: int, seconds: float | None, step: str
+    ) -> Outcome:
+        options = replace(settings.options, label=step)
+        return self._watched(
+            closed_loop(self.client, settings.requests, options, concurrency, seconds)
+        )
+
+    def warm_up(self, settings: RunSettings, count: int) -> None:
         if count:
-            some = replace(rules, requests=rules.requests[:count])
+            some = replace(settings, requests=settings.requests[:count])
             self.users(some, WARM_UP_CONCURRENCY, None, "warm-up")
 
     def _watched(self, run: Coroutine[None, None, Outcome]) -> Outcome:
@@ -97,22 +103,26 @@ class Simulated:
 
     setup: Setup
 
-    def scenario(self, rules: Rules, rate: float | None, step: str, stop: Stop | None) -> Outcome:
-        rng = Random(rules.seed)
+    def scenario(
+        self, settings: RunSettings, rate: float | None, step: str, stop: Stop | None
+    ) -> Outcome:
+        rng = Random(settings.seed)
         requests: Sequence[Request]
-        if rules.scenario is Scenario.REPLAY:
-            requests = rules.replayed(rate)
+        if settings.scenario is Scenario.REPLAY:
+            requests = settings.replayed(rate)
         elif rate is None:
-            requests = _as_queries(rules.requests, [0.0] * len(rules.requests))
+            requests = _as_queries(settings.requests, [0.0] * len(settings.requests))
         else:
             times = [0.0]
-            while times[-1] < (rules.seconds or 0.0):
+            while times[-1] < (settings.seconds or 0.0):
                 times.append(times[-1] + rng.expovariate(rate))
-            requests = _as_queries(rules.requests, times)
-        return Outcome(simulate(replace(self.setup, seed=rules.seed), requests, stop=stop))
+            requests = _as_queries(settings.requests, times)
+        return Outcome(simulate(replace(self.setup, seed=settings.seed), requests, stop=stop))
 
-    def users(self, rules: Rules, concurrency: int, seconds: float | None, step: str) -> Outcome:
-        return Outcome(simulate(self.setup, rules.requests, concurrency))
+    def users(
+        self, settings: RunSettings, concurrency: int, seconds: float | None, step: str
+    ) -> Outcome:
+        return Outcome(simulate(self.setup, settings.requests, concurrency))
 
 
 def _as_queries(samples: Sequence[Request], times: Sequence[float]) -> list[Request]:

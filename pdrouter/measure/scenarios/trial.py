@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rules:
+class RunSettings:
     """What is the same in every run of a command."""
 
     scenario: Scenario
@@ -57,11 +57,11 @@ class Driver(Protocol):
     """Puts load on a fleet, real or simulated. `step` names the run."""
 
     def scenario(
-        self, rules: Rules, rate: float | None, step: str, stop: Stop | None
+        self, settings: RunSettings, rate: float | None, step: str, stop: Stop | None
     ) -> Outcome: ...
 
     def users(
-        self, rules: Rules, concurrency: int, seconds: float | None, step: str
+        self, settings: RunSettings, concurrency: int, seconds: float | None, step: str
     ) -> Outcome: ...
 
 
@@ -72,27 +72,27 @@ class Trial(Struct, frozen=True):
 
 
 def attempt(
-    driver: Driver, rules: Rules, rate: float | None, step: str, gives_up: bool = False
+    driver: Driver, settings: RunSettings, rate: float | None, step: str, gives_up: bool = False
 ) -> Trial:
     """With `gives_up`, the run ends once too many requests have missed for it to be valid."""
-    stop = _hopeless(rules, rate) if gives_up and rate is not None else None
-    outcome = driver.scenario(rules, rate, step, stop)
+    stop = _hopeless(settings, rate) if gives_up and rate is not None else None
+    outcome = driver.scenario(settings, rate, step, stop)
     timings = [timing for timing in outcome.timings if timing.error != UNFINISHED]
-    point = summarize(timings, rate=rate, limits=rules.limits, cost=rules.cost)
+    point = summarize(timings, rate=rate, limits=settings.limits, cost=settings.cost)
     reasons, warnings = list(point.reasons), list(outcome.warnings)
     if not reasons and point.failed > ALLOWED_SHARE * point.requests:
         reasons.append("more than 1% of the requests failed")
     if len(timings) < len(outcome.timings):
         reasons.append("it was ended early, since it could no longer be valid")
     if not reasons and outcome.verdict not in (None, "VALID"):
-        if rules.strict:
+        if settings.strict:
             reasons.append(f"LoadGen calls it {outcome.verdict}")
         else:
             warnings.append(
                 "LoadGen does not call this run valid: its early-stopping rule wants more "
                 f"requests, {EARLY_STOPPING_QUERIES} at the least. Lengthen --duration."
             )
-    if rules.scenario is Scenario.OFFLINE and _has_long_tail(timings, point.seconds):
+    if settings.scenario is Scenario.OFFLINE and _has_long_tail(timings, point.seconds):
         warnings.append(
             "The last tenth of the answers took over a quarter of the run, so tokens/s is low. "
             "Raise --requests, unless one worker was given too much."
@@ -114,18 +114,22 @@ def _has_long_tail(timings: Sequence[Timing], seconds: float) -> bool:
     return bool(ends) and ends[-1] - percentile(ends, 0.9) > TAIL_SHARE * seconds
 
 
-def guess_rate(driver: Driver, rules: Rules, step: str) -> float:
+def guess_rate(driver: Driver, settings: RunSettings, step: str) -> float:
     """Where a search starts: the rate of a few dozen users."""
-    some = Rules(rules.scenario, rules.requests[: 2 * GUESS_CONCURRENCY], options=rules.options)
+    some = RunSettings(
+        settings.scenario, settings.requests[: 2 * GUESS_CONCURRENCY], options=settings.options
+    )
     outcome = driver.users(some, GUESS_CONCURRENCY, None, step)
     return summarize(outcome.timings).requests_per_s or 1.0
 
 
-def search(run: Callable[[float], Trial], rules: Rules, guess: float) -> tuple[Trial, list[Point]]:
+def search(
+    run: Callable[[float], Trial], settings: RunSettings, guess: float
+) -> tuple[Trial, list[Point]]:
     """The valid trial with the highest rate, or else the gentlest. Then all that were run."""
     trials: dict[float, Trial] = {}
-    lowest = FEWEST_REQUESTS / rules.seconds if rules.seconds else guess / 64
-    highest = MAX_REQUESTS / (rules.seconds or 1.0) / 2
+    lowest = FEWEST_REQUESTS / settings.seconds if settings.seconds else guess / 64
+    highest = MAX_REQUESTS / (settings.seconds or 1.0) / 2
 
     def passes(wanted: float) -> bool:
         rate = float(f"{min(highest, max(lowest, wanted)):.4g}")
@@ -133,7 +137,7 @@ def search(run: Callable[[float], Trial], rules: Rules, guess: float) -> tuple[T
             trials[rate] = run(rate)
         return bool(trials[rate].point.valid)
 
-    highest_rate(passes, min(highest, max(lowest, guess)), rules.precision)
+    highest_rate(passes, min(highest, max(lowest, guess)), settings.precision)
     valid = [rate for rate, trial in trials.items() if trial.point.valid]
     best = trials[max(valid) if valid else min(trials)]
     warnings = list(best.warnings)
@@ -144,7 +148,7 @@ def search(run: Callable[[float], Trial], rules: Rules, guess: float) -> tuple[T
         warnings.append(f"No rate failed, up to {max(trials):g} requests a second.")
     elif failed[0].generator_bound:
         warnings.append("The load generator was itself a limit at the lowest rate that failed.")
-    sending = rules.seconds or best.point.requests / max(valid, default=math.inf)
+    sending = settings.seconds or best.point.requests / max(valid, default=math.inf)
     if valid and sending < SETTLED_SHARE * best.point.seconds:
         warnings.append(
             "Answers went on long after the last send, so load was still building and the rate "
@@ -165,17 +169,17 @@ def merged_warnings(by_step: Mapping[str, Iterable[str]]) -> list[str]:
     ]
 
 
-def _hopeless(rules: Rules, rate: float) -> Stop:
-    if rules.scenario is Scenario.REPLAY:
-        most = float(len(rules.replayed(rate)))
+def _hopeless(settings: RunSettings, rate: float) -> Stop:
+    if settings.scenario is Scenario.REPLAY:
+        most = float(len(settings.replayed(rate)))
     else:
-        expected = max(rate * (rules.seconds or 0.0), rules.fewest_queries)
+        expected = max(rate * (settings.seconds or 0.0), settings.fewest_queries)
         most = expected + 5 * math.sqrt(expected)  # The number of Poisson arrivals varies.
     misses = 0
 
     def stop(index: int, timing: Timing) -> bool:
         nonlocal misses
-        misses += not meets(timing, rules.limits)
+        misses += not meets(timing, settings.limits)
         return misses > ALLOWED_SHARE * most
 
     return stop

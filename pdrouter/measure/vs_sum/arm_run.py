@@ -15,7 +15,7 @@ from pdrouter.local.gateway import LocalGateway
 from pdrouter.measure.client.endpoint import Endpoint, wait_until_up
 from pdrouter.measure.scenarios.drivers import Live, Simulated, live
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import Rules
+from pdrouter.measure.scenarios.trial import RunSettings
 from pdrouter.measure.vs_sum.arms import Arm
 from pdrouter.simulate.setup import Setup
 
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What all visits share."""
+class RunContext:
+    """What the runs of all arms share."""
 
     runner: asyncio.Runner
     endpoint: Endpoint  # All but its URL.
@@ -36,14 +36,14 @@ class Stage:
     warm_up: int
 
 
-class Visit(ExitStack):
+class ArmRun(ExitStack):
     """Nothing starts until a driver is asked for, so a resumed command skips finished arms."""
 
-    def __init__(self, stage: Stage, arm: Arm, rules: Rules) -> None:
+    def __init__(self, context: RunContext, arm: Arm, settings: RunSettings) -> None:
         super().__init__()
-        self._stage = stage
+        self._context = context
         self._arm = arm
-        self._rules = rules
+        self._settings = settings
         self._live: Live | None = None
 
     def driver(self) -> Live | Simulated:
@@ -63,24 +63,24 @@ class Visit(ExitStack):
         return self._live
 
     def _start(self) -> Live:
-        stage, arm = self._stage, self._arm
+        context, arm = self._context, self._arm
         background = self.enter_context(ExitStack())  # Its jobs end after the take-down.
         self.callback(self._take_down)  # Also after a set-up that fails half way.
         for command in arm.set_up:
             background.enter_context(self._ran("set-up", command))
-        patience = stage.command_seconds if arm.set_up else READY_SECONDS
+        patience = context.command_seconds if arm.set_up else READY_SECONDS
         if isinstance(target := arm.target, Settings):
             limits, targets = self._limits(target), self._targets(target)
             gateway = LocalGateway(structs.replace(target, limits=limits, targets=targets))
-            self.callback(lambda: stage.runner.run(gateway.stop()))
-            stage.runner.run(gateway.start(patience))
-            endpoint = replace(stage.endpoint, url=gateway.url, api_key=gateway.key)
+            self.callback(lambda: context.runner.run(gateway.stop()))
+            context.runner.run(gateway.start(patience))
+            endpoint = replace(context.endpoint, url=gateway.url, api_key=gateway.key)
         else:
-            endpoint = replace(stage.endpoint, url=str(target))
+            endpoint = replace(context.endpoint, url=str(target))
             if arm.set_up:
-                stage.runner.run(wait_until_up(endpoint, patience))
-        driver = self.enter_context(live(stage.runner, endpoint, stage.logs))
-        driver.warm_up(self._rules, stage.warm_up)
+                context.runner.run(wait_until_up(endpoint, patience))
+        driver = self.enter_context(live(context.runner, endpoint, context.logs))
+        driver.warm_up(self._settings, context.warm_up)
         return driver
 
     def _take_down(self) -> None:
@@ -92,24 +92,24 @@ class Visit(ExitStack):
         arm = self._arm
         log.info("%s: running its %s command", arm.name, what)
         variables = {"PDROUTER_POOL": arm.pool, "PDROUTER_PLACEMENT": arm.placement}
-        return shell.ran(f"the {what} command", command, variables, self._stage.command_seconds)
+        return shell.ran(f"the {what} command", command, variables, self._context.command_seconds)
 
     def _limits(self, fleet: Settings | Setup) -> Limits:
         """Offline is one long backlog, which a gateway would otherwise refuse."""
-        if self._rules.scenario is not Scenario.OFFLINE:
+        if self._settings.scenario is not Scenario.OFFLINE:
             return fleet.limits
         return structs.replace(
             fleet.limits,
-            queue_length=max(fleet.limits.queue_length, len(self._rules.requests)),
+            queue_length=max(fleet.limits.queue_length, len(self._settings.requests)),
             queue_seconds=PATIENT_SECONDS,
             first_token_seconds=PATIENT_SECONDS,
         )
 
     def _targets(self, fleet: Settings | Setup) -> Targets:
         """Routing aims for the limits that it is judged by, unless the fleet has its own."""
-        if self._rules.scenario is Scenario.OFFLINE:
+        if self._settings.scenario is Scenario.OFFLINE:
             return Targets()
         if fleet.targets != Targets():
             return fleet.targets
-        ttft, tpot = self._rules.limits.ttft_ms, self._rules.limits.tpot_ms
+        ttft, tpot = self._settings.limits.ttft_ms, self._settings.limits.tpot_ms
         return Targets(ttft and ttft / 1000, tpot and tpot / 1000)

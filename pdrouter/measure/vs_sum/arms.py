@@ -42,7 +42,7 @@ class Member(NamedTuple):
     pool: str
     role: Role
     # A second process on a lone worker's cores, which lets that pool split by itself.
-    is_twin: bool = False
+    is_second_process: bool = False
 
 
 def derive(
@@ -69,7 +69,7 @@ def _alone(
 ) -> Iterator[tuple[str, Mode, Roles]]:
     places = [place for place, member in enumerate(members) if member.pool == pool]
     own = {place: members[place].role for place in places}
-    anyone = {place: Role.BOTH for place in places if not members[place].is_twin}
+    anyone = {place: Role.BOTH for place in places if not members[place].is_second_process}
     yield Mode.WHOLE, Mode.WHOLE, anyone
     if {Role.PREFILL, Role.DECODE} <= set(own.values()):
         yield Mode.SPLIT, Mode.SPLIT, own
@@ -84,7 +84,9 @@ def _alone(
 
 
 def _together(members: Sequence[Member], first_pool: str) -> Iterator[tuple[str, Mode, Roles]]:
-    roles = {place: member.role for place, member in enumerate(members) if not member.is_twin}
+    roles = {
+        place: member.role for place, member in enumerate(members) if not member.is_second_process
+    }
     if len(set(roles.values())) == 1:
         roles = {p: Role.PREFILL if members[p].pool == first_pool else Role.DECODE for p in roles}
     yield Mode.SPLIT, Mode.SPLIT, roles
@@ -101,9 +103,11 @@ def _describe(members: Sequence[Member], roles: Roles) -> str:
 
 
 def of_settings(
-    settings: Settings, prefill_shares: Sequence[float], twins: frozenset[str] = frozenset()
+    settings: Settings,
+    prefill_shares: Sequence[float],
+    second_processes: frozenset[str] = frozenset(),
 ) -> list[Arm]:
-    """For running workers, which each arm gives other roles. `twins` are URLs."""
+    """For running workers, which each arm gives other roles. `second_processes` are URLs."""
     for server in check(settings):
         if not server.dialect.abilities.whole_in_any_role:
             raise UsageError(
@@ -124,7 +128,8 @@ def of_settings(
         )
 
     members = [
-        Member(pool.name, entry.role or pool.role, entry.url in twins) for pool, entry in entries
+        Member(pool.name, entry.role or pool.role, entry.url in second_processes)
+        for pool, entry in entries
     ]
     return derive(members, target, prefill_shares)
 

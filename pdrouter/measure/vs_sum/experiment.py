@@ -7,13 +7,12 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from pdrouter.measure.results import schema
-from pdrouter.measure.results.schema import Accuracy, Point, Ratio
+from pdrouter.measure.results.schema import Accuracy, ArmResult, Point, Ratio
 from pdrouter.measure.results.stats import ratio_of
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.trial import (
-    Rules,
+    RunSettings,
     Trial,
     attempt,
     guess_rate,
@@ -21,7 +20,7 @@ from pdrouter.measure.scenarios.trial import (
     search,
 )
 from pdrouter.measure.vs_sum import accuracy
-from pdrouter.measure.vs_sum.arm_run import Stage, Visit
+from pdrouter.measure.vs_sum.arm_run import ArmRun, RunContext
 from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
@@ -41,26 +40,28 @@ class Method:
 
 
 class Experiment:
-    def __init__(self, arms: Sequence[Arm], rules: Rules, method: Method, journal: Journal) -> None:
+    def __init__(
+        self, arms: Sequence[Arm], settings: RunSettings, method: Method, journal: Journal
+    ) -> None:
         self._arms = arms
-        self._rules = rules
+        self._settings = settings
         self._method = method
         self._journal = journal
         self._trials: dict[str, list[Trial]] = {arm.name: [] for arm in arms}
         self._answers: dict[str, Answers] = {}
         self.models: dict[str, None] = {}
 
-    def run(self, stage: Stage) -> None:
+    def run(self, context: RunContext) -> None:
         done, total = 0, len(self._arms) * self._method.repeats
-        for arm, repeats in self._visits():
-            with Visit(stage, arm, self._rules) as visit:
-                self._ask(arm, visit)
+        for arm, repeats in self._order():
+            with ArmRun(context, arm, self._settings) as run:
+                self._ask(arm, run)
                 for repeat in repeats:
-                    self._trials[arm.name].append(self._repeat(arm, repeat, visit))
+                    self._trials[arm.name].append(self._repeat(arm, repeat, run))
                     done += 1
                     log.info("%d of %d runs are done", done, total)
 
-    def _visits(self) -> Iterator[tuple[Arm, Sequence[int]]]:
+    def _order(self) -> Iterator[tuple[Arm, Sequence[int]]]:
         repeats = range(self._method.repeats)
         if any(arm.set_up or arm.take_down for arm in self._arms):  # Each can take many minutes.
             yield from ((arm, repeats) for arm in self._arms)
@@ -69,34 +70,36 @@ class Experiment:
             for arm in reversed(self._arms) if repeat % 2 else self._arms:
                 yield arm, [repeat]
 
-    def _ask(self, arm: Arm, visit: Visit) -> None:
+    def _ask(self, arm: Arm, run: ArmRun) -> None:
         if isinstance(arm.target, Setup):
             return
         once, count = self._journal.once, self._method.accuracy_prompts
-        self.models[once(f"{arm.name} model", str, lambda: visit.live().client.model or "")] = None
+        self.models[once(f"{arm.name} model", str, lambda: run.live().client.model or "")] = None
         if count:
             self._answers[arm.name] = once(
                 f"{arm.name} answers",
                 Answers,
-                lambda: accuracy.ask(visit.live(), count, self._rules.seed),
+                lambda: accuracy.ask(run.live(), count, self._settings.seed),
             )
 
-    def _repeat(self, arm: Arm, repeat: int, visit: Visit) -> Trial:
+    def _repeat(self, arm: Arm, repeat: int, run: ArmRun) -> Trial:
         once = self._journal.once
-        rules = dataclasses.replace(self._rules, seed=self._rules.seed + repeat, cost=arm.cost)
+        settings = dataclasses.replace(
+            self._settings, seed=self._settings.seed + repeat, cost=arm.cost
+        )
         step = f"{arm.name}, run {repeat + 1} of {self._method.repeats}"
-        if rules.scenario is Scenario.OFFLINE:
-            return once(step, Trial, lambda: attempt(visit.driver(), rules, None, step))
+        if settings.scenario is Scenario.OFFLINE:
+            return once(step, Trial, lambda: attempt(run.driver(), settings, None, step))
 
         def at(rate: float) -> Trial:
             name = f"{step}, {rate:g} a second"
-            return once(name, Trial, lambda: attempt(visit.driver(), rules, rate, name, True))
+            return once(name, Trial, lambda: attempt(run.driver(), settings, rate, name, True))
 
         earlier = [trial.point.rate for trial in self._trials[arm.name] if trial.point.valid]
         guess = (earlier[-1] if earlier else self._method.first_rate) or once(
-            f"{step}, guess", float, lambda: guess_rate(visit.driver(), rules, step)
+            f"{step}, guess", float, lambda: guess_rate(run.driver(), settings, step)
         )
-        return search(at, rules, guess)[0]
+        return search(at, settings, guess)[0]
 
     @property
     def emulated(self) -> bool:
@@ -120,11 +123,11 @@ class Experiment:
             for name, share in shares.items()
         ]
 
-    def arms(self) -> list[schema.Arm]:
+    def arms(self) -> list[ArmResult]:
         pools = list(dict.fromkeys(arm.pool for arm in self._arms if arm.pool != TOGETHER))
         wrong = {check.arm for check in self.accuracy() if not check.passed}
         return [
-            schema.Arm(
+            ArmResult(
                 name=arm.name,
                 pools=pools if arm.pool == TOGETHER else [arm.pool],
                 placement=arm.placement,
@@ -152,7 +155,7 @@ class Experiment:
         return notes if self._answers else [*notes, "The arms' answers were not compared."]
 
 
-def _splits(arm: Arm | schema.Arm) -> bool:
+def _splits(arm: Arm | ArmResult) -> bool:
     return arm.placement.startswith(Mode.SPLIT)
 
 
@@ -171,15 +174,15 @@ def _strayed(arm: Arm, point: Point) -> Iterator[str]:
         yield "Some requests were split, although the arm is whole."
 
 
-def ratios(arms: Sequence[schema.Arm]) -> list[Ratio]:
+def ratios(arms: Sequence[ArmResult]) -> list[Ratio]:
     """The headline first: the best arm together, over each pool's best arm alone."""
     together = sorted((arm for arm in arms if len(arm.pools) > 1), key=lambda arm: -arm.mean)
-    by_pool: dict[str, list[schema.Arm]] = {}
+    by_pool: dict[str, list[ArmResult]] = {}
     for arm in arms:
         if len(arm.pools) == 1:
             by_pool.setdefault(arm.pools[0], []).append(arm)
 
-    def best(choices: Sequence[schema.Arm]) -> schema.Arm:
+    def best(choices: Sequence[ArmResult]) -> ArmResult:
         return max(choices, key=lambda arm: arm.mean)
 
     alone = [best(own) for own in by_pool.values()]

@@ -23,14 +23,14 @@ class LocalPools:
         shares = iter(shares_of_this_machine(count) if pinned else [Share((), 1)] * count)
         ports = iter(net.free_ports(2 * count))
         self.facts: dict[str, str] = {}
-        self.twins: frozenset[str] = frozenset()
+        self.second_processes: frozenset[str] = frozenset()
         self.shares_cores = False
         self._workers: list[LocalWorker] = []
         pools = []
         for name, flags in flags_by_pool.items():
             own = [next(shares) for _ in range(size)]
             cores = [core for share in own for core in share.cores]
-            has_twin = pinned and size == 1
+            doubled = pinned and size == 1
             workers = [
                 LocalWorker(
                     f"{name}-{index}",
@@ -38,10 +38,10 @@ class LocalPools:
                     [f"--lease-seconds={LEASE_SECONDS}", *flags],
                     share,
                 )
-                for index, share in enumerate(own * 2 if has_twin else own)
+                for index, share in enumerate(own * 2 if doubled else own)
             ]
-            if has_twin:
-                self.twins |= {workers[1].url}
+            if doubled:
+                self.second_processes |= {workers[1].url}
             self.shares_cores |= pinned and not cores
             self._workers += workers
             entries = [WorkerEntry(worker.url, worker.name) for worker in workers]

@@ -2,7 +2,7 @@
 
 from pdrouter.measure.results.schema import (
     Accuracy,
-    Arm,
+    ArmResult,
     Basis,
     Cost,
     LatencyLimits,
@@ -10,7 +10,7 @@ from pdrouter.measure.results.schema import (
     PoolShare,
     Run,
     SetupRecord,
-    Simulation,
+    SimulationResult,
     Sweep,
     VsSum,
 )
@@ -29,12 +29,12 @@ def point(users=1, tpot=0.01, error="", **options):
 
 def arm(name, pools, *speeds, layout=""):
     runs = [point(tokens_per_s=speed, limits=LIMITS, cost=Cost(700, 4)) for speed in speeds]
-    return Arm(name=name, pools=pools, placement="whole", layout=layout, runs=runs)
+    return ArmResult(name=name, pools=pools, placement="whole", layout=layout, runs=runs)
 
 
 def results(text="plain"):
     """`text` is in every field that a user or a server can fill."""
-    heading = dict.fromkeys(("target", "model", "workload", "scenario", "started"), text) | {
+    header = dict.fromkeys(("target", "model", "workload", "scenario", "started"), text) | {
         "basis": Basis.EMULATED,
         "limits": LIMITS,
         "warnings": [text],
@@ -49,13 +49,13 @@ def results(text="plain"):
         policy=text, placement="auto", point=point(), goodput_per_s=3, pools=[PoolShare(text, 1, 1)]
     )
     return {
-        "run": Run(**heading, point=trials[2], trials=trials),
-        "sweep": Sweep(**heading, points=points),
+        "run": Run(**header, point=trials[2], trials=trials),
+        "sweep": Sweep(**header, points=points),
         "vs-sum": VsSum(
-            **heading,
+            **header,
             arms=[*alone, together],
             ratios=[ratio_of(text, together, alone)],
             accuracy=[Accuracy("together", text, 20, 0.95, True, text)],
         ),
-        "simulation": Simulation(**heading, runs=[policy]),
+        "simulation": SimulationResult(**header, runs=[policy]),
     }

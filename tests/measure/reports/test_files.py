@@ -11,7 +11,7 @@ from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, page, sheet, text
 from pdrouter.measure.results import setup
 from pdrouter.measure.results.file import read_result, to_json, write_result
-from pdrouter.measure.results.schema import Arm, Basis, Run, Sweep, VsSum
+from pdrouter.measure.results.schema import ArmResult, Basis, Run, Sweep, VsSum
 from pdrouter.measure.results.stats import ratio_of, summarize
 from tests.measure.reports.results import point, results
 
@@ -103,7 +103,7 @@ def test_a_terminal_is_sent_no_control_characters(kind):
     assert shown.replace("\n", "").isprintable()
 
 
-NOTHING = Arm(name="a", pools=["a"], runs=[summarize([])])
+NOTHING = ArmResult(name="a", pools=["a"], runs=[summarize([])])
 
 
 @pytest.mark.parametrize(

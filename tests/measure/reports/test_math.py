@@ -3,7 +3,7 @@ from random import Random
 import pytest
 from msgspec.structs import astuple, replace
 
-from pdrouter.measure.results.schema import Arm, Cost, LatencyLimits
+from pdrouter.measure.results.schema import ArmResult, Cost, LatencyLimits
 from pdrouter.measure.results.stats import ratio_of, student_t, summarize, tokens_per_s_between
 from pdrouter.workloads.percentiles import in_milliseconds
 from pdrouter.workloads.request import Timing
@@ -77,7 +77,7 @@ def test_ratio(together, alone, want):
 
 
 def test_a_run_that_is_not_valid_scores_nothing():
-    assert Arm(name="a", pools=[], runs=[point(tpot=1, limits=LIMITS)]).scores == [0]
+    assert ArmResult(name="a", pools=[], runs=[point(tpot=1, limits=LIMITS)]).scores == [0]
 
 
 def test_the_interval_holds_the_true_ratio_as_often_as_it_says():
@@ -85,7 +85,7 @@ def test_the_interval_holds_the_true_ratio_as_often_as_it_says():
 
     def noisy(mean):
         runs = [replace(base, tokens_per_s=rng.gauss(mean, mean / 20)) for _ in range(3)]
-        return Arm(name="", pools=[], runs=runs)
+        return ArmResult(name="", pools=[], runs=runs)
 
     ratios = [ratio_of("", noisy(105), [noisy(30), noisy(70)]) for _ in range(300)]
     assert 0.92 <= sum(r.low <= 1.05 <= r.high for r in ratios) / len(ratios) <= 0.99
