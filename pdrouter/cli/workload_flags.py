@@ -8,18 +8,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.cli.arguments import bounded
 from pdrouter.errors import UsageError
 from pdrouter.workloads import shaping
 from pdrouter.workloads.generators import PRESETS, generate, with_poisson_arrivals
 from pdrouter.workloads.prompts import read_prompts
 from pdrouter.workloads.request import MAX_REQUESTS, MAX_TOKENS, Request
+from pdrouter.workloads.timestamps import UNITS
 from pdrouter.workloads.traces import read_trace
 
 DEFAULT_REQUESTS = 1000
 DEFAULT_RATE = 10.0
 MAX_GENERATED_TOKENS = 10**11  # Their block ids take memory.
-RATE_RANGE = (1e-4, 1e6)
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,22 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
         metavar="NAME",
         help=f"a generated load: {', '.join(PRESETS)}",
     )
-    for flag, text in (
-        ("--input-tokens", "the mean prompt length; for agentic, what each turn adds"),
-        ("--output-tokens", "the mean answer length; with a file, that of every answer"),
-        ("--context-tokens", "cut each prompt so that it fits in this with its answer"),
-        ("--requests", "how many to generate, or to take from the start of a file"),
+    group.add_argument(
+        "--time-unit",
+        type=str.lower,
+        choices=list(UNITS),
+        help="of a trace's times that are plain numbers (default: by their column and size)",
+    )
+    for flag, low, high, text in (
+        ("--input-tokens", 1, MAX_TOKENS, "the mean prompt length; for agentic, what a turn adds"),
+        ("--output-tokens", 1, MAX_TOKENS, "the mean answer length; with a file, every answer's"),
+        ("--context-tokens", 2, 2 * MAX_TOKENS, "cut each prompt to fit in this with its answer"),
+        ("--requests", 1, MAX_REQUESTS, "how many to generate, or to take from a file's start"),
     ):
-        group.add_argument(flag, type=positive_int, metavar="N", help=text)
+        group.add_argument(flag, type=bounded(int, low, high), metavar="N", help=text)
     if rate:
         text = "requests a second; a trace keeps its own unless this is given"
-        group.add_argument("--rate", type=positive_float, metavar="R", help=text)
+        group.add_argument("--rate", type=bounded(float, 1e-4, 1e6), metavar="R", help=text)
     group.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
 
 
@@ -68,9 +74,10 @@ def build(
     _check(args)
     rate = getattr(args, "rate", None)
     texts: Sequence[str] = ()
-    assumed = []
+    assumed: list[str] = []
     if args.trace:
-        name, requests = f"trace {args.trace.name}", read_trace(args.trace)[: args.requests]
+        name = f"trace {args.trace.name}"
+        requests = read_trace(args.trace, args.time_unit, assumed.append)[: args.requests]
         if args.output_tokens:
             requests = [replace(request, output_tokens=args.output_tokens) for request in requests]
         if rate:
@@ -98,15 +105,8 @@ def build(
 
 
 def _check(args: argparse.Namespace) -> None:
-    for flag, value, low, high in (
-        ("--requests", args.requests, 1, MAX_REQUESTS),
-        ("--input-tokens", args.input_tokens, 1, MAX_TOKENS),
-        ("--output-tokens", args.output_tokens, 1, MAX_TOKENS),
-        ("--context-tokens", args.context_tokens, 2, 2 * MAX_TOKENS),
-        ("--rate", getattr(args, "rate", None), *RATE_RANGE),
-    ):
-        if value is not None and not low <= value <= high:
-            raise UsageError(f"{flag} must be from {low:,} to {high:,.0f}.")
+    if args.time_unit and not args.trace:
+        raise UsageError("--time-unit is for the times of a --trace.")
     if args.input_tokens and (args.trace or args.prompts):
         raise UsageError("--input-tokens is for a generated workload. A file has its own prompts.")
     if args.context_tokens and args.prompts:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from pdrouter.files.text import read_verbatim
 from pdrouter.workloads import records
-from pdrouter.workloads.records import BadLine, Record, first_of, token_count
+from pdrouter.workloads.lines import HEADER_LINES, BadLine, Line, reading
+from pdrouter.workloads.records import Record, first_of, token_count
 from pdrouter.workloads.request import MAX_REQUESTS, MAX_TOKENS
 
-MAX_BYTES = 256 << 20
 BYTES_PER_TOKEN = 4
 
 TEXT = ("prompt", "prompts", "text", "textinput", "question", "input", "instruction")
@@ -31,9 +30,9 @@ class Prompt(Struct, frozen=True):
 
 def read_prompts(path: Path) -> list[Prompt]:
     """Raises UsageError, whose message never quotes a prompt."""
-    with records.reading("prompt file", path):
+    with reading("prompt file", path) as lines:
         prompts: list[Prompt] = []
-        for line, values in _records(read_verbatim(path, MAX_BYTES), path.suffix.lower()):
+        for line, values in _records(lines, path.suffix.lower()):
             text, limit = first_of(values, TEXT) or _chat_text(values.get("messages")), None
             if not isinstance(text, str) or not text.strip():
                 raise BadLine(line, "it has no text under prompt, text or messages")
@@ -51,24 +50,23 @@ def read_prompts(path: Path) -> list[Prompt]:
         return prompts
 
 
-def _records(text: str, suffix: str) -> Iterator[Record]:
-    if "\0" in text:
-        raise BadLine(text.count("\n", 0, text.index("\0")) + 1, "it is not text. Save it as UTF-8")
-    is_table = suffix in TABLE_SUFFIXES
-    first_line = text.lstrip().partition("\n")[0]
+def _records(lines: Iterator[Line], suffix: str) -> Iterator[Record]:
+    head, lines = records.peek(lines)
+    if not head:
+        return iter(())
+    is_table, first_line = suffix in TABLE_SUFFIXES, head[0]
     # A prompt may itself hold JSON or a header, so only its name lets a file start with a title.
-    if suffix in JSON_SUFFIXES or (not is_table and records.is_json(first_line)):
-        return records.json_records(text, bare_column="prompt")
+    if suffix in JSON_SUFFIXES or (not is_table and records.is_json([first_line])):
+        return records.json_records(lines, bare_column="prompt")
     names = [records.column_name(cell) for cell in re.split("[,;\t]", first_line[:200])]
-    if (is_table or set(names) <= {*TEXT, *OUTPUT, "id"}) and text.strip():
-        rows = records.csv_records(text, _is_header)
+    if is_table or set(names) <= {*TEXT, *OUTPUT, "id"}:
+        rows = records.csv_records(lines, _is_header)
         if rows is None:
             raise ValueError(
-                f"none of its first {records.HEADER_LINES} lines is a header with a prompt column. "
+                f"none of its first {HEADER_LINES} lines is a header with a prompt column. "
                 "Add one, or name the file .txt if each line is a prompt"
             )
         return rows
-    lines = enumerate(text.split("\n"), 1)
     return ((number, {"prompt": line}) for number, line in lines if line.strip())
 
 

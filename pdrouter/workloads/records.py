@@ -1,52 +1,40 @@
 """The rows of a JSONL or CSV file as people save it, under column names in one spelling."""
 
 import csv
-import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, islice
 
 import msgspec
 
-from pdrouter.errors import UsageError
+from pdrouter.workloads.lines import (
+    HEADER_LINES,
+    MAX_RECORD_CHARACTERS,
+    BadLine,
+    Line,
+    check_length,
+)
 
-HEADER_LINES = 50  # How far down the header, or the first object, may be.
 SEPARATORS = ",;\t|"
-NOT_TEXT = {
-    b"PK\x03\x04": "it is a spreadsheet or a zip archive. Save it as CSV",
-    b"\xd0\xcf\x11\xe0": "it is a spreadsheet. Save it as CSV",
-    b"\x1f\x8b": "it is compressed. Unpack it with gunzip",
-    b"PAR1": "it is a Parquet file. Convert it to CSV or JSONL",
-}
+MAX_VALUES = 2_000_000  # In one record. Each takes about 100 bytes, however short its text.
+MAX_HEADER_CHARACTERS = 10_000
 
 Record = tuple[int, Mapping[str, object]]  # A line number, and the values by column.
 
 
-class BadLine(ValueError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
-@contextmanager
-def reading(kind: str, path: Path) -> Iterator[None]:
-    """Turns a fault in the file into one message for its owner."""
-    try:
-        if path.is_file():  # A pipe can be read only once.
-            with path.open("rb") as file:
-                start = file.read(4)
-            for magic, cause in NOT_TEXT.items():
-                if start.startswith(magic):
-                    raise ValueError(cause)
-        yield
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise UsageError(f"cannot read the {kind} {path}: {reason}.") from None
+def peek(lines: Iterator[Line]) -> tuple[list[str], Iterator[Line]]:
+    """The starts of the first lines, and all the lines again."""
+    head = list(islice(lines, HEADER_LINES))
+    return [text[:MAX_HEADER_CHARACTERS] for _, text in head], chain(head, lines)
 
 
 def column_name(spelling: str) -> str:
+    return _plain(spelling[:200])
+
+
+@lru_cache(maxsize=1024)
+def _plain(spelling: str) -> str:
     return re.sub(r"[\W_]+", "", spelling).lower()
 
 
@@ -55,42 +43,50 @@ def shown(value: object) -> str:
     return text if len(text) <= 40 else f"{text[:40]}..."
 
 
-def is_json(text: str) -> bool:
-    head = islice(io.StringIO(text[: 1 << 20]), HEADER_LINES)
-    return any(re.match(r'\s*(\[\s*)?\{\s*("|$)|\s*\[\s*("|$)', line) for line in head)
+def is_json(head: Iterable[str]) -> bool:
+    return any(re.match(r'(\[\s*)?\{\s*("|$)|\[\s*("|$)', line.lstrip()) for line in head)
 
 
-def json_records(text: str, bare_column: str = "") -> Iterator[Record]:
+def json_records(lines: Iterator[Line], bare_column: str = "") -> Iterator[Record]:
     """One value a line, or one array of them. A value that is no object gets `bare_column`."""
-    name = cache(column_name)
-    for line, value in _json_values(text):
+    head, lines = peek(lines)
+    is_array = bool(head) and head[0].lstrip().startswith("[")
+    for line, value in _array_items(lines) if is_array else _line_values(lines):
         if isinstance(value, dict):
-            yield line, {name(key): item for key, item in value.items()}
+            yield line, {column_name(key): item for key, item in value.items()}
         elif bare_column:
             yield line, {bare_column: value}
         else:
             raise BadLine(line, "it is not a JSON object")
 
 
-def _json_values(text: str) -> Iterator[tuple[int, object]]:
-    if text.lstrip().startswith("["):
-        yield from _array_items(text)
-        return
+def _check_values(text: str, marks: str, line: int) -> None:
+    if len(text) > MAX_VALUES and sum(map(text.count, marks)) > MAX_VALUES:
+        raise BadLine(line, f"more than {MAX_VALUES:,} values begin there. Put one request a line")
+
+
+def _line_values(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
     started = False
-    for number, raw in enumerate(text.split("\n"), 1):
+    for number, raw in lines:
         line = raw.strip().lstrip("\ufeff")  # Files that were joined have a mark each.
         started = started or line.startswith(("{", '"'))
         if not started or not line or line.startswith(("#", "//", "```")):
             continue
+        _check_values(line, ",[{", number)
         try:
             yield number, msgspec.json.decode(line.removesuffix(","))
         except (msgspec.DecodeError, RecursionError) as error:
             raise BadLine(number, f"each line must be one whole JSON object ({error})") from None
 
 
-def _array_items(text: str) -> Iterator[tuple[int, object]]:
-    data = text.encode()
-    line, position = 1, 0
+def _array_items(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
+    top, first = next(lines)
+    texts, size = [first], len(first)
+    for _, more in lines:
+        check_length(size := size + len(more) + 1, top, "the JSON array")
+        texts.append(more)
+    _check_values(text := "\n".join(texts), ",[{", top)
+    data, line, position = text.encode(), top, 0
     try:
         for item in msgspec.json.decode(data, type=list[msgspec.Raw]):
             start = data.index(bytes(item), position)
@@ -100,17 +96,18 @@ def _array_items(text: str) -> Iterator[tuple[int, object]]:
             line += data.count(b"\n", start, position)
     except (msgspec.DecodeError, RecursionError) as error:
         byte = re.search(r"byte (\d+)", str(error))
-        line = data.count(b"\n", 0, int(byte[1]) if byte else len(data.rstrip())) + 1
+        line = top + data.count(b"\n", 0, int(byte[1]) if byte else len(data.rstrip()))
         raise BadLine(line, f"it is not one JSON array ({error})") from None
 
 
-def csv_records(text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record] | None:
+def csv_records(
+    lines: Iterator[Line], is_header: Callable[[Sequence[str]], bool]
+) -> Iterator[Record] | None:
     """None where no line near the top is a header."""
-    lines = io.StringIO(text, newline="\n")
-    for number, line in enumerate(islice(lines, HEADER_LINES), 1):
+    for number, line in islice(lines, HEADER_LINES):
         # The commonest separator goes first, since a header of one column fits them all.
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
-            names = [column_name(cell) for cell in line[:10_000].split(separator)]
+            names = list(map(column_name, line[:MAX_HEADER_CHARACTERS].split(separator)))
             if is_header(names):
                 if len(names) == 1:  # Nothing separates columns, so a comma is text.
                     separator = "\x1f"
@@ -118,11 +115,20 @@ def csv_records(text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterat
     return None
 
 
-def _rows(lines: Iterator[str], separator: str, names: list[str], top: int) -> Iterator[Record]:
-    csv.field_size_limit(1 << 30)  # The file's size is limited already.
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> Iterator[Record]:
+    def limited() -> Iterator[str]:
+        nonlocal size, values
+        for _, text in lines:  # A row with quotes can run over many.
+            size, values = size + len(text) + 1, values + text.count(separator)
+            check_length(size - 1, number, "its row, or a quote that is left open,")
+            if values > MAX_VALUES:
+                raise BadLine(number, f"more than {MAX_VALUES:,} values begin there")
+            yield f"{text}\n"
+
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    reader = csv.reader(limited(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
-        number = top + reader.line_num + 1
+        number, size, values = top + reader.line_num + 1, 0, 0
         try:
             cells = next(reader)
         except StopIteration:
@@ -154,7 +160,7 @@ def first_of(values: Mapping[str, object], columns: Sequence[str]) -> object:
 def token_count(value: object, what: str, line: int, most: int) -> int:
     count = value
     if isinstance(value, str):
-        text = value.strip().lstrip("'")
+        text = value.strip().lstrip("'")[:100]
         if re.fullmatch(r"[1-9]\d{0,2}([,.'\u2019\s]\d{3})+([.,]00?)?", text):
             text = re.sub(r"[.,]00?$|\D", "", text)
         whole = re.fullmatch(r"\+?(\d{1,18})([.,]0*)?", text)

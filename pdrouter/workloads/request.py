@@ -1,6 +1,6 @@
 """A request without its text, and how it fared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -48,3 +48,13 @@ class Timing(Struct):
 
 # Sees each request as it ends, with its index. True ends the run.
 Stop = Callable[[int, Timing], bool]
+
+
+def sessions_of(requests: Sequence[Request]) -> tuple[list[int], dict[int, list[int]]]:
+    """The indexes of the requests that open a session, and of those that follow each request."""
+    openers: list[int] = []
+    followers: dict[int, list[int]] = {}
+    for index, request in enumerate(requests):
+        turns = openers if request.follows is None else followers.setdefault(request.follows, [])
+        turns.append(index)
+    return openers, followers

@@ -1,127 +1,151 @@
 """A trace's column of times, in whatever spelling a spreadsheet left it."""
 
-import math
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from pdrouter.workloads.records import BadLine, shown
+from dateutil import parser
+
+from pdrouter.workloads.lines import BadLine
+from pdrouter.workloads.records import shown
 
 DAY = 86_400
-MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-CLOCK = re.compile(
-    r"(?<![\d:])(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?\s*"
-    r"(?:(?P<half>[ap])\.?m\.?)?\s*(?:z|utc|gmt)?\s*(?:(?P<zone>[+-]\d\d):?(?P<zone_minutes>\d\d)?)?$"
-)
+UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": float(DAY)}
+SINCE_1970 = {"ns": 1e18, "us": 1e15, "ms": 1e12}  # The least that a time after 2001 comes to.
 SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2100, as a spreadsheet numbers days.
+MAX_CHARACTERS = 100
+# By decimal mark. The other mark, a space or an apostrophe may group thousands.
+NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+)"
+        rf"([{mark}]\d*)?([eE][+-]?\d\d?)?"
+    )
+    for mark, other in (".,", ",.")
+}
+DAY_AND_MONTH = re.compile(r"[^\d:]*(\d\d?)[./ -]+(\d\d?)[./ -]+\d")
+CLOCK = re.compile(r"\d:\d\d")
+MINUTES_ONLY = re.compile(r"\d+:\d\d[.,]\d+")
+LEAP_SECOND = re.compile(r"(?<=:\d\d:)60")
+UTC_NAME = re.compile(r"utc|gmt")
+NO_DATE = datetime(1, 1, 1)
 
-Column = Sequence[tuple[int, object]]  # Line numbers and values.
+Note = Callable[[str], None]
 
 
-def to_seconds(column: Column, unit_seconds: float | None) -> list[float]:
-    """Seconds from the earliest. Plain numbers have this unit, or one judged by their size."""
-    if _number(column[0][1]) is None:
-        moments, unit = _dates(column), 1e-6
+@dataclass
+class Column:
+    lines: list[int] = field(default_factory=list)
+    values: list[str | float] = field(default_factory=list)
+
+    def append(self, line: int, value: object) -> None:
+        text = str(value).strip() if type(value) in (str, int, float) else ""
+        if not 0 < len(text) <= MAX_CHARACTERS:
+            raise BadLine(line, f"the time {shown(value)} is neither a number nor a date")
+        self.lines.append(line)
+        self.values.append(value if isinstance(value, int | float) else text)
+
+    def fault(self, index: int, cause: str) -> BadLine:
+        return BadLine(self.lines[index], f"the time {shown(self.values[index])} {cause}")
+
+
+def to_seconds(column: Column, unit: str | None, usual_unit: str | None, note: Note) -> list[float]:
+    """Seconds from the earliest. `note` hears of whatever was guessed.
+
+    Plain numbers are in `unit`, else in the one that their size shows, else in `usual_unit`.
+    """
+    if any(number.fullmatch(str(column.values[0])) for number in NUMBERS.values()):
+        moments = _numbers(column, note)
+        if unit is None:
+            unit = _guess_unit(min(moments), max(moments), usual_unit)
+            span = (max(moments) - min(moments)) * UNITS[unit]
+            note(f"The trace's times are read in {unit}, and so span {span:,g} s. See --time-unit.")
     else:
-        moments = _numbers(column)
-        unit = _unit(min(moments), max(moments), unit_seconds)
+        moments, unit = _dates(column, note), "us"
     start = min(moments)
-    return [round((moment - start) * unit, 6) for moment in moments]
+    return [round((moment - start) * UNITS[unit], 6) for moment in moments]
 
 
-def _number(value: object) -> float | None:
-    if type(value) not in (int, float, str):
-        return None
-    text = str(value).strip()
-    if re.fullmatch(r"\d{1,3}(,\d{3}){2,}|\d{1,3}(,\d{3})+\.\d+", text):
-        text = text.replace(",", "")
-    try:
-        number = float(text.replace(",", "."))
-    except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+def _numbers(column: Column, note: Note) -> list[float]:
+    """The whole column has one decimal mark: the point, unless a value rules that out."""
+    marks, example = list(NUMBERS), None
+    for index, value in enumerate(column.values):
+        if isinstance(value, str):
+            marks = [mark for mark in marks if NUMBERS[mark].fullmatch(value)]
+            example = example or (value if "," in value or "." in value else None)
+        if not marks:
+            raise column.fault(index, "is not a number like those above it")
+    if example and len(marks) > 1:
+        note(f"The trace's time {example} is read as {_number(example, marks[0]):g}.")
+    return [_number(value, marks[0]) for value in column.values]
 
 
-def _numbers(column: Column) -> list[float]:
-    numbers = []
-    for line, value in column:
-        number = _number(value)
-        if number is None:
-            raise BadLine(line, f"the time {shown(value)} is not a number, as the first one is")
-        numbers.append(number)
-    return numbers
+def _number(value: str | float, mark: str) -> float:
+    if isinstance(value, str):
+        value = re.sub(rf"[^\deE+\-{mark}]", "", value).replace(mark, ".")
+    return float(value)
 
 
-def _unit(low: float, high: float, stated: float | None) -> float:
-    for since_1970, unit in ((1e18, 1e-9), (1e15, 1e-6), (1e12, 1e-3)):
-        if low >= since_1970:
+def _guess_unit(low: float, high: float, usual: str | None) -> str:
+    for unit, least in SINCE_1970.items():
+        if low >= least:
             return unit
-    if stated is not None:
-        return stated
-    return DAY if SPREADSHEET_DAYS[0] <= low <= high <= min(SPREADSHEET_DAYS[1], low + 31) else 1.0
+    in_days = SPREADSHEET_DAYS[0] <= low <= high <= min(SPREADSHEET_DAYS[1], low + 31)
+    return usual or ("days" if in_days else "s")
 
 
-def _dates(column: Column) -> list[float]:
-    """03/04 has two readings. The one that gives the shorter trace is right."""
-    readings, faults = [], []
-    for day_first in (False, True):
-        moments: list[float] = []
-        for line, value in column:
-            try:
-                moments.append(round(_moment(str(value).strip(), day_first) * 1e6))
-            except (ValueError, OverflowError):
-                faults.append((line, value))
-                break
-        else:
-            readings.append(moments)
-            if re.match(r"\s*\d{4}", str(column[0][1])):
-                break
-    if not readings:
-        line, value = max(faults, key=lambda fault: fault[0])
-        if re.fullmatch(r"\d+:\d\d[.,]\d+", str(value).strip()):
+def _dates(column: Column, note: Note) -> list[float]:
+    """In microseconds. Where 03/04 has two readings, the one that gives the shorter trace."""
+    readings = {day_first: _read_dates(column, day_first) for day_first in _orders(column)}
+    spans = {day_first: max(each) - min(each) for day_first, each in readings.items()}
+    day_first = min(spans, key=spans.__getitem__)
+    if max(spans.values()) - spans[day_first] > 1e6:
+        order = "day" if day_first else "month"
+        note(f"The trace's dates are read {order} first, as that gives the shorter trace.")
+    if readings[day_first][0] < 1e6 * (_since_1970(NO_DATE) + 2 * DAY):
+        note("The trace's times have no date, so they are read as those of one day.")
+    return readings[day_first]
+
+
+def _orders(column: Column) -> Sequence[bool]:
+    """The values of `dayfirst` that fit every row, since dateutil would decide row by row."""
+    orders, numeric = [False, True], False
+    for index, value in enumerate(column.values):
+        if parts := DAY_AND_MONTH.match(str(value)):
+            numeric = True
+            orders = [first for first in orders if int(parts[2 if first else 1]) <= 12]
+        if not orders:
+            raise column.fault(index, "does not have its day and month as those above it do")
+    return orders if numeric else [False]
+
+
+def _read_dates(column: Column, day_first: bool) -> list[float]:
+    moments: list[float] = []
+    for index, text in enumerate(map(str, column.values)):
+        if MINUTES_ONLY.fullmatch(text):
             cause = "has lost its date and hour. Format the column to show them, and save it again"
-        else:
+            raise column.fault(index, cause)
+        try:
+            moments.append(round(_moment(text, day_first) * 1e6))
+        except (ValueError, ArithmeticError):
             cause = "is not a date and time such as 2023-11-16 18:17:03.98"
-        raise BadLine(line, f"the time {shown(value)} {cause}")
-    return min(readings, key=lambda moments: max(moments) - min(moments))
+            raise column.fault(index, cause) from None
+    return moments
 
 
 def _moment(text: str, day_first: bool) -> float:
     if ":" in text or "T" in text:  # A date alone says nothing of arrivals.
-        try:
-            moment = datetime.fromisoformat(text)
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-        except ValueError:
-            pass
-    text = text.lower()
-    clock = CLOCK.search(text) if len(text) < 100 else None
-    if clock is None:
-        raise ValueError(text)
-    hour, minute = int(clock["hour"]), int(clock["minute"])
-    second = float((clock["second"] or "0").replace(",", "."))
-    if hour > (12 if clock["half"] else 23) or minute > 59 or second >= 61:
-        raise ValueError(text)
-    if clock["half"]:
-        hour = hour % 12 + (12 if clock["half"] == "p" else 0)
-    if zone := clock["zone"]:
-        hour -= int(zone)
-        minute -= int(zone[0] + (clock["zone_minutes"] or "0"))
-    return _midnight(text[: clock.start()], day_first) + hour * 3600 + minute * 60 + second
+        with contextlib.suppress(ValueError):  # This is many times faster than dateutil.
+            return _since_1970(datetime.fromisoformat(text))
+    # dateutil refuses second 60, and reads GMT+1 as POSIX does: an hour behind. In lower case
+    # it refuses other zones' names, which it would otherwise ignore.
+    text, leap = LEAP_SECOND.subn("59", UTC_NAME.sub(" ", text.lower()))
+    moment = parser.parse(text, default=NO_DATE, dayfirst=day_first)
+    if not CLOCK.search(text) or (moment.year == NO_DATE.year and moment.date() != NO_DATE.date()):
+        raise ValueError("it has no clock, or a date with no year")
+    return _since_1970(moment) + leap
 
 
-def _midnight(date: str, day_first: bool) -> float:
-    if not date.strip():
-        return 0.0
-    digits = re.findall(r"\d+", date)
-    named = [word[:3] for word in re.findall(r"[a-z]+", date) if word[:3] in MONTHS]
-    year_first = bool(digits) and len(digits[0]) == 4
-    if named:
-        month = MONTHS.index(named[0]) + 1
-        day, year = map(int, reversed(digits) if year_first else digits)
-    elif year_first:
-        year, month, day = map(int, digits)
-    elif day_first:
-        day, month, year = map(int, digits)
-    else:
-        month, day, year = map(int, digits)
-    return datetime(year + 2000 if year < 100 else year, month, day, tzinfo=UTC).timestamp()
+def _since_1970(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

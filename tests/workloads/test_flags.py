@@ -35,6 +35,13 @@ def test_a_trace_keeps_its_pace_unless_a_rate_is_given(build):
     assert [r.at for r in build("--trace t.csv --rate 2").requests] == [0, 0.5, 1]
 
 
+def test_a_guessed_unit_is_told_and_can_be_set(build):
+    [note] = build("--trace t.csv").assumed
+    assert "read in s, and so span 8 s" in note
+    stated = build("--trace t.csv --time-unit ms")
+    assert ([r.at for r in stated.requests], stated.assumed) == ([0, 0.004, 0.008], [])
+
+
 def test_each_request_has_its_prompt(build):
     assert build("--prompts p.csv --requests 3").texts == ["Why not?", "Hi", "Why not?"]
 
@@ -46,8 +53,9 @@ def test_each_request_has_its_prompt(build):
         ("--trace t.csv --input-tokens 5", "is for a generated workload"),
         ("--trace missing.csv", "No such file"),
         ("--prompts p.csv --context-tokens 5", "cannot cut"),
-        ("--requests 2000001", "--requests must be"),
-        ("--rate 1e-9", "--rate must be"),
+        ("--requests 2000001", "from 1 to 2000000"),
+        ("--rate 1e-9", "from 0.0001 to"),
+        ("--time-unit ms", "times of a --trace"),
         ("--workload long-context --input-tokens 9000000 --requests 900000", "tokens in all"),
     ],
 )

@@ -1,6 +1,7 @@
 import contextlib
 import gzip
 import json
+import tracemalloc
 from datetime import datetime, timedelta
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdrouter.errors import UsageError
-from pdrouter.workloads import traces
+from pdrouter.workloads import lines, records, traces
 from pdrouter.workloads.request import Request
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -24,9 +25,9 @@ MOONCAKE = (
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("traces") / "trace"
 
-    def read(content):
+    def read(content, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return traces.read_trace(path)
+        return traces.read_trace(path, **options)
 
     return read
 
@@ -96,7 +97,22 @@ def test_a_mooncake_trace_reads_the_same_however_it_was_saved(read, form):
         ("01/02/2024 23:59:59", "01/03/2024 00:00:01", 2),
         ("Thu, 16 Nov 2023 18:00:00 GMT", "Thu, 16 Nov 2023 13:30:01 -0430", 1),
         ("18:00:00.5", "18:00:02", 1.5),
+        ("16 Nov 2023 18:00:00 GMT", "16 Nov 2023 19:00:01 GMT+01:00", 1),
+        ("16 Nov 2023 18:00:00 UTC", "16 Nov 2023 13:00:01 utc-5", 1),
+        ("2016-12-31 23:59:59", "2016-12-31 23:59:60.5", 1.5),
+        ("2024/01/02 23:59:59", "2024/01/03 00:00:01", 2),
+        ("12/02/2024 23:59:59", "13/02/2024 00:00:01", 2),
+        ("11/16/2023 11:59:59 a.m.", "11/16/2023 12:00:01 p.m.", 2),
+        ("20231116T180000", "20231116T180002", 2),
         ("0,5", "2", 1.5),
+        ("0", "1,200", 1200),
+        ("1,200", "1,200,000", 1_198_800),
+        ("0,5", "1,200", 0.7),
+        ("0.5", "1,200", 1199.5),
+        ("1.200", "1.200.000", 1_198_800),
+        ("1.200", "1.200,5", 0.5),
+        ("1.200", "1.450", 0.25),
+        ("0", "1 200", 1200),
         ("1700000000", "1700000002", 2),
         ("1700000000000", "1700000002500", 2.5),
         ("45246.5", "45246.75", 6 * 3600),
@@ -133,6 +149,12 @@ def test_gaps_survive_any_spelling_of_the_date(read, start, gaps_ms, date, clock
         (AZURE.replace("4808", '"4808'), "line 2: its quotes"),
         (at_times("17:03.9"), "line 2: the time '17:03.9' has lost its date"),
         (at_times("2023-11-16"), "line 2: the time '2023-11-16' is not a date and time"),
+        (at_times("16 Nov 2023"), "line 2: the time '16 Nov 2023' is not a date and time"),
+        (at_times("Dec 31 23:59:59"), "line 2: the time 'Dec 31 23:59:59' is not a date and time"),
+        (at_times("16 Nov 2023 18:00:00 EST"), "line 2: the time '16 Nov 2023 18:00:00 EST' is"),
+        (at_times("13/02/2024 10:00", "02/14/2024 10:00"), "line 3: the time '02/14/2024 10:00'"),
+        (at_times("0.5", "1,5"), "line 3: the time '1,5' is not a number like those above"),
+        (at_times("1", "1e999"), "line 3: the time '1e999'"),
         (at_times("1", "nan"), "line 3: the time 'nan'"),
         (at_times("2023-01-01 00:00", "2032-01-01 00:00"), "line 3: its time is over 366 days"),
         (MOONCAKE[:-9], "line 2: each line must be one whole JSON object"),
@@ -141,6 +163,7 @@ def test_gaps_survive_any_spelling_of_the_date(read, start, gaps_ms, date, clock
         (MOONCAKE.replace("600", "true"), "line 1: the input length True"),
         (MOONCAKE + '{"a":' + "[" * 100_000, "line 3"),
         (gzip.compress(AZURE.encode()), "it is compressed"),
+        (AZURE.encode() + b"caf\xe9\n", "line 4: it is not UTF-8"),
         (b"PK\x03\x04", "it is a spreadsheet"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -151,11 +174,71 @@ def test_a_fault_is_named(read, content, cause):
     assert cause in str(error.value)
 
 
-@pytest.mark.parametrize(("limit", "cause"), [("MAX_BYTES", "larger"), ("MAX_REQUESTS", "more")])
-def test_size_limits(read, monkeypatch, limit, cause):
-    monkeypatch.setattr(traces, limit, 1)
-    with pytest.raises(UsageError, match=f"{cause} than 1 "):
-        read(AZURE)
+@pytest.mark.parametrize(
+    ("times", "told"),
+    [
+        (("2023-11-16 18:00:00", "2023-11-16 18:00:01"), ""),
+        (("01/02/2024 10:00", "01/02/2024 11:00"), ""),
+        (("12/02/2024 10:00", "13/02/2024 11:00"), ""),
+        (("01/02/2024 23:59", "02/02/2024 00:01"), "read day first"),
+        (("23:59:59", "00:00:01"), "those of one day"),
+        (("0", "1,200"), "1,200 is read as 1200"),
+        (("45246.5", "45246.75"), "read in days"),
+        (("1700000000000", "1700000002500"), "read in ms, and so span 2.5 s"),
+    ],
+)
+def test_a_guess_is_told(read, times, told):
+    notes = []
+    read(at_times(*times), note=notes.append)
+    assert told in notes[0] if told else not notes
+
+
+def test_a_stated_unit_outranks_a_numbers_size(read):
+    assert read(at_times("40000", "40001"), time_unit="s")[1].at == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "most", "content", "cause"),
+    [
+        (lines, "MAX_BYTES", 9, AZURE, "larger than 9 bytes"),
+        (traces, "MAX_REQUESTS", 1, AZURE, "more than 1 requests"),
+        (lines, "MAX_REQUESTS", 1, AZURE + "\n" * 300, "more than 1 lines"),
+        (traces, "MAX_HASH_IDS", 2, MOONCAKE, "more than 2 hash_ids"),
+        (lines, "MAX_RECORD_CHARACTERS", 99, AZURE + '"' + "a\n" * 99, "line 4: its row"),
+        (lines, "MAX_RECORD_CHARACTERS", 99, "[\n" + "{},\n" * 99, "the JSON array has more"),
+        (records, "MAX_VALUES", 9, AZURE + "," * 10, "line 4: more than 9 values"),
+        (records, "MAX_VALUES", 9, MOONCAKE + '{"a":' + "[" * 9, "line 3: more than 9 values"),
+        (records, "MAX_VALUES", 9, "[" + '{"a":1},' * 9, "line 1: more than 9 values"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_size_limits(read, monkeypatch, module, limit, most, content, cause):
+    monkeypatch.setattr(module, limit, most)
+    with pytest.raises(UsageError, match=cause):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("piece", "times", "cause"),
+    [(b"7", 100 << 20, "line 2: it has more than"), (b"1,1,1\n", 2_100_000, "2,000,000 lines")],
+    ids=["long-line", "many-rows"],
+)
+def test_a_huge_trace_is_refused_before_any_row_is_parsed(read, monkeypatch, piece, times, cause):
+    content = HEADER.encode() + piece * times
+    monkeypatch.delattr(traces, "_parse")
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=cause):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 128 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("form", AZURE_SAVED_AS)
+def test_it_does_not_matter_where_reads_are_cut(read, monkeypatch, form):
+    monkeypatch.setattr(lines, "READ_BYTES", 5)
+    assert read(AZURE_SAVED_AS[form](AZURE)) == [Request(0, 4808, 10), Request(1.5, 34, 1200)]
 
 
 @settings(max_examples=200)
