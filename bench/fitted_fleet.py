@@ -17,7 +17,7 @@ import uvloop
 from bench.harness.command import progress, table
 from bench.harness.processes import BenchError, describe_machine
 from pdrouter import net
-from pdrouter.config.settings import PairProbe, PoolSettings, Settings
+from pdrouter.config.settings import PoolSettings, Settings
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile
@@ -83,7 +83,7 @@ async def serve(
     pools = [
         PoolSettings(w.name, [w.url], role) for role, w in zip(FLEETS[mode], workers, strict=True)
     ]
-    settings = Settings(pools=pools, placement=mode, policy=POLICY, pair_probe=PairProbe.OFF)
+    settings = Settings(pools=pools, placement=mode, policy=POLICY)
     gateway = LocalGateway(settings)
     try:
         await gateway.start(READY_SECONDS)

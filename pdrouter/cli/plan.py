@@ -6,13 +6,17 @@ from pathlib import Path
 import msgspec
 
 from pdrouter.cli import workload_flags
-from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.cli.arguments import bounded
+from pdrouter.cli.bench.report import OVERWRITE_HELP
 from pdrouter.config.settings import BadSetting, Settings, policy_name
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
+from pdrouter.files.write import check_target, write_whole
 from pdrouter.host.cores import shares_of_this_machine
+from pdrouter.measure.reports import page, text
 from pdrouter.measure.scenarios.presets import P99, PRESETS, Preset, Scenario
 from pdrouter.output.columns import printable
+from pdrouter.output.document import to_json
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import (
     MAX_GPUS,
@@ -22,7 +26,7 @@ from pdrouter.planner.inventory import (
     resolve_inventory,
 )
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
-from pdrouter.planner.report import Report, render, report_of
+from pdrouter.planner.report import Report, describe, report_of
 from pdrouter.planner.search import plan
 from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
@@ -30,31 +34,30 @@ from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
 USUAL_LIMITS = Preset(P99(2000, 80), P99(1000, 30))  # For a model that MLPerf has none for.
-MOST = {"ttft_ms": 3_600_000, "tpot_ms": 3_600_000, "candidates": 32, "duration": 3600, "jobs": 64}
+FILES = ("fleet.yaml", "launch.sh", "plan.json", "plan.html")
 
 
-def counted(text: str) -> list[tuple[str, int]]:
+def counted(spelling: str) -> list[tuple[str, int]]:
     pairs = []
-    for item in filter(None, map(str.strip, text.split(","))):
+    for item in filter(None, map(str.strip, spelling.split(","))):
         name, _, count = map(str.strip, item.rpartition("="))
-        if not (name and count.isdecimal() and len(count) < 9 and 1 <= int(count) <= MAX_GPUS):
-            raise argparse.ArgumentTypeError(
-                f"{item!r} is not NAME=COUNT, such as h200=8, with a count from 1 to {MAX_GPUS}"
-            )
-        pairs.append((name, int(count)))
+        if not name:
+            raise argparse.ArgumentTypeError(f"{item!r} is not NAME=COUNT, such as h200=8")
+        pairs.append((name, bounded(int, 1, MAX_GPUS)(count)))
     return pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware and model").add_argument
-    for flag, metavar, text in (
+    for flag, metavar, words in (
         ("--gpus", "NAME=N,...", "so many of each accelerator, such as h200=8,mi350x=8"),
         ("--workers", "PROFILE=N,...", "so many workers of each profile, such as a fitted one"),
     ):
-        add(flag, type=counted, action="extend", default=[], metavar=metavar, help=text)
+        add(flag, type=counted, action="extend", default=[], metavar=metavar, help=words)
     add("--inventory", type=Path, metavar="FILE", help="the same as YAML, with hosts and links")
     add("--model", metavar="NAME", help="a built-in model, such as gpt-oss-120b, or a YAML file")
-    add("--link-gbit-per-s", type=positive_float, metavar="G", help="of each GPU (default: 400)")
+    link = bounded(float, 0.001, 50_000)
+    add("--link-gbit-per-s", type=link, metavar="G", help="of each GPU (default: 400)")
     workload_flags.add_arguments(parser, rate=False)
     add = parser.add_argument_group("limits, for 99 of 100 requests").add_argument
     add(
@@ -64,21 +67,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Scenario.SERVER.value,
         help="take MLPerf's limits for the model (default: %(default)s)",
     )
-    add("--ttft-ms", type=positive_float, metavar="MS", help="to the first token")
-    add("--tpot-ms", type=positive_float, metavar="MS", help="for each later token")
+    milliseconds = bounded(float, 0, 3_600_000, above=True)
+    add("--ttft-ms", type=milliseconds, metavar="MS", help="to the first token")
+    add("--tpot-ms", type=milliseconds, metavar="MS", help="for each later token")
     add = parser.add_argument_group("search").add_argument
     add("--policy", type=policy_name, default=DEFAULT_POLICY, help="default: %(default)s")
     add(
         "--candidates",
-        type=positive_int,
+        type=bounded(int, 1, 32),
         default=PlanInput.candidates,
         metavar="N",
         help="how many whole, and how many split, arrangements to simulate (default: %(default)s)",
     )
-    add("--duration", type=positive_float, metavar="S", help="of each simulated run")
+    add(
+        "--duration",
+        type=bounded(float, 0, 3600, above=True),
+        metavar="S",
+        help="of each simulated run",
+    )
     add(
         "--jobs",
-        type=positive_int,
+        type=bounded(int, 1, 64),
         default=min(USUAL_JOBS, shares_of_this_machine(1)[0].threads),
         metavar="N",
         help=f"processes (default: one a core, up to {USUAL_JOBS})",
@@ -86,7 +95,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--engine", type=str.lower, choices=[e.value for e in Engine], default=Engine.VLLM.value)
     add("--checkpoint", metavar="NAME", help="what the engines load (default: the model's own)")
-    add("--out", type=Path, metavar="DIR", help="write fleet.yaml, launch.sh and plan.json here")
+    add("--out", type=Path, metavar="DIR", help=f"write {', '.join(FILES)} here")
+    add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     add("--json", action="store_true", help="print the plan as JSON")
 
 
@@ -95,8 +105,6 @@ def run(args: argparse.Namespace) -> int:
     engine = Engine(args.engine)
     inventory, notes = resolve_inventory(_entries(args), args.model)
     inputs, workload = _plan_input(args, inventory, notes)
-    if args.out:
-        _write(args.out, {})  # Before the search, which takes a while.
     found = plan(inventory, inputs, args.jobs)
     arrangement, rate = found.ranking[0]
     if not rate:
@@ -111,11 +119,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> None:
-    for name, most in MOST.items():
-        if (getattr(args, name) or 0) > most:
-            raise UsageError(f"--{name.replace('_', '-')} must be at most {most:,}.")
-    if args.link_gbit_per_s and not 0.001 <= args.link_gbit_per_s <= 50_000:
-        raise UsageError("--link-gbit-per-s must be from 0.001 to 50,000.")
+    for name in FILES if args.out else ():
+        check_target(args.out / name, args.overwrite)
     if args.checkpoint and (args.checkpoint.startswith("-") or not args.checkpoint.isprintable()):
         raise UsageError("--checkpoint cannot start with a dash, or hold a control character.")
     try:
@@ -141,6 +146,7 @@ def _plan_input(
     workload = workload_flags.build(
         args, default_workload=model if model in PRESETS else "chat", default_requests=MOST_REQUESTS
     )
+    notes += workload.assumed
     longest = min(hardware.sample.context_tokens for hardware in inventory)
     if cut := sum(r.input_tokens + r.output_tokens > longest for r in workload.requests):
         notes.append(f"{cut:,} requests were cut to the model's context of {longest:,} tokens.")
@@ -159,26 +165,17 @@ def _plan_input(
 
 
 def _show(report: Report, args: argparse.Namespace) -> None:
-    as_json = msgspec.json.format(msgspec.json.encode(report)).decode()
-    files = {"fleet.yaml": report.fleet_file, "launch.sh": launch_script(report.launch)}
+    document, script = describe(report), launch_script(report.launch, Engine(args.engine))
+    texts = (report.fleet_file, script, f"{to_json(report)}\n", page.render(document))
+    files = list(zip(FILES, texts, strict=True))
+    print(to_json(report) if args.json else text.render(document), flush=True)
+    lines = []
     if args.out:
-        _write(args.out, files | {"plan.json": as_json + "\n"})
-    if args.json:
-        print(as_json)
-        return
-    lines = list(render(report))
-    if args.out:
-        lines.append(f"Wrote fleet.yaml, launch.sh and plan.json in {args.out}.")
+        for name, content in files:
+            write_whole(args.out / name, content, args.overwrite)
+        lines = ["", f"Wrote {', '.join(FILES)} in {args.out}."]
     else:
-        for name, text in files.items():
-            lines += ["", f"--- {name} (--out DIR writes it)", *text.splitlines()]
-    print("\n".join(map(printable, lines)))
-
-
-def _write(folder: Path, files: dict[str, str]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write in {folder}: {error.strerror}. Check --out.") from None
+        for name, content in files[:2]:
+            lines += ["", f"--- {name} (--out DIR writes it)", *content.splitlines()]
+    if not args.json:
+        print("\n".join(map(printable, lines)))

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pdrouter.cli import target_flags, workload_flags
-from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.cli.arguments import bounded, positive_float
 from pdrouter.cli.bench import report
 from pdrouter.config import fleet_file
 from pdrouter.config.routing import check_routing
@@ -33,7 +33,6 @@ from pdrouter.workloads.request import Request
 
 SEARCH_SECONDS = 120.0
 SESSION_SEARCH_SECONDS = 900.0  # Sessions overlap for minutes before their load is steady.
-MAX_GATEWAYS = 64
 MAX_CONCURRENCY = 65_536
 UNSETTLED = (
     "The load was still building when the run ended, so goodput is too high. Raise --duration."
@@ -57,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"action": "extend", "default": []}
     add("--policy", type=_words, **several, metavar="P[,P...]", help="default: the fleet file's")
     add("--placement", type=_modes, **several, metavar="M[,M...]", help="auto, split or whole")
-    add("--gateways", type=positive_int, default=1, metavar="N", help="replicas; default: 1")
+    add("--gateways", type=bounded(int, 1, 64), default=1, metavar="N", help="replicas; default: 1")
     target_flags.add_arguments(parser)
     workload_flags.add_arguments(parser)
     add = parser.add_argument_group("the run").add_argument
@@ -74,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    out = report.folder_from(args)
     fleets = _fleets(args)
     fleet = fleets[0]
     limits = simulation.limits_of(fleet.setup.targets)
@@ -107,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
         unsettled = any(r.goodput_per_s and not simulation.is_settled(r.point) for r in runs)
         warnings = [UNSETTLED] if unsettled else []
         result = SimulationResult(**header, scenario=scenario, runs=runs, warnings=warnings)
-    report.deliver(result, args)
+    report.deliver(result, args, out)
     return 0
 
 
@@ -139,8 +139,6 @@ def _fleets(args: argparse.Namespace) -> list[SimulatedFleet]:
 
 
 def _check(args: argparse.Namespace, arrangements: int, limits: LatencyLimits) -> None:
-    if args.gateways > MAX_GATEWAYS:
-        raise UsageError(f"--gateways must be at most {MAX_GATEWAYS}.")
     if args.goodput and limits == LatencyLimits():
         raise UsageError("--goodput needs --ttft-seconds, --tpot-seconds or the file's `targets`.")
     if args.goodput and args.rate:
@@ -185,10 +183,7 @@ def _modes(text: str) -> list[Mode]:
 
 
 def _counts(text: str) -> list[int]:
-    counts = sorted(set(map(positive_int, _words(text))))
-    if counts[-1] > MAX_CONCURRENCY:
-        raise argparse.ArgumentTypeError(f"each must be at most {MAX_CONCURRENCY:,}")
-    return counts
+    return sorted(set(map(bounded(int, 1, MAX_CONCURRENCY), _words(text))))
 
 
 def _crossing(text: str) -> tuple[str, float]:

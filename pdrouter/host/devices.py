@@ -43,15 +43,15 @@ def _port(root: Path, port: Path) -> RdmaPort:
     verbs = [entry.name for entry in device.glob("device/infiniband_verbs/*")]
     if not verbs:  # A software device has no PCI parent.
         listed = root.glob("sys/class/infiniband_verbs/*/ibdev")
-        verbs = [path.parent.name for path in listed if _text(path) == device.name]
+        verbs = [path.parent.name for path in listed if text_of(path) == device.name]
     gid = _routable_gid(port)
-    interface = _text(port / f"gid_attrs/ndevs/{gid or 0}") or None
+    interface = text_of(port / f"gid_attrs/ndevs/{gid or 0}") or None
     return RdmaPort(
         device=device.name,
         number=port.name,
-        state=_text(port / "state").rpartition(" ")[2] or "unknown",
-        link_layer=_text(port / "link_layer"),
-        rate=_text(port / "rate"),
+        state=text_of(port / "state").rpartition(" ")[2] or "unknown",
+        link_layer=text_of(port / "link_layer"),
+        rate=text_of(port / "rate"),
         node=_number(device / "device/numa_node"),
         usable=any(os.access(root / "dev/infiniband" / v, os.R_OK | os.W_OK) for v in verbs),
         routable_gid=gid,
@@ -62,9 +62,9 @@ def _port(root: Path, port: Path) -> RdmaPort:
 
 def _routable_gid(port: Path) -> int | None:
     for index in sorted(int(p.name) for p in port.glob("gids/*") if p.name.isdecimal()):
-        gid = _text(port / f"gids/{index}")
+        gid = text_of(port / f"gids/{index}")
         routable = gid.strip("0:") and not gid.startswith("fe80")
-        if routable and _text(port / f"gid_attrs/types/{index}") == "RoCE v2":
+        if routable and text_of(port / f"gid_attrs/types/{index}") == "RoCE v2":
             return index
     return None
 
@@ -74,21 +74,21 @@ def read_gpus(root: Path) -> list[Gpu]:
     return [
         Gpu(device.name, _number(device / "numa_node"))
         for device in sorted(root.glob("sys/bus/pci/devices/*"))
-        if _text(device / "class").startswith(GPU_CLASSES) and _has_device_file(root, device)
+        if text_of(device / "class").startswith(GPU_CLASSES) and _has_device_file(root, device)
     ]
 
 
 def _has_device_file(root: Path, device: Path) -> bool:
-    vendor = _text(device / "vendor")
+    vendor = text_of(device / "vendor")
     if vendor == NVIDIA:
-        facts = _text(root / "proc/driver/nvidia/gpus" / device.name / "information")
+        facts = text_of(root / "proc/driver/nvidia/gpus" / device.name / "information")
         minor = re.search(r"Device Minor:\s*(\d+)", facts)
         return minor is not None and (root / f"dev/nvidia{minor[1]}").exists()
     renders = (root / "dev/dri" / entry.name for entry in device.glob("drm/renderD*"))
     return vendor == AMD and any(render.exists() for render in renders)
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:  # The kernel also refuses to read an unused GID's attributes.
@@ -97,5 +97,5 @@ def _text(path: Path) -> str:
 
 def _number(path: Path) -> int | None:
     """None also for -1, which is how the kernel says that a device has no node."""
-    text = _text(path)
+    text = text_of(path)
     return int(text) if text.isdecimal() else None

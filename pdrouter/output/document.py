@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 NOTHING = "-"
 
 
@@ -80,3 +82,7 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return NOTHING if share is None else f"{share:.1%}"
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()

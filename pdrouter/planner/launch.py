@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 
+from pdrouter.config.settings import Limits
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.slots import WorkerSlot, slots_of
 from pdrouter.routing.types import Mode, Role
@@ -15,6 +16,18 @@ UNNAMED_CHECKPOINT = "YOUR_MODEL"
 KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.BOTH: "kv_both"}
 DEVICE_VARIABLES = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
 CPU_VENDOR = "intel"
+KEY_VARIABLE = "PDROUTER_WORKER_API_KEY"  # `pdrouter serve` reads it too.
+KEEP_ALIVE_SECONDS = 120
+# NIXL can lose a lease's renewals, and vLLM then decodes from reused blocks. So a lease outlasts
+# the longest that a gateway lets a request wait on its decode worker.
+LEASE_SECONDS = int(max(Limits().first_token_seconds, Limits().unstreamed_seconds)) + 60
+# SGLang reads no key from its environment, and other users can see a command line.
+SGLANG_KEY_FILE = (
+    "KEY_FOLDER=$(mktemp -d) || exit 1",
+    """trap 'rm -rf "$KEY_FOLDER"' EXIT""",
+    "trap 'exit 1' HUP INT TERM",
+    f"""printf 'api-key: |-\\n  %s\\n' "${KEY_VARIABLE}" >"$KEY_FOLDER/key.yaml" || exit 1""",
+)
 
 Variables = dict[str, object]
 
@@ -51,13 +64,24 @@ def launch_lines(
     for slot in slots_of(arrangement):
         variables, words = (_vllm if engine is Engine.VLLM else _sglang)(slot, common)
         settings = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
-        lines.setdefault(slot.host, []).append(" ".join([*settings, shlex.join(words)]))
+        # No line runs without its key, even when it is copied out of the script.
+        if engine is Engine.VLLM:
+            line = [f'VLLM_API_KEY="${{{KEY_VARIABLE}:?}}"', *settings, shlex.join(words)]
+        else:
+            line = [*settings, shlex.join(words), '--config "${KEY_FOLDER:?}/key.yaml"']
+        lines.setdefault(slot.host, []).append(" ".join(line))
     return lines
 
 
-def launch_script(lines: dict[str, list[str]]) -> str:
+def launch_script(lines: dict[str, list[str]], engine: Engine) -> str:
     """One script for every host, which takes the host's name."""
-    script = ["#!/bin/sh", "# Starts one host's engines: sh launch.sh HOST", 'case "$1" in']
+    script = [
+        "#!/bin/sh",
+        "# Starts one host's engines: sh launch.sh HOST",
+        f': "${{{KEY_VARIABLE}:?set it to a secret, here and for the gateway}}"',
+        *(SGLANG_KEY_FILE if engine is Engine.SGLANG else ()),
+        'case "$1" in',
+    ]
     for host, commands in lines.items():
         script += [f"{shlex.quote(host)})", *(f"  {command} &" for command in commands), "  ;;"]
     usage = shlex.quote(f"Give one of these hosts: {' '.join(lines)}")
@@ -73,7 +97,7 @@ def _devices(slot: WorkerSlot) -> Variables:
 
 
 def _listening(slot: WorkerSlot) -> list[str]:
-    return [f"--host={'::' if ':' in slot.host else '0.0.0.0'}", f"--port={slot.port}"]
+    return [f"--host={slot.host}", f"--port={slot.port}"]
 
 
 def _holds_fp8(slot: WorkerSlot) -> bool:
@@ -81,7 +105,7 @@ def _holds_fp8(slot: WorkerSlot) -> bool:
 
 
 def _vllm(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
-    variables = _devices(slot)
+    variables = _devices(slot) | {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS}
     words = [
         *("vllm", "serve", common.checkpoint, *_listening(slot)),
         f"--tensor-parallel-size={slot.group.width}",
@@ -96,7 +120,11 @@ def _vllm(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
     if common.hands_over:
         variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = slot.host
         variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = slot.side_channel_port
-        transfer = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[slot.group.role]}
+        transfer = {
+            "kv_connector": "NixlConnector",
+            "kv_role": KV_ROLES[slot.group.role],
+            "kv_connector_extra_config": {"kv_lease_duration": LEASE_SECONDS},
+        }
         words += ["--kv-transfer-config", json.dumps(transfer)]
     if common.crosses_vendors and slot.group.hardware.vendor != CPU_VENDOR:
         words.append("--attention-backend=TRITON_ATTN")  # NIXL refuses unlike backends.
@@ -113,6 +141,7 @@ def _sglang(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
         f"--page-size={BLOCK_SIZE}",
         f"--max-running-requests={Machine.max_running}",
         f"--chunked-prefill-size={Machine.prefill_budget}",
+        "--enable-metrics",
         "--enable-cache-report",
     ]
     if common.quantization:
@@ -123,4 +152,8 @@ def _sglang(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
         words += [f"--disaggregation-mode={role}", "--disaggregation-transfer-backend=nixl"]
     if role is Role.PREFILL:
         words.append(f"--disaggregation-bootstrap-port={slot.bootstrap_port}")
-    return {} if on_cpu else _devices(slot), words
+    variables: Variables = {
+        "SGLANG_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS,
+        "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": 0,  # Or each probe waits its turn for a token.
+    }
+    return variables if on_cpu else _devices(slot) | variables, words

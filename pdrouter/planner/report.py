@@ -1,10 +1,11 @@
-"""A plan as it is printed: as JSON, or as text."""
+"""A plan: the schema of its JSON, and what its report says."""
 
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from pdrouter.output.columns import table
+from pdrouter.measure.results.schema import Basis
+from pdrouter.output.document import NOTHING, Bar, BarChart, Document, Table, number
 from pdrouter.planner.search import Rated, SearchResult
 from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, PlanInput
 from pdrouter.routing.types import Mode
@@ -116,26 +117,37 @@ def _caveats(plan: SearchResult) -> Iterator[str]:
         yield "Names that end in -host-N stand for your hosts. An inventory file can list them."
 
 
-def render(report: Report) -> Iterator[str]:
-    yield f"Simulated: {report.workload}; policy {report.policy}; runs of {report.run_seconds:g} s."
-    yield (
-        f"Each rate is the highest at which 99% of requests have a TTFT within "
-        f"{report.ttft_ms:g} ms and a TPOT within {report.tpot_ms:g} ms."
-    )
-    yield ""
-    rows = [_row("Best", report.best)]
-    rows += [_row("Runner-up", option) for option in report.runners_up]
-    rows += [_row("Alone", option) for option in report.alone]
-    yield from table(("", "WORKERS", "PLACEMENT", "TOKENS/S", "REQUESTS/S", "TOKENS/J"), rows, 3)
-    yield ""
-    if report.ratio_to_sum is not None:
-        yield f"Together they serve {report.ratio_to_sum:.1%} of the sum of each kind alone."
-    yield _splitting(report)
-    yield from report.notes
+def describe(report: Report) -> Document:
+    options = [("Best", report.best), *(("Runner-up", option) for option in report.runners_up)]
+    options += [("Alone", option) for option in report.alone]
+    columns = ("", "Workers", "Placement", "Tokens/s", "Requests/s", "Tokens/joule")
+    table = Table("Arrangements", columns, [_row(*each) for each in options], 3)
+    bars = [
+        Bar(
+            f"{title}: {o.layout}",
+            o.tokens_per_s,
+            number(o.tokens_per_s),
+            tone=int(o is report.best),
+        )
+        for title, o in options
+    ]
+    findings = [_splitting(report)]
+    if (ratio := report.ratio_to_sum) is not None:
+        findings.insert(0, f"Together they serve {ratio:.1%} of the sum of each kind alone.")
+    limits = f"99% of requests within {report.ttft_ms:g} ms TTFT and {report.tpot_ms:g} ms TPOT"
+    facts = [
+        ("Workload", report.workload),
+        ("Limits", limits),
+        ("Policy", report.policy),
+        ("Each run", f"{report.run_seconds:g} s"),
+    ]
+    chart = BarChart("Throughput at the highest rate inside the limits", "Tokens/s", bars)
+    basis = Basis.SIMULATED.label
+    return Document("Plan", basis, findings, facts, [chart], [table], notes=report.notes)
 
 
 def _row(title: str, option: Option) -> Sequence[str]:
-    per_joule = "-" if option.tokens_per_joule is None else f"{option.tokens_per_joule:.2f}"
+    per_joule = NOTHING if option.tokens_per_joule is None else f"{option.tokens_per_joule:.2f}"
     rates = f"{option.tokens_per_s:,.0f}", f"{option.requests_per_s:,.2f}"
     return title, option.layout, option.placement, *rates, per_joule
 

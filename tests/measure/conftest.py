@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from pdrouter.cli.main import main
@@ -17,3 +19,11 @@ def pdrouter(capsys, tmp_path, monkeypatch):
         return err if fail else out
 
     return run
+
+
+@pytest.fixture
+def closed_url():
+    """Its port is held, so that no other server can take it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import threading
 
 DONE = "data: [DONE]\n\n"
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -49,14 +50,17 @@ def whole_answer(body, tokens_per_word=1, template=0):
 class Scripted:
     """`script(path, body)` gives bytes, or pieces: bytes, seconds to wait, or None to hang up.
 
-    Unless `scripts_probes`, the client's first short requests get a good answer.
+    Unless `scripts_probes`, the client's first short requests get a good answer. `pages` holds
+    the text, or a function that gives it, for each GET.
     """
 
-    def __init__(self, script=None, scripts_probes=False, tls=None):
+    def __init__(self, script=None, scripts_probes=False, tls=None, pages=None):
         self.script = script or (lambda path, body: whole_answer(body))
         self.scripts_probes = scripts_probes
         self.bodies, self.heads = [], []
         self.inflight = self.most_inflight = 0
+        self.pages = {"/v1/models": '{"data": [{"id": "listed"}]}'} | (pages or {})
+        self.key = None
         self._tls = tls
 
     async def __aenter__(self):
@@ -68,6 +72,21 @@ class Scripted:
     async def __aexit__(self, *_):
         self._server.close()
 
+    @contextlib.contextmanager
+    def in_background(self):
+        """For a command that runs an event loop of its own."""
+        with asyncio.Runner() as runner:
+            runner.run(self.__aenter__())
+            ended = asyncio.Event()
+            thread = threading.Thread(target=runner.run, args=[ended.wait()])
+            thread.start()
+            try:
+                yield self
+            finally:
+                runner.get_loop().call_soon_threadsafe(ended.set)
+                thread.join()
+                self._server.close()
+
     async def _serve(self, reader, writer):
         ended = (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*ended):
@@ -77,11 +96,16 @@ class Scripted:
     async def _answer(self, reader, writer):
         head = (await reader.readuntil(b"\r\n\r\n")).decode()
         self.heads.append(head)
-        if head.startswith("GET"):
-            writer.write(plain(200, '{"data": [{"id": "listed"}]}'))
+        length = int((head.partition("content-length: ")[2] or "0").split()[0])
+        sent = await reader.readexactly(length)
+        if self.key and f"Bearer {self.key}\r" not in head:
+            writer.write(plain(401))
             return True
-        length = int(head.partition("content-length: ")[2].split()[0])
-        body = json.loads(await reader.readexactly(length))
+        if head.startswith("GET"):
+            page = self.pages.get(head.split()[1])
+            writer.write(plain(200, page() if callable(page) else page) if page else plain(404))
+            return True
+        body = json.loads(sent)
         is_probe = tokens_of(body) == PROBE_TOKENS
         if not is_probe:
             self.bodies.append(body)

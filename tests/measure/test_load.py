@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import ssl
 import time
 from time import monotonic
@@ -9,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdrouter.config.settings import Tls
+from pdrouter.engines.models import MAX_MODELS_BYTES
 from pdrouter.errors import UsageError
 from pdrouter.measure.client import synthetic_prompts
 from pdrouter.measure.client.endpoint import Endpoint, Route, connect
 from pdrouter.measure.client.loops import closed_loop, open_loop
 from pdrouter.measure.client.sender import Options
 from pdrouter.measure.client.stream import Stream
-from pdrouter.net import free_port
 from pdrouter.worker.emulated import language
 from pdrouter.workloads.request import BLOCK_TOKENS, Request, Timing
 from tests.measure.scripted import (
@@ -59,6 +60,13 @@ def slow(seconds):
         pytest.param(streamed(token(), LAST, DONE), "no usage", id="no-usage"),
         pytest.param(streamed("data: {nonsense\n\n"), "bad event", id="not-json"),
         pytest.param(streamed(usage(9, 0), DONE), "empty answer", id="empty"),
+        pytest.param(streamed(LAST, usage(9, 10**30), DONE), "bad event", id="absurd-usage"),
+        # These three never end, so only a limit can end them.
+        pytest.param(STREAM_HEAD + chunk(token() * 20_000), "reply too long", id="endless-tokens"),
+        pytest.param(
+            STREAM_HEAD + chunk(token() + "x" * 200_000), "reply too long", id="endless-event"
+        ),
+        pytest.param(plain(500, "x" * 9000)[:-1], "HTTP 500", id="endless-refusal"),
     ],
 )
 async def test_only_a_whole_answer_counts_and_by_its_usage(reply, error):
@@ -69,6 +77,17 @@ async def test_only_a_whole_answer_counts_and_by_its_usage(reply, error):
 async def test_a_silent_server_times_out():
     [timing] = (await sent(slow(60), silence_seconds=0.5)).timings
     assert timing.error == "timed out"
+
+
+async def test_comments_do_not_keep_a_request_alive():
+    pings = itertools.chain([STREAM_HEAD], itertools.cycle([chunk(": ping\n\n"), 0.05]))
+    outcome = await sent(Scripted(lambda path, body: pings), silence_seconds=1)
+    assert outcome.timings[0].error == "timed out"
+
+
+async def test_a_huge_list_of_models_is_refused():
+    with pytest.raises(UsageError, match="a reply of over"):
+        await sent(Scripted(pages={"/v1/models": " " * (MAX_MODELS_BYTES + 1)}))
 
 
 async def test_a_role_is_not_the_first_token():
@@ -83,14 +102,14 @@ async def test_a_role_is_not_the_first_token():
 def test_a_stream_reads_the_same_however_it_is_cut(cuts, newline):
     data = (token(" é") + token(" b") + LAST + usage(9, 7) + DONE).replace("\n", newline).encode()
     done = []
-    stream = Stream(Timing(0, 0), monotonic(), done.append, keeps_text=True)
+    stream = Stream(Timing(0, 0), 7, monotonic(), done.append, keeps_text=True)
     stream.on_head(200, {})
     edges = [0, *sorted(cuts), 1000]
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         stream.on_body(data[start:end])
     stream.on_end()
     assert done == [stream]
-    assert (stream.pieces, stream.timing.output_tokens) == ([" é", " b", " cat"], 7)
+    assert (stream.text, stream.timing.output_tokens) == (" é b cat", 7)
 
 
 async def test_a_stalled_generator_counts_the_delay_and_says_so():
@@ -193,9 +212,9 @@ async def test_an_endpoint_that_cannot_be_measured_is_refused(reply, message):
         await sent(Scripted(lambda path, body: reply, scripts_probes=True), api_key="sesame")
 
 
-async def test_a_closed_port_is_refused():
+async def test_a_closed_port_is_refused(closed_url):
     with pytest.raises(UsageError, match="cannot be reached"):
-        async with connect(Endpoint(f"http://127.0.0.1:{free_port()}/v1/chat/completions")):
+        async with connect(Endpoint(f"{closed_url}/v1/chat/completions")):
             pass
 
 

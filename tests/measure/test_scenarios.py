@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from pdrouter.errors import UsageError
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.client.endpoint import Endpoint, connect
 from pdrouter.measure.client.sender import Options, Outcome
@@ -111,13 +112,24 @@ def test_a_replay_that_is_cut_keeps_whole_sessions():
     assert cut == [Request(1, 3, 1), Request(8, 4, 1, follows=0)]
 
 
-def test_a_journal_survives_a_line_that_was_cut_short(tmp_path):
+def test_a_journal_keeps_finished_steps(tmp_path):
     path = tmp_path / "progress.jsonl"
     Journal(path).once("a", int, lambda: 1)
     Journal(path).once("b", int, lambda: 2)
-    path.write_bytes(path.read_bytes()[:-3])
-    Journal(path).once("b", int, lambda: 3)
-    assert [Journal(path).once(step, int, lambda: 0) for step in "abc"] == [1, 3, 0]
+    assert [Journal(path).once(step, int, lambda: 0) for step in "abc"] == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("{}\n{", "truncated"), ('{"a":' + "[" * 100_000, "recursion"), (" " * 200_001, "larger")],
+    ids=["cut", "deep", "large"],
+)
+def test_a_damaged_journal_is_refused_until_a_restart(tmp_path, monkeypatch, content, cause):
+    monkeypatch.setattr("pdrouter.measure.scenarios.journal.MAX_BYTES", 200_000)
+    (path := tmp_path / "progress.jsonl").write_text(content)
+    with pytest.raises(UsageError, match=f"{cause}.*--restart"):
+        Journal(path)
+    assert Journal(path, restart=True).once("a", int, lambda: 1) == 1
 
 
 @pytest.mark.parametrize(("seconds", "warned"), [(0.5, True), (10, False)])

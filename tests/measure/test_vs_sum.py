@@ -197,10 +197,10 @@ def test_emulated_pools_run_every_arm_and_leave_nothing(capsys):
     assert set(psutil.Process().children()) == before
 
 
-def test_a_fleet_with_a_worker_down_is_refused(url, tmp_path, monkeypatch):
+def test_a_fleet_with_a_worker_down_is_refused(url, closed_url, tmp_path, monkeypatch):
     monkeypatch.setattr("pdrouter.measure.vs_sum.arm_run.READY_SECONDS", 0.5)
-    down, fleet = f"http://127.0.0.1:{free_port()}", tmp_path / "fleet.yaml"
-    pools = f"[{{name: a, workers: [{down}]}}, {{name: b, workers: [{url}]}}]"
+    fleet = tmp_path / "fleet.yaml"
+    pools = f"[{{name: a, workers: [{closed_url}]}}, {{name: b, workers: [{url}]}}]"
     fleet.write_text(f"version: 1\npools: {pools}")
     before = set(psutil.Process().children())
     with pytest.raises(UsageError, match="a/whole: the fleet is not ready"):

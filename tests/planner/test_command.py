@@ -1,11 +1,16 @@
 import json
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import msgspec
 import pytest
+import yaml
 
+from pdrouter.cli.fleet_flags import settings_from
 from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
 from pdrouter.config.workers import check
@@ -14,10 +19,14 @@ from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import Entry, read_entries, resolve_inventory
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
+from pdrouter.planner.report import Report
 from pdrouter.planner.trials import PlanInput
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
 
+ROOT = Path(__file__).parents[2]
+SAMPLES = Path(__file__).with_name("samples")
+KEY = 'it\'s#a:"key"$(x)\\n%s'
 QUICK = "--workload fixed --requests 200 --duration 5 --candidates 1 --jobs 1"
 INVENTORY = """version: 1
 hardware:
@@ -34,7 +43,7 @@ def run(command, line):
 
 
 @pytest.fixture
-def inventory(tmp_path):
+def inventory_file(tmp_path):
     def write(content):
         path = tmp_path / "inventory.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -44,8 +53,8 @@ def inventory(tmp_path):
 
 
 @pytest.fixture
-def split(inventory):
-    (h200, mi350x), _ = resolve_inventory(read_entries(inventory(INVENTORY)), "llama-3.1-70b")
+def split(inventory_file):
+    (h200, mi350x), _ = resolve_inventory(read_entries(inventory_file(INVENTORY)), "llama-3.1-70b")
     groups = (
         WorkerGroup(h200, Role.PREFILL, 1, 2),
         WorkerGroup(h200, Role.DECODE, 2, 1),
@@ -62,6 +71,7 @@ def test_a_plan_is_written_and_the_simulator_reads_it(tmp_path, capsys):
     assert report["ratio_to_sum"] == pytest.approx(report["best"]["tokens_per_s"] / total)
     assert report["basis"] == "simulated"
     assert report["runners_up"]
+    assert report["best"]["layout"] in (tmp_path / "plan.html").read_text()
     assert run("simulate", f"--config {tmp_path}/fleet.yaml --requests 20 --rate 1") == 0
 
 
@@ -90,9 +100,15 @@ def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
     assert started.keys() == servers.keys()
     for url, (line, flags) in started.items():
         server = servers[url]
+        assert flags["--host"] == urlsplit(url).hostname
         if engine is Engine.VLLM:
             assert ("kv_producer" in line) == (server.role is Role.PREFILL)
             assert flags["--attention-backend"] == "TRITON_ATTN"
+            transfer = json.loads(next(word for word in shlex.split(line) if word[0] == "{"))
+            lease = transfer["kv_connector_extra_config"]["kv_lease_duration"]
+            assert lease == server.specs()[0].lease_seconds
+            limits = settings.limits
+            assert lease > max(limits.first_token_seconds, limits.unstreamed_seconds)
         else:
             assert flags["--disaggregation-mode"] == server.role
             port = flags.get("--disaggregation-bootstrap-port", 8998)
@@ -104,22 +120,105 @@ def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
     ]
 
 
-def test_the_script_starts_one_hosts_engines_with_text_intact(split, tmp_path):
-    checkpoint = "my model'; touch hacked; $(touch hacked) `touch hacked`"
-    script = launch_script(launch_lines(split, Engine.VLLM, checkpoint))
-    (tmp_path / "launch.sh").write_text(script)
-    (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_VISIBLE_DEVICES $2"')
-    (tmp_path / "vllm").chmod(0o755)
+@pytest.fixture
+def launch(split, tmp_path):
+    """Runs the script, with a shell command in place of the engine."""
 
-    def start(host):
-        path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    def start(engine, stand_in, host="10.0.0.1", checkpoint=None, key=KEY):
+        script = launch_script(launch_lines(split, engine, checkpoint), engine)
+        (tmp_path / "launch.sh").write_text(script)
+        for program in ("vllm", "python3"):
+            (tmp_path / program).write_text(f"#!/bin/sh\n{stand_in}")
+            (tmp_path / program).chmod(0o755)
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PDROUTER_WORKER_API_KEY": key}
         words = ["sh", "launch.sh", host]
-        return subprocess.run(words, cwd=tmp_path, env=path, capture_output=True, text=True)
+        return subprocess.run(words, cwd=tmp_path, env=env, capture_output=True, text=True)
 
-    lines = sorted(start("10.0.0.1").stdout.splitlines())
-    assert lines == [f"{gpus} {checkpoint}" for gpus in ("0,1", "2", "3")]
+    return start
+
+
+def test_the_script_starts_one_hosts_engines_with_text_intact(launch, tmp_path):
+    checkpoint = "my model'; touch hacked; $(touch hacked) `touch hacked`"
+    stand_in = 'printf "%s\\n" "$CUDA_VISIBLE_DEVICES $2 $VLLM_API_KEY"'
+    lines = sorted(launch(Engine.VLLM, stand_in, checkpoint=checkpoint).stdout.splitlines())
+    assert lines == [f"{gpus} {checkpoint} {KEY}" for gpus in ("0,1", "2", "3")]
     assert not (tmp_path / "hacked").exists()
-    assert start("elsewhere").returncode == 2
+    assert launch(Engine.VLLM, stand_in, host="elsewhere").returncode == 2
+
+
+def test_sglang_gets_its_key_in_a_private_file_that_goes_with_it(launch):
+    stand_in = 'for last; do :; done; echo "$last"; ls -ld "${last%/*}"; cat "$last"'
+    path, listing, config = launch(Engine.SGLANG, stand_in, host="a.b").stdout.split("\n", 2)
+    assert yaml.safe_load(config) == {"api-key": KEY}
+    assert listing.startswith("drwx------")
+    assert not Path(path).parent.exists()
+
+
+@pytest.mark.parametrize("engine", Engine)
+def test_no_engine_starts_without_a_key_or_shows_it(launch, engine):
+    ended = launch(engine, "echo started", key="")
+    assert (ended.stdout, "PDROUTER_WORKER_API_KEY" in ended.stderr) == ("", True)
+    assert ended.returncode != 0
+    shown = launch(engine, 'echo "$@"', key="sesame").stdout
+    assert ("--port" in shown, "sesame" in shown) == (True, False)
+
+
+def test_the_gateway_sends_the_scripts_key(split, tmp_path, monkeypatch):
+    monkeypatch.setenv("PDROUTER_WORKER_API_KEY", "sesame")
+    path = tmp_path / "fleet.yaml"
+    path.write_text(fleet_text(split, PlanInput([], 2, 0.03), Engine.VLLM))
+    settings = settings_from(build_parser("serve").parse_args(["serve", f"--config={path}"]))
+    assert {pool.api_key for pool in settings.pools} == {"sesame"}
+
+
+# The chart sets these for a pod, or for settings that a plan does not make.
+ONLY_IN_CHART = {"--shutdown-timeout", "--kv-events-config", "--device", "--attention-backend"}
+FOR_THE_KEY = {"--api-key", "--config"}
+# These hold an engine to what was simulated, or are set elsewhere in the chart.
+ONLY_IN_PLAN = {
+    *("--host", "--port", "--quantization"),
+    *("--max-num-seqs", "--max-num-batched-tokens"),
+    *("--max-running-requests", "--chunked-prefill-size"),
+}
+
+
+@pytest.mark.parametrize("engine", Engine)
+def test_the_launch_lines_and_the_chart_give_an_engine_the_same_flags(split, engine):
+    template = (ROOT / "deploy/helm/pdrouter/templates/_engines.tpl").read_text()
+    part = template.split(f'define "pdrouter.engine.{engine}"')[1].split("{{- define")[0]
+    in_chart = set(re.findall(r"^ *- [^-\n]*(--[a-z-]+)", part, re.M))
+    lines = [line for each in launch_lines(split, engine).values() for line in each]
+    in_plan = set(re.findall(r" (--[a-z-]+)", " ".join(lines)))
+    assert in_chart ^ in_plan <= ONLY_IN_CHART | ONLY_IN_PLAN | FOR_THE_KEY
+    for name, value in re.findall(r"^  ([A-Z_]+): (\d+)", part, re.M):
+        assert all(f"{name}={value} " in line for line in lines)
+
+
+@pytest.mark.parametrize("name", ["fleet.yaml", "launch.sh", "plan.json", "plan.html"])
+def test_a_plan_replaces_no_file_unless_told_to(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    line = f"--workers h200=1 {QUICK} --duration 0.1 --out {tmp_path}"
+    with pytest.raises(UsageError, match=f"{name} exists.*--overwrite"):
+        run("plan", line)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
+    if name == "fleet.yaml":
+        assert run("plan", f"{line} --overwrite") == 0
+        assert fleet_file.load(tmp_path / name).pools
+
+
+def test_an_inventory_and_a_plan_of_version_1_open_whole(tmp_path):
+    assert read_entries(SAMPLES / "inventory.yaml") == [
+        Entry(2, "h200", hosts=["10.0.0.1"]),
+        Entry(1, "mi350x", link_gbit_per_s=200, per_host=4, hosts=["10.0.0.3"]),
+    ]
+    stored = json.loads((SAMPLES / "plan.json").read_text())
+    report = msgspec.convert(stored, Report)
+    assert msgspec.to_builtins(report) == stored
+    (tmp_path / "fleet.yaml").write_text(report.fleet_file)
+    fleet = build_fleet(fleet_file.load(tmp_path / "fleet.yaml"))
+    assert [(pool.name, len(pool.machines)) for pool in fleet.pools] == [
+        (pool.name, pool.workers) for pool in report.best.pools
+    ]
 
 
 @pytest.mark.parametrize(
@@ -131,13 +230,13 @@ def test_the_script_starts_one_hosts_engines_with_text_intact(split, tmp_path):
         pytest.param(INVENTORY.replace("count: 4", "count: '4'") + "  -\n", id="quoted-and-blank"),
     ],
 )
-def test_spellings_read_the_same(inventory, content):
-    assert read_entries(inventory(content)) == read_entries(inventory(INVENTORY))
+def test_spellings_read_the_same(inventory_file, content):
+    assert read_entries(inventory_file(content)) == read_entries(inventory_file(INVENTORY))
 
 
-def test_the_manuals_inventory_loads(inventory):
-    page = (Path(__file__).parents[2] / "docs/planner.md").read_text()
-    entries = read_entries(inventory(page.split("```yml\n")[1].split("```")[0]))
+def test_the_manuals_inventory_loads(inventory_file):
+    page = (ROOT / "docs/planner.md").read_text()
+    entries = read_entries(inventory_file(page.split("```yml\n")[1].split("```")[0]))
     assert len(resolve_inventory(entries, "gpt-oss-120b")[0]) == 2
 
 
@@ -154,9 +253,9 @@ def test_the_manuals_inventory_loads(inventory):
         ("mi350x", "H200", "h200 twice"),
     ],
 )
-def test_bad_inventories_say_why(inventory, old, new, cause):
+def test_bad_inventories_say_why(inventory_file, old, new, cause):
     with pytest.raises(UsageError, match=cause):
-        resolve_inventory(read_entries(inventory(INVENTORY.replace(old, new))), "llama-3.1-8b")
+        resolve_inventory(read_entries(inventory_file(INVENTORY.replace(old, new))), "llama-3.1-8b")
 
 
 def test_a_kind_that_is_too_small_is_left_out_with_a_note():
@@ -176,7 +275,7 @@ def test_a_kind_that_is_too_small_is_left_out_with_a_note():
         ("--workers instant=2", "no time"),
         ("--workers h200:gpt-oss-120b=1,h200:llama-3.1-8b=1", "mixes models"),
         ("--workers h200=1 --policy best", "policy"),
-        ("--workers h200=1 --candidates 99", "at most"),
+        ("--workers h200=1 --candidates 99", "1 to 32"),
         ("--workers h200=1 --checkpoint=--help", "dash"),
         ("--workers h200=1 --out /dev/null/plan", "cannot write"),
         ("--workers h200=1 --tpot-ms 0.1", "Raise --ttft-ms or --tpot-ms"),

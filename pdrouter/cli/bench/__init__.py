@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-from importlib.util import find_spec
 
 # A module named `run` would take the place of this package's function.
 MODULES = {"run": "scenario", "vs-sum": "vs_sum"}
@@ -19,8 +18,6 @@ COMMANDS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        if find_spec(f"{__name__}.{MODULES.get(name, name)}") is None:
-            continue
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module = importlib.import_module(f"{__name__}.{MODULES.get(name, name)}")
         module.add_arguments(command)

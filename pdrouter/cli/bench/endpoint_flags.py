@@ -5,7 +5,7 @@ import os
 
 from pdrouter.cli.arguments import positive_float
 from pdrouter.config.settings import Tls
-from pdrouter.measure.client.endpoint import Endpoint, Route
+from pdrouter.measure.client.endpoint import KEY_VARIABLE, Endpoint, Route
 
 
 def add_arguments(parser: argparse.ArgumentParser, url_required: bool = True) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser, url_required: bool = True) ->
 def add_call_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("each call").add_argument
     add("--route", type=Route, choices=list(Route), help="default: chat, if the endpoint serves it")
-    add("--api-key", metavar="KEY", help="or PDROUTER_API_KEY")
+    add("--api-key", metavar="KEY", help=f"or {KEY_VARIABLE}, which other users cannot see")
     add("--ca-file", metavar="FILE", help="the authority of the endpoint's certificate")
     add("--client-cert", metavar="FILE", help="a certificate to show the endpoint")
     add("--client-key", metavar="FILE", help="its private key, if in a file of its own")
@@ -32,8 +32,16 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def endpoint_from(args: argparse.Namespace, url: str | None = None) -> Endpoint:
-    key = args.api_key or os.environ.get("PDROUTER_API_KEY", "").strip() or None
-    tls = Tls(args.client_cert, args.client_key, args.ca_file)
     return Endpoint(
-        args.url if url is None else url, args.model, args.route, key, tls, args.timeout
+        args.url if url is None else url,
+        args.model,
+        args.route,
+        args.api_key or _variable(KEY_VARIABLE),
+        Tls(args.client_cert, args.client_key, args.ca_file),
+        args.timeout,
+        local_key=_variable("PDROUTER_API_KEY"),
     )
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None

@@ -1,18 +1,21 @@
 """`pdrouter bench report`, and the flags of every command that gives a result."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from pdrouter.cli.arguments import positive_float
 from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, folder, sheet, text
-from pdrouter.measure.results.file import FILE_NAME, read_result, to_json
+from pdrouter.measure.reports.folder import ResultFolder
+from pdrouter.measure.results.file import FILE_NAME, read_result
 from pdrouter.measure.results.schema import Cost, Result
 from pdrouter.measure.results.stats import restated
+from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.output.columns import printable
+from pdrouter.output.document import to_json
 
+OVERWRITE_HELP = "replace files that exist"
 MAX_FACTS = 100
 MAX_FACT_CHARACTERS = 1000
 
@@ -26,19 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.csv and args.json:
         raise UsageError("give --csv or --json, not both.")
+    out = folder_from(args)
     result = restated(read_result(args.result), cost_from(args), facts_from(args))
     if args.csv:
         sys.stdout.write(sheet.render(result))
-        _save(result, args)
+        _save(result, out)
     else:
-        deliver(result, args)
+        deliver(result, args, out)
     return 0
 
 
 def add_result_arguments(parser: argparse.ArgumentParser, *, cost: bool = True) -> None:
     add = parser.add_argument_group("the result").add_argument
     files = f"{FILE_NAME}, {folder.CSV_NAME} and {folder.PAGE_NAME}"
-    add("--out", type=_out_folder, metavar="DIR", help=f"write {files} there")
+    add("--out", type=Path, metavar="DIR", help=f"write {files} there")
+    add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     add("--json", action="store_true", help="print the result as JSON")
     add(
         "--fleet-fact",
@@ -68,27 +73,21 @@ def facts_from(args: argparse.Namespace) -> dict[str, str]:
     return facts
 
 
-def deliver(result: Result, args: argparse.Namespace) -> None:
+def folder_from(args: argparse.Namespace, journal: Journal | None = None) -> ResultFolder | None:
+    return ResultFolder(args.out, args.overwrite, journal) if args.out else None
+
+
+def deliver(result: Result, args: argparse.Namespace, out: ResultFolder | None) -> None:
     """Prints first, so that a full disk does not lose a long run."""
     try:
         print(to_json(result) if args.json else text.render(content.describe(result)), flush=True)
     finally:
-        _save(result, args)
+        _save(result, out)
 
 
-def _save(result: Result, args: argparse.Namespace) -> None:
-    if args.out:
-        folder.write_folder(args.out, result)
-        print(f"The report is {args.out / folder.PAGE_NAME}", file=sys.stderr)
-
-
-def _out_folder(spelling: str) -> Path:
-    """Checked as the flags are read, and not after the run."""
-    path = Path(spelling)
-    nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{nearest} is not a folder that can be written to")
-    return path
+def _save(result: Result, out: ResultFolder | None) -> None:
+    if out is not None and out.write(result):
+        print(printable(f"The report is {out.page}"), file=sys.stderr)
 
 
 def _fact(spelling: str) -> tuple[str, str]:

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         mlperf.require()
     started, setup = now(), record_setup(report.facts_from(args))
     with (
-        session.opened(args, workload) as (runner, journal, logs),
+        session.opened(args, workload) as (runner, journal, logs, out),
         live(runner, endpoint_flags.endpoint_from(args), logs) as driver,
     ):
 
@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
                 step, Trial, lambda: attempt(driver, settings, rate, step, searches)
             )
 
+        journal.check_same(driver.client.url, driver.client.facts)
         driver.warm_up(settings, args.warm_up)
         trials: list[Point] = []
         if searches:
@@ -74,5 +75,5 @@ def run(args: argparse.Namespace) -> int:
             point=best.point,
             trials=trials,
         )
-        report.deliver(result, args)
+        report.deliver(result, args, out)
     return 0 if best.point.valid else 1

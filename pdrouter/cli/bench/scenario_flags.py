@@ -2,7 +2,7 @@
 
 import argparse
 
-from pdrouter.cli.arguments import positive_float
+from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench import session
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.errors import UsageError
@@ -13,23 +13,14 @@ from pdrouter.measure.scenarios.trial import RunSettings
 from pdrouter.workloads.request import MAX_REQUESTS
 
 DEFAULT_SECONDS = 60.0
-MAX_LIMIT_MS = 1e9
+
+milliseconds = bounded(float, 0, 1e9, above=True)
 
 
 def preset(text: str) -> str:
     """MLPerf writes `llama3.1-8b` and `llama3_1-8b`."""
     wanted = "".join(filter(str.isalnum, text.lower()))
     return next((name for name in PRESETS if "".join(filter(str.isalnum, name)) == wanted), text)
-
-
-def milliseconds(text: str) -> float:
-    return min(positive_float(text), MAX_LIMIT_MS)
-
-
-def precision(text: str) -> float:
-    if not 0.001 <= (value := positive_float(text)) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a share from 0.001 to 1")
-    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--precision",
-        type=precision,
+        type=bounded(float, 0.001, 1),
         default=RunSettings.precision,
         metavar="SHARE",
         help="a search ends this close to a rate that fails (default: %(default)s)",

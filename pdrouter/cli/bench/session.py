@@ -9,22 +9,36 @@ import logging
 import signal
 import tempfile
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import uvloop
 
-from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.cli.arguments import bounded
+from pdrouter.cli.bench import report
 from pdrouter.cli.workload_flags import Workload
-from pdrouter.errors import UsageError
+from pdrouter.measure.reports.folder import ResultFolder
 from pdrouter.measure.scenarios.journal import Journal
 
-MAX_SECONDS = 1e6
-MAX_CONNECTIONS = 60_000  # One address has about as many ports.
+seconds = bounded(float, 0, 1e6, above=True)
+connections = bounded(int, 1, 60_000)  # One address has about as many ports.
+count = bounded(int, 0, 10_000)
+
 # A command can be resumed with other values of these.
 INCIDENTAL = frozenset(
-    {"run", "run_bench", "out", "json", "restart", "api_key", "command_timeout", "timeout"}
+    {
+        "run",
+        "run_bench",
+        "out",
+        "overwrite",
+        "json",
+        "restart",
+        "api_key",
+        "command_timeout",
+        "timeout",
+    }
 )
 
 log = logging.getLogger(__name__)
@@ -34,24 +48,7 @@ class Session(NamedTuple):
     runner: asyncio.Runner
     journal: Journal
     logs: Path  # For LoadGen's.
-
-
-def seconds(text: str) -> float:
-    if (value := positive_float(text)) > MAX_SECONDS:
-        raise argparse.ArgumentTypeError(f"{text} is over the limit of {MAX_SECONDS:,.0f} s")
-    return value
-
-
-def connections(text: str) -> int:
-    if (value := positive_int(text)) > MAX_CONNECTIONS:
-        raise argparse.ArgumentTypeError(f"{text} is over the limit of {MAX_CONNECTIONS:,}")
-    return value
-
-
-def count(text: str) -> int:
-    if not (text.isdecimal() and int(text) <= 10_000):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 10,000")
-    return int(text)
+    out: ResultFolder | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,13 +65,15 @@ def opened(args: argparse.Namespace, workload: Workload, *inputs: object) -> Ite
         if folder is None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         else:
-            journal = _journal(args, workload, inputs)
+            journal = Journal(folder / _journal_name(args, workload, inputs), args.restart)
+            journal.check_same("pdrouter", {"version": version("pdrouter")})
+        out = report.folder_from(args, journal)
         stack.enter_context(_signals_as_interrupts())
         runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
         gc.freeze()  # A collection that walked the workload would delay every timestamp.
         stack.callback(gc.unfreeze)
         try:
-            yield Session(runner, journal, folder / "loadgen")
+            yield Session(runner, journal, folder / "loadgen", out)
         except KeyboardInterrupt:
             if args.out is not None:
                 log.warning("interrupted; the same command carries on from the last finished run")
@@ -82,20 +81,11 @@ def opened(args: argparse.Namespace, workload: Workload, *inputs: object) -> Ite
         journal.discard()
 
 
-def _journal(args: argparse.Namespace, workload: Workload, inputs: object) -> Journal:
+def _journal_name(args: argparse.Namespace, workload: Workload, inputs: object) -> str:
     flags = {name: value for name, value in sorted(vars(args).items()) if name not in INCIDENTAL}
     digest = hashlib.sha256(repr((flags, inputs)).encode())
     digest.update(msgspec.json.encode((workload.requests, workload.texts)))
-    path = args.out / f"progress-{digest.hexdigest()[:12]}.jsonl"
-    try:
-        # Now, and not after an hour of load.
-        args.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=args.out).close()
-        if args.restart:
-            path.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write in the folder {args.out}: {error.strerror}.") from None
-    return Journal(path)
+    return f"progress-{digest.hexdigest()[:12]}.jsonl"
 
 
 @contextlib.contextmanager

@@ -1,26 +1,19 @@
 """`pdrouter bench sweep`: one endpoint at several concurrencies."""
 
 import argparse
-import logging
 from functools import partial
-
-from msgspec.structs import replace
 
 from pdrouter.cli import workload_flags
 from pdrouter.cli.bench import endpoint_flags, report, session
 from pdrouter.measure.client.sender import Options
 from pdrouter.measure.results.schema import Basis, Sweep
 from pdrouter.measure.results.setup import now, record_setup
-from pdrouter.measure.results.stats import summarize
-from pdrouter.measure.scenarios.drivers import Live, live
+from pdrouter.measure.scenarios.drivers import live
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import RunSettings, Trial, merged_warnings
+from pdrouter.measure.scenarios.trial import RunSettings, Trial, at_concurrency, merged_warnings
 
 DEFAULT_SECONDS = 30.0
 MAX_POINTS = 64
-FULL_SHARE = 0.85
-
-log = logging.getLogger(__name__)
 
 
 def concurrencies(text: str) -> list[int]:
@@ -61,16 +54,17 @@ def run(args: argparse.Namespace) -> int:
     )
     started, setup = now(), record_setup(report.facts_from(args))
     with (
-        session.opened(args, workload) as (runner, journal, logs),
+        session.opened(args, workload) as (runner, journal, logs, out),
         live(runner, endpoint_flags.endpoint_from(args), logs) as driver,
     ):
+        journal.check_same(driver.client.url, driver.client.facts)
         trials: dict[str, Trial] = {}
         try:
             driver.warm_up(settings, args.warm_up)
             for users in args.concurrency:
                 step = f"concurrency {users}"
                 trials[step] = journal.once(
-                    step, Trial, partial(_point, driver, settings, users, step)
+                    step, Trial, partial(at_concurrency, driver, settings, users, step)
                 )
         finally:
             if trials:  # Also after an interruption.
@@ -88,19 +82,5 @@ def run(args: argparse.Namespace) -> int:
                     setup=setup,
                     points=[trial.point for trial in trials.values()],
                 )
-                report.deliver(result, args)
-    return 0
-
-
-def _point(driver: Live, settings: RunSettings, users: int, step: str) -> Trial:
-    outcome = driver.users(settings, users, settings.seconds, step)
-    point = summarize(outcome.timings, concurrency=users, cost=settings.cost)
-    waited = sum(timing.ended - timing.due for timing in outcome.timings)
-    if not point.failed and waited < FULL_SHARE * users * point.seconds:
-        outcome.warnings.append(
-            "Many users were idle while the last answers ended, so tokens/s is low. "
-            f"Raise {'--duration' if settings.seconds else '--requests'}."
-        )
-    log.info("%s: %.1f tokens/s, %d failed", step, point.tokens_per_s, point.failed)
-    point = replace(point, generator_bound=outcome.generator_bound)
-    return Trial(point, outcome.warnings, outcome.emulated)
+                report.deliver(result, args, out)
+    return 1 if all(trial.point.valid is False for trial in trials.values()) else 0

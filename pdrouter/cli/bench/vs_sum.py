@@ -6,9 +6,8 @@ import logging
 from dataclasses import replace
 
 from pdrouter.cli import workload_flags
-from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench import arm_flags, endpoint_flags, report, scenario_flags, session
-from pdrouter.cli.bench.arm_flags import LOCAL_BATCH, Fleet
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.results.schema import Basis, Cost, VsSum
@@ -17,11 +16,11 @@ from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.vs_sum.arm_run import RunContext
 from pdrouter.measure.vs_sum.arms import TOGETHER
 from pdrouter.measure.vs_sum.experiment import Experiment, Method, ratios
+from pdrouter.measure.vs_sum.fleets import LOCAL_BATCH, PoolsUnderTest
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.settings import DEFAULT_MODEL
 from pdrouter.workloads import shaping
 
-MAX_REPEATS = 100
 LOCAL_INPUT_TOKENS = 64
 LOCAL_OUTPUT_TOKENS = 32
 REQUESTS_A_WORKER = {
@@ -34,22 +33,16 @@ REQUESTS_A_WORKER = {
 log = logging.getLogger(__name__)
 
 
-def repeats(text: str) -> int:
-    if (value := positive_int(text)) > MAX_REPEATS:
-        raise argparse.ArgumentTypeError(f"{text} is over the limit of {MAX_REPEATS}")
-    return value
-
-
-def agreement(text: str) -> float:
-    if (value := positive_float(text)) > 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a share up to 1")
-    return value
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arm_flags.add_arguments(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--repeats", type=repeats, default=3, metavar="N", help="of each arm (default: 3)")
+    add(
+        "--repeats",
+        type=bounded(int, 1, 100),
+        default=3,
+        metavar="N",
+        help="of each arm (default: 3)",
+    )
     add(
         "--accuracy-prompts",
         type=session.count,
@@ -59,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--min-agreement",
-        type=agreement,
+        type=bounded(float, 0, 1, above=True),
         default=0.6,
         metavar="SHARE",
         help="an arm whose answers agree less does not count (default: %(default)s)",
@@ -87,14 +80,13 @@ def run(args: argparse.Namespace) -> int:
         arms = [replace(arm, cost=cost) if arm.pool == TOGETHER else arm for arm in arms]
     started = now()
     setup = record_setup(fleet.facts | report.facts_from(args), host=not is_simulated)
-    # Local workers have new ports each time, and the flags say all the rest.
-    targets = fleet.facts if fleet.local else [arm.target for arm in arms]
     with (
-        session.opened(args, workload, targets) as (runner, journal, logs),
+        session.opened(args, workload, fleet.identity) as (runner, journal, logs, out),
         contextlib.ExitStack() as running,
     ):
         log.info("%d arms, %d runs of each; %s", len(arms), args.repeats, fleet.basis.label)
         if (local := fleet.local) is not None:
+            journal.check_same("this machine", {"processor": setup.host["processor"]})
             if fleet.basis is Basis.LOCAL:
                 fetch(args.model or DEFAULT_MODEL)  # Once, and not by every worker at once.
             running.callback(lambda: runner.run(local.stop()))
@@ -110,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
             basis=Basis.EMULATED if experiment.emulated else fleet.basis,
             started=started,
             target=fleet.target,
-            model=", ".join(experiment.models or _simulated_models(fleet)),
+            model=", ".join(experiment.models or fleet.simulated_models),
             workload=workload.name,
             scenario=settings.scenario,
             seed=args.seed,
@@ -122,11 +114,12 @@ def run(args: argparse.Namespace) -> int:
             ratios=ratios(measured),
             accuracy=experiment.accuracy(),
         )
-        report.deliver(result, args)
-    return 0 if result.ratios[0].value and all(check.passed for check in result.accuracy) else 1
+        report.deliver(result, args, out)
+    sound = all(check.passed for check in result.accuracy) and not experiment.misplaced
+    return 0 if result.ratios[0].value and sound else 1
 
 
-def _workload(args: argparse.Namespace, fleet: Fleet) -> Workload:
+def _workload(args: argparse.Namespace, fleet: PoolsUnderTest) -> Workload:
     scenario_flags.apply_preset(args)
     if fleet.basis is Basis.LOCAL and not (args.trace or args.prompts or args.workload):
         args.input_tokens = args.input_tokens or LOCAL_INPUT_TOKENS
@@ -140,8 +133,3 @@ def _workload(args: argparse.Namespace, fleet: Fleet) -> Workload:
             fleet.notes.append(f"Long prompts were cut to the context of {room:,} tokens.")
         workload = replace(workload, requests=fitted)
     return workload
-
-
-def _simulated_models(fleet: Fleet) -> list[str]:
-    machines = (machine for each in fleet.simulated for machine in each.setup.machines)
-    return sorted({model.name for machine in machines if (model := machine.profile.model)})

@@ -2,29 +2,37 @@
 
 import asyncio
 import contextlib
-import re
+import ipaddress
+import logging
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import product
 from time import monotonic
+from urllib.parse import urlsplit
 
 import msgspec
 
 from pdrouter.config.settings import Tls
 from pdrouter.config.tls import client_context
 from pdrouter.config.workers import KEY, normal_url
+from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, Card, read_cards
 from pdrouter.errors import UsageError
-from pdrouter.http.client import Pool
+from pdrouter.http.client import Fetched, Pool
 from pdrouter.http.connection import Call
 from pdrouter.http.errors import FetchFailed
-from pdrouter.measure.client import stream, synthetic_prompts
+from pdrouter.measure.client import gateway_status, stream, synthetic_prompts
+from pdrouter.measure.client.gateway_status import GatewayStatus
 from pdrouter.measure.client.stream import Stream
 from pdrouter.measure.client.synthetic_prompts import TokenCalibration
 from pdrouter.workloads.request import Timing
 
+KEY_VARIABLE = "PDROUTER_BENCH_KEY"
 CONNECT_SECONDS = 30.0
+PAIR_PROBE_SECONDS = 120.0
+CARD_FACTS = ("root", "owned_by", "max_model_len", "emulated")
+MAX_FACT_CHARACTERS = 1000
 POLL_SECONDS = 0.25
 PROBE_TRIES = 3
 PROBE_TOKENS = 2
@@ -37,6 +45,8 @@ OPTIONAL_FIELDS = {
     "temperature": "its answers are not greedy",
     "stream_options": "",
 }
+
+log = logging.getLogger(__name__)
 
 
 class Route(StrEnum):
@@ -55,14 +65,8 @@ class Endpoint:
     api_key: str | None = field(default=None, repr=False)
     tls: Tls = field(default_factory=Tls)
     silence_seconds: float = 600.0  # A request that hears nothing for this long has failed.
-
-
-class _Card(msgspec.Struct):
-    id: str
-
-
-class _Cards(msgspec.Struct):
-    data: list[_Card]
+    # The key of a gateway on this machine. It is sent only to loopback, and only after a 401.
+    local_key: str | None = field(default=None, repr=False)
 
 
 class Client:
@@ -74,14 +78,14 @@ class Client:
         self.model = endpoint.model
         self.route = endpoint.route or Route.CHAT
         self.calibration = TokenCalibration()
+        self.card: Card = {}
         self.emulated = False
+        self.splits: bool | None = None  # Whether a pdrouter gateway is ready to split requests.
+        self.facts: dict[str, str] = {}  # Whatever tells this endpoint from another at its URL.
         self.warnings: list[str] = []
         self._left_out: frozenset[str] = frozenset()
         self._length_field = "max_tokens"
-        key = endpoint.api_key
-        if key is not None and not KEY.fullmatch(key):
-            raise UsageError("the API key must be printable ASCII with no spaces, and not empty.")
-        self._headers = f"authorization: Bearer {key}\r\n".encode() if key else b""
+        self._use_key(endpoint.api_key)
         try:
             tls = client_context(endpoint.tls) if self.url.startswith("https:") else None
         except ValueError as error:
@@ -111,6 +115,14 @@ class Client:
             PATHS[self.route], self._headers, msgspec.json.encode(body), listener
         )
 
+    async def get(self, path: str, max_bytes: int) -> bytes:
+        """The body of a 200, or else nothing."""
+        try:
+            reply = await self._fetch(path, max_bytes)
+        except FetchFailed:
+            return b""
+        return reply.body if reply.status == 200 else b""
+
     async def learn(self) -> None:
         await self._find_model()
         short = synthetic_prompts.spell(secrets.token_bytes(SHORT_PROBE_WORDS))
@@ -121,36 +133,97 @@ class Client:
             for name, cost in OPTIONAL_FIELDS.items()
             if cost and name in self._left_out
         ]
-        second = await self._ask(
-            short + synthetic_prompts.spell(bytes(range(len(synthetic_prompts.WORDS))))
-        )
-        tokens_per_word = (second.timing.input_tokens - first.timing.input_tokens) / 256
-        if first.timing.error or second.timing.error or not 0.25 <= tokens_per_word <= 4:
-            self.warnings.append("Prompt lengths are not calibrated: a word counts as one token.")
-        else:
-            template = first.timing.input_tokens - SHORT_PROBE_WORDS * tokens_per_word
-            self.calibration = TokenCalibration(tokens_per_word, template)
+        status = await self._await_pair_probe() if first.timing.decode else None
+        every_word = synthetic_prompts.spell(bytes(range(len(synthetic_prompts.WORDS))))
+        second = await self._ask(short + every_word)
+        self._calibrate(first.timing, second.timing)
+        if not (first.timing.error or second.timing.error):
+            self._note_facts(first, second, status)
+        if second.timing.decode and not second.timing.error:
+            proven = status is None or not status.unproven_pairs
+            self.splits = proven and second.timing.prefill != second.timing.decode
 
     async def is_up(self) -> bool:
         try:
-            reply = await self._pool.fetch("/v1/models", self._headers, None, CONNECT_SECONDS)
+            reply = await self._fetch(MODELS_PATH, MAX_MODELS_BYTES)
         except FetchFailed:
             return False
-        # A gateway lists no model until one of its workers is up.
-        return reply.status < 500 and not re.search(rb'"data":\s*\[\s*\]', reply.body)
+        try:
+            return bool(read_cards(reply.body))  # A gateway lists none until a worker is up.
+        except ValueError:
+            return reply.status < 500
 
     def close(self) -> None:
         for connection in list(self._pool.connections):
             connection.transport.abort()
 
+    def _use_key(self, key: str | None) -> None:
+        if key is not None and not KEY.fullmatch(key):
+            raise UsageError("the API key must be printable ASCII with no spaces, and not empty.")
+        self._key = key
+        self._headers = f"authorization: Bearer {key}\r\n".encode() if key else b""
+
+    def _takes_local_key(self, status: int) -> bool:
+        if status != 401 or self._key or not (self.endpoint.local_key and is_loopback(self.url)):
+            return False
+        self._use_key(self.endpoint.local_key)
+        return True
+
+    async def _fetch(self, path: str, max_bytes: int) -> Fetched:
+        while True:
+            reply = await self._pool.fetch(path, self._headers, None, CONNECT_SECONDS, max_bytes)
+            if not self._takes_local_key(reply.status):
+                return reply
+
     async def _find_model(self) -> None:
         try:
-            reply = await self._pool.fetch("/v1/models", self._headers, None, CONNECT_SECONDS)
+            reply = await self._fetch(MODELS_PATH, MAX_MODELS_BYTES)
         except FetchFailed as error:
             raise UsageError(f"{self.url} {error}. Check the URL.") from None
-        if self.model is None and reply.status == 200:
-            with contextlib.suppress(ValueError, RecursionError, IndexError):
-                self.model = msgspec.json.decode(reply.body, type=_Cards).data[0].id
+        with contextlib.suppress(ValueError):
+            listed = (card for card in read_cards(reply.body) if self.model in (None, card["id"]))
+            self.card = next(listed, {})
+            self.model = self.card.get("id", self.model)
+        told = {"model": self.model} | {f"model's {key}": self.card.get(key) for key in CARD_FACTS}
+        self.facts = {name: str(value)[:MAX_FACT_CHARACTERS] for name, value in told.items()}
+
+    async def _await_pair_probe(self) -> GatewayStatus | None:
+        """A gateway serves whole until its pairs pass, which is not what it will go on to do."""
+        deadline, told = monotonic() + PAIR_PROBE_SECONDS, False
+        while True:
+            reply = await self.get(gateway_status.PATH, gateway_status.MAX_BYTES)
+            status = gateway_status.read(reply)
+            if status is None or not status.pending_pairs or monotonic() > deadline:
+                break
+            if not told:
+                told = True
+                log.info("waiting for the gateway to probe %d pairs", status.pending_pairs)
+            await asyncio.sleep(POLL_SECONDS)
+        if status is not None and status.unproven_pairs:
+            self.warnings.append(
+                f"{status.unproven_pairs} of the gateway's pairs have not passed their probe, so "
+                "no request is split over them. See `pdrouter status`."
+            )
+        return status
+
+    def _calibrate(self, short: Timing, long: Timing) -> None:
+        tokens_per_word = (long.input_tokens - short.input_tokens) / len(synthetic_prompts.WORDS)
+        if short.error or long.error or not 0.25 <= tokens_per_word <= 4:
+            self.warnings.append("Prompt lengths are not calibrated: a word counts as one token.")
+        else:
+            template = short.input_tokens - SHORT_PROBE_WORDS * tokens_per_word
+            self.calibration = TokenCalibration(tokens_per_word, template)
+
+    def _note_facts(self, first: Stream, second: Stream, status: GatewayStatus | None) -> None:
+        self.facts |= {
+            "kind": "a pdrouter gateway" if first.timing.decode else "another server",
+            "request form": " ".join([self.route, self._length_field, *sorted(self._left_out)]),
+            "token count of a word": f"{self.calibration.tokens_per_word:g}",
+            **(status.facts if status else {}),
+        }
+        for answer in (first, second):  # A gateway's workers may differ from each other.
+            name = f"fingerprint {answer.timing.decode}".strip()
+            self.facts[name] = answer.fingerprint[:MAX_FACT_CHARACTERS]
 
     async def _find_dialect(self, prompt: str) -> Stream:
         """Ask for less and less, until the endpoint stops refusing."""
@@ -177,7 +250,7 @@ class Client:
     def _check(self, answer: Stream) -> None:
         """Refuse what no load could measure. Other failures are for the run to count."""
         if answer.status in (401, 403):
-            advice = "Check the key" if self._headers else "Pass --api-key or PDROUTER_API_KEY"
+            advice = "Check the key" if self._headers else f"Set {KEY_VARIABLE}, or pass --api-key"
             raise UsageError(f"{self.url} answered HTTP {answer.status}. {advice}.")
         if answer.timing.error == stream.NO_USAGE:
             raise UsageError(
@@ -193,7 +266,7 @@ class Client:
     async def _ask(self, prompt: str) -> Stream:
         for _ in range(PROBE_TRIES):
             done: asyncio.Queue[Stream] = asyncio.Queue()
-            answer = Stream(Timing(0.0, 0), monotonic(), done.put_nowait)
+            answer = Stream(Timing(0.0, 0), PROBE_TOKENS, monotonic(), done.put_nowait)
             call = self.send(prompt, PROBE_TOKENS, secrets.token_hex(8), answer)
             try:
                 await asyncio.wait_for(done.get(), self.endpoint.silence_seconds)
@@ -201,16 +274,26 @@ class Client:
                 answer.fail(stream.TIMED_OUT)
             finally:
                 call.cancel()
+            if self._takes_local_key(answer.status):
+                return await self._ask(prompt)
             if answer.timing.error in ("", stream.TIMED_OUT) or answer.status in REFUSALS:
                 break
         return answer
 
     def _describe(self, answer: Stream) -> str:
         detail = answer.detail
-        if self.endpoint.api_key:
-            detail = detail.replace(self.endpoint.api_key, "...")
+        if self._key:
+            detail = detail.replace(self._key, "...")
         detail = "".join(filter(str.isprintable, " ".join(detail.split())))[:300]
         return f"{answer.timing.error} ({detail})" if detail else answer.timing.error
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def checked_url(text: str) -> str:

@@ -1,42 +1,21 @@
 """The load generator's two loops: open, by the clock, and closed, by concurrency."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-import uvloop
-
-from pdrouter.measure.client.endpoint import Client, Endpoint, connect
+from pdrouter.measure.client.endpoint import Client
 from pdrouter.measure.client.sender import Options, Outcome, Sender
-from pdrouter.workloads.request import MAX_REQUESTS, UNFINISHED, Request, Stop, Timing
+from pdrouter.workloads.request import MAX_REQUESTS, UNFINISHED, Request, Stop, Timing, sessions_of
 
 PAUSE_AFTER_FAILURE_SECONDS = 0.1  # Or a dead server would be called in a tight loop.
-
-
-def generate(
-    endpoint: Endpoint,
-    requests: Sequence[Request],
-    concurrency: int | None = None,
-    seconds: float | None = None,
-    options: Options | None = None,
-) -> Outcome:
-    """One run, for a caller that has no event loop."""
-
-    async def run() -> Outcome:
-        async with connect(endpoint) as client:
-            if concurrency is None:
-                return await open_loop(client, requests, options or Options())
-            return await closed_loop(client, requests, options or Options(), concurrency, seconds)
-
-    return uvloop.run(run())
 
 
 async def open_loop(
     client: Client, requests: Sequence[Request], options: Options, stop: Stop | None = None
 ) -> Outcome:
     """Each request at its time, with one timing for each, in order. `stop` may end it early."""
-    followers = _followers(requests)
+    openers, followers = sessions_of(requests)
     timings: dict[int, Timing] = {}
 
     def on_end(index: int, timing: Timing) -> None:
@@ -48,9 +27,8 @@ async def open_loop(
 
     sender = Sender(client, requests, options, on_end)
     sender.expected = len(requests)
-    for index, request in enumerate(requests):
-        if request.follows is None:
-            sender.schedule(index, request.at)
+    for index in openers:
+        sender.schedule(index, requests[index].at)
     sender.start_clock()
     outcome = await sender.run(counts_waiting=any(request.at for request in requests))
     if len(outcome.timings) < len(requests):  # Stopped before some turns were due.
@@ -72,8 +50,7 @@ async def closed_loop(
 
     With `seconds`, the workload starts again when it runs out, and nothing is sent after that time.
     """
-    followers = _followers(requests)
-    openers = [index for index, request in enumerate(requests) if request.follows is None]
+    openers, followers = sessions_of(requests)
     laps = range(1) if seconds is None else count()
     sessions = (lap * len(requests) + index for lap in laps for index in openers)
     turns: list[int] = []
@@ -96,11 +73,3 @@ async def closed_loop(
         send_next(0.0)
     sender.start_clock()
     return await sender.run()
-
-
-def _followers(requests: Sequence[Request]) -> dict[int, list[int]]:
-    followers = defaultdict(list)
-    for index, request in enumerate(requests):
-        if request.follows is not None:
-            followers[request.follows].append(index)
-    return followers

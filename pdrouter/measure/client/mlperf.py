@@ -52,7 +52,10 @@ async def run(
     go into `folder`.
     """
     require()
-    await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
+    try:
+        await asyncio.to_thread(folder.mkdir, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write LoadGen's logs in {folder}: {error.strerror}.") from None
     told = asdict(plan) | {"folder": str(folder)}
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", f"{__name__}_child", json.dumps(told)),

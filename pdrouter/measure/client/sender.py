@@ -162,7 +162,12 @@ class Sender:
         timing.error = ""
         on_first = self._on_first_token and partial(self._on_first_token, number)
         listener = Stream(
-            timing, self.origin, partial(self._done, number), on_first, options.keeps_text
+            timing,
+            request.output_tokens,
+            self.origin,
+            partial(self._done, number),
+            on_first,
+            options.keeps_text,
         )
         more = {"priority": request.priority} if request.priority else {}
         call = self._client.send(prompt, request.output_tokens, salt, listener, **more)
@@ -182,7 +187,7 @@ class Sender:
         self._short += 0 < timing.output_tokens < wanted
         self._emulated |= answer.fingerprint.endswith("-emulated")
         if self._options.keeps_text:
-            self._texts[number] = "".join(answer.pieces)
+            self._texts[number] = answer.text
         if self._due and len(self._flying) == self._room - 1:
             self._wake()
         if not self._over.done():

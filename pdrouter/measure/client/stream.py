@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from pdrouter.http.errors import Failure
 from pdrouter.http.sse import split_event
 from pdrouter.workloads.request import Timing
 
-MAX_EVENT_BYTES = 16 * 1024 * 1024
+MAX_EVENT_BYTES = 128 * 1024
+# A whole reply may take this much, and so much more for each token that was asked for.
+REPLY_BYTES, REPLY_BYTES_A_TOKEN = 1024 * 1024, 2048
+MAX_KEPT_CHARACTERS = 16 * 1024
 MAX_REFUSAL_BYTES = 4096
 MAX_NAME = 128
 
@@ -20,12 +24,15 @@ NOT_A_STREAM = "not a stream"
 STALE = "stale connection"
 UNREACHABLE = "unreachable"
 TIMED_OUT = "timed out"
+TOO_LONG = "reply too long"
 ERROR_OF = {
     Failure.LOST: CUT,
     Failure.STALE: STALE,
     Failure.UNREACHABLE: UNREACHABLE,
     Failure.TIMEOUT: TIMED_OUT,
 }
+
+Count = Annotated[int, Meta(ge=0, le=1 << 32)]
 
 
 class _Delta(Struct, gc=False):
@@ -42,12 +49,12 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
 
 
@@ -68,6 +75,7 @@ class Stream:
     def __init__(
         self,
         timing: Timing,
+        tokens: int,
         origin: float,
         on_done: Callable[["Stream"], None],
         on_first_token: Callable[[], None] | None = None,
@@ -75,14 +83,15 @@ class Stream:
     ) -> None:
         self.timing = timing
         self.status = 0
-        self.heard_at = monotonic()
+        self.heard_at = monotonic()  # Of the last event. A comment shows only that HTTP lives.
         self.fingerprint = ""
-        self.pieces: list[str] = []
+        self.text = ""
         self.detail = ""  # A server may quote the prompt here, so it is never stored.
         self._origin = origin
         self._on_done: Callable[[Stream], None] | None = on_done
         self._on_first_token = on_first_token
         self._keeps_text = keeps_text
+        self._room = REPLY_BYTES + REPLY_BYTES_A_TOKEN * tokens
         self._rest = b""
         self._events = 0
         self._finished = False
@@ -96,18 +105,20 @@ class Stream:
         self.timing.prefill = prefill[:MAX_NAME].decode(errors="replace")
 
     def on_body(self, data: bytes) -> None:
-        self.heard_at = monotonic()
+        self._room -= len(data)
         data = self._rest + data
         if self.status != 200:
             self._rest = data[:MAX_REFUSAL_BYTES]
+            if len(data) > MAX_REFUSAL_BYTES:
+                self.on_end()
             return
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n")
         *events, self._rest = data.split(b"\n\n")
         for event in events:
             self._read(event)
-        if len(self._rest) > MAX_EVENT_BYTES:
-            self.fail(NOT_A_STREAM)
+        if len(self._rest) > MAX_EVENT_BYTES or self._room < 0:
+            self.fail(TOO_LONG if self._events else NOT_A_STREAM)
 
     def on_end(self) -> None:
         if self.status != 200:
@@ -132,6 +143,7 @@ class Stream:
         if not data or self._on_done is None:
             return
         self._events += 1
+        self.heard_at = monotonic()
         if data.startswith(b"[DONE]"):
             self._finished = True
             return
@@ -164,7 +176,7 @@ class Stream:
         timing = self.timing
         timing.ended = self.heard_at - self._origin
         if text and self._keeps_text:
-            self.pieces.append(text)
+            self.text = (self.text + text)[:MAX_KEPT_CHARACTERS]
         if timing.first_token is None:
             timing.first_token = timing.ended
             if self._on_first_token is not None:

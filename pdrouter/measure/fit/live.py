@@ -1,63 +1,86 @@
-"""Times bursts of requests on a live worker, and asks it about its memory."""
+"""Asks a live worker about its memory, times bursts of requests on it, and fits a profile."""
 
-import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
-import msgspec
+from msgspec import structs
 
 from kvtransfer.format import KvClaim, KvDtype
-from pdrouter.config.settings import PoolSettings, WorkerEntry
-from pdrouter.config.workers import resolve
+from pdrouter.engines.models import context_tokens
+from pdrouter.engines.vllm_nixl import NixlPull
 from pdrouter.errors import UsageError
-from pdrouter.hardware.profile import Stated
-from pdrouter.measure.client.endpoint import Client
+from pdrouter.hardware.profile import Profile, Stated
+from pdrouter.measure.client.endpoint import Client, Endpoint, connect
 from pdrouter.measure.client.loops import open_loop
 from pdrouter.measure.client.sender import Options
-from pdrouter.measure.fit.profile import Burst, Timed
-from pdrouter.pair_probe import calls
+from pdrouter.measure.fit.profile import Burst, Timed, bursts_for, fit
+from pdrouter.measure.fit.report import Fitted, report_of
+from pdrouter.simulate.setup import Machine
 
-ASK_SECONDS = 10.0
+LEAST_INPUT_TOKENS = 64
+USUAL_INPUT_TOKENS = 2048
+CONTEXT_MARGIN = 0.9  # A prompt's length is only known roughly before it is sent.
+MAX_METRICS_BYTES = 16 << 20
 MOST_KV_TOKENS = 1 << 32
 MOST_KV_BYTES_PER_TOKEN = 10**9
 
 log = logging.getLogger(__name__)
 
 
-class _Card(msgspec.Struct):
-    id: str
-    max_model_len: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] | None = None
-
-
-class _Cards(msgspec.Struct):
-    data: list[_Card]
-
-
 @dataclass(frozen=True)
-class Facts:
-    """What an endpoint tells. A server that is not vLLM's kind may tell nothing."""
+class FitSettings:
+    name: str
+    base: Profile
+    stated: Stated  # By the user. It outranks what the worker tells.
+    input_tokens: int | None
+    output_tokens: int
+    concurrency: int
+    repeats: int
+    prefill_budget: int
 
-    stated: Stated
-    is_built_in: bool
+
+async def fit_worker(endpoint: Endpoint, settings: FitSettings) -> Fitted:
+    async with connect(endpoint) as client:
+        metrics = await client.get(NixlPull.load_path, MAX_METRICS_BYTES)
+        base = _described(client, metrics, settings)
+        room = min(base.context_tokens, base.kv_tokens)
+        room = int(room * CONTEXT_MARGIN) - settings.output_tokens
+        longest = settings.input_tokens or min(USUAL_INPUT_TOKENS, room)
+        if not LEAST_INPUT_TOKENS <= longest <= room:
+            raise UsageError(
+                f"the worker has room for prompts of about {max(0, room):,} tokens. "
+                "Lower --input-tokens or --output-tokens."
+            )
+        bursts = bursts_for(longest, settings.output_tokens, settings.concurrency)
+        observed, warnings = await _time_bursts(client, bursts, settings.repeats)
+    worker = Machine("worker", base, prefill_budget=settings.prefill_budget)
+    is_built_in = b"\npdrouter_worker_info{" in metrics
+    profile, predicted = fit(replace(worker, samples_with_prefill=not is_built_in), observed)
+    basis = "emulated" if client.emulated else "measured"
+    return report_of(basis, profile, observed, predicted, warnings)
 
 
-async def read_facts(client: Client) -> Facts:
-    pool = PoolSettings("fit", api_key=client.endpoint.api_key, tls=client.endpoint.tls)
-    server = resolve(pool, WorkerEntry(client.url), [])
-    metrics, context = b"", None
-    with contextlib.suppress(calls.CallFailed):
-        metrics = await calls.get(server, server.dialect.load_path, ASK_SECONDS)
-    with contextlib.suppress(calls.CallFailed, ValueError, RecursionError):
-        cards = msgspec.json.decode(await calls.get(server, "/v1/models", ASK_SECONDS), type=_Cards)
-        context = next((card.max_model_len for card in cards.data if card.id == client.model), None)
-    loads = list(server.dialect.read_load(metrics).values())
+def _described(client: Client, metrics: bytes, settings: FitSettings) -> Profile:
+    """A server that is not vLLM's kind may tell nothing."""
+    base, given = settings.base, settings.stated
+    loads = list(NixlPull().read_load(metrics).values())
     if len(loads) > 1:
         raise _not_one_worker(client)
     tokens, size = (loads[0].kv_tokens, _bytes_per_token(loads[0].kv)) if loads else (None, None)
-    stated = Stated(tokens and min(tokens, MOST_KV_TOKENS), size, context)
-    return Facts(stated, b"\npdrouter_worker_info{" in metrics)
+    stated = Stated(
+        given.kv_tokens or (tokens and min(tokens, MOST_KV_TOKENS)),
+        given.kv_bytes_per_token or (None if base.model else size),
+        context_tokens(client.card),
+        given.watts,
+    )
+    source = (
+        f"Fitted by `pdrouter bench fit` on {datetime.now(UTC):%Y-%m-%d} to "
+        f"{'an emulated' if client.emulated else 'a live'} worker of {(client.model or '?')[:200]}"
+        f"{f', starting from {base.name}' if base.model else ''}."
+    )
+    return structs.replace(base, name=settings.name, basis="fitted", source=source, stated=stated)
 
 
 def _bytes_per_token(kv: KvClaim | None) -> float | None:
@@ -67,7 +90,7 @@ def _bytes_per_token(kv: KvClaim | None) -> float | None:
     return min(size, MOST_KV_BYTES_PER_TOKEN)
 
 
-async def time_bursts(
+async def _time_bursts(
     client: Client, bursts: Sequence[Burst], repeats: int
 ) -> tuple[list[Timed], list[str]]:
     """The middle one of each burst's repeats, and the load generator's warnings."""

@@ -1,6 +1,5 @@
-"""A result as JSON, to and from a file."""
+"""Reads a stored result."""
 
-import os
 import re
 from pathlib import Path
 
@@ -13,31 +12,6 @@ from pdrouter.measure.results.schema import FORMAT_VERSION, Result
 FILE_NAME = "result.json"
 MAX_BYTES = 16 << 20
 MAX_FIGURE = 1e100  # Sums of larger ones could overflow.
-
-
-def to_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old file or the new one, even after a crash. Raises UsageError."""
-    draft = path.parent / f".{path.name}.{os.getpid()}"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}.") from None
-
-
-def write_result(path: Path, result: Result) -> None:
-    write_whole(path, f"{to_json(result)}\n")
 
 
 def read_result(path: Path) -> Result:
@@ -61,9 +35,9 @@ def _parse(text: str) -> Result:
         raise ValueError(f"line {line} is not JSON ({error}). Give a {FILE_NAME}") from None
     if not isinstance(fields, dict) or not {"format", "kind"} <= fields.keys():
         raise ValueError("it has no `format` and `kind`, so `pdrouter bench` did not write it")
-    if fields["format"] not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        found = str(fields["format"])[:20]
-        raise ValueError(f"this pdrouter reads format {FORMAT_VERSION}, not {found!r}. Upgrade it")
+    if fields["format"] not in range(1, FORMAT_VERSION + 1):
+        found = repr(fields["format"])[:20]
+        raise ValueError(f"this pdrouter reads formats up to {FORMAT_VERSION}, not {found}")
     result: Result = msgspec.convert(fields, Result)
     _check_sizes(msgspec.to_builtins(result))
     return result

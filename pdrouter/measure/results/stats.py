@@ -26,6 +26,7 @@ from pdrouter.workloads.request import Timing
 
 CONFIDENCE = 0.95
 MAX_ERROR_KINDS = 10
+TOO_MANY_FAILED = "more than 1% of the requests failed"
 
 
 def summarize(
@@ -138,7 +139,7 @@ def _broken_limits(timings: Sequence[Timing], limits: LatencyLimits) -> list[str
     ttfts = sorted(math.inf if t.error else _charged_ttft(t, limits) for t in timings)
     tpots = sorted(math.inf if t.error else t.tpot or 0.0 for t in timings)
     if percentile(ttfts, 0.99) == math.inf:
-        return ["more than 1% of the requests failed"]
+        return [TOO_MANY_FAILED]
     ttft = "TTFT less its allowance" if limits.ttft_ms_per_1k_tokens else "TTFT"
     return [
         f"p99 {name} is {p99:,.1f} ms, over the limit of {limit:,g}"

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
+from pdrouter.host.facts import processor_ticks
 from pdrouter.measure.client import mlperf
-from pdrouter.measure.client.endpoint import Client, Endpoint
+from pdrouter.measure.client.endpoint import Client, Endpoint, is_loopback
 from pdrouter.measure.client.loops import closed_loop, open_loop
 from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.scenarios.presets import Scenario
@@ -45,7 +46,10 @@ class Live:
                 ttft_ms=settings.limits.ttft_ms,
                 tpot_ms=settings.limits.tpot_ms,
             )
-        folder = self.logs / re.sub(r"[^\w.]+", "-", step).strip(".-")[:200]
+        name = re.sub(r"[^\w.]+", "-", step).strip(".-")[:200]
+        # LoadGen would replace the logs of an earlier run.
+        names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+        folder = self.logs / next(each for each in names if not (self.logs / each).exists())
         return self._watched(
             mlperf.run(self.client, settings.requests, options, plan, folder, stop)
         )
@@ -64,12 +68,11 @@ class Live:
             self.users(some, WARM_UP_CONCURRENCY, None, "warm-up")
 
     def _watched(self, run: Coroutine[None, None, Outcome]) -> Outcome:
-        idle_before, total_before = _processor_ticks()
+        idle_before, total_before = processor_ticks()
         outcome = self.runner.run(run)
-        idle, total = _processor_ticks()
-        is_here = re.match(r"https?://(127\.|localhost:|\[::1\])", self.client.url)
+        idle, total = processor_ticks()
         busy = idle - idle_before < (1 - BUSY_SHARE) * (total - total_before)
-        if outcome.emulated and is_here and busy:
+        if outcome.emulated and is_loopback(self.client.url) and busy:
             outcome.warnings.append(
                 "This machine's cores were full, so emulated workers may have fallen behind "
                 "their profiles."
@@ -85,16 +88,6 @@ def live(runner: asyncio.Runner, endpoint: Endpoint, logs: Path) -> Iterator[Liv
     with contextlib.closing(runner.run(create())) as client:
         runner.run(client.learn())
         yield Live(runner, client, logs)
-
-
-def _processor_ticks() -> tuple[int, int]:
-    """Idle and all, or zeros where the system does not say."""
-    try:
-        with open("/proc/stat") as file:
-            ticks = [int(word) for word in file.readline().split()[1:9]]
-    except (OSError, ValueError):
-        return 0, 0
-    return sum(ticks[3:5]), sum(ticks)
 
 
 @dataclass(frozen=True)

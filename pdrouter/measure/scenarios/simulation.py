@@ -14,7 +14,7 @@ from pdrouter.simulate import goodput
 from pdrouter.simulate.fleet import SimulatedFleet
 from pdrouter.simulate.run import MAX_SECONDS, simulate
 from pdrouter.simulate.setup import Setup
-from pdrouter.workloads.request import MAX_REQUESTS, Request, Timing
+from pdrouter.workloads.request import MAX_REQUESTS, Request, Timing, sessions_of
 from pdrouter.workloads.shaping import at_rate, rate_of
 
 MAX_TRIAL_REQUESTS = 500_000
@@ -92,7 +92,7 @@ def _steady_point(
     users: int | None = None,
 ) -> Point:
     """Without the warm-up. Tokens a second also leave out the drain at the end."""
-    openers = [index for index, request in enumerate(requests) if request.follows is None]
+    openers, _ = sessions_of(requests)
     # A closed loop's first requests all come at once.
     burst = openers[min(users or 0, len(openers) - 1)]
     first = max(burst, int(len(timings) * goodput.WARM_UP_SHARE))

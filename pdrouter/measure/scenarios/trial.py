@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pdrouter.measure.client.sender import Options, Outcome
 from pdrouter.measure.results.schema import Cost, LatencyLimits, Point
-from pdrouter.measure.results.stats import meets, summarize
+from pdrouter.measure.results.stats import TOO_MANY_FAILED, meets, summarize
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.simulate.goodput import highest_rate
 from pdrouter.workloads import shaping
@@ -23,6 +23,7 @@ FEWEST_REQUESTS = 10  # In a search. Fewer would pass or fail by luck.
 GUESS_CONCURRENCY = 32
 SETTLED_SHARE = 0.85
 TAIL_SHARE = 0.25
+FULL_SHARE = 0.85
 EARLY_STOPPING_QUERIES = 459  # The fewest from which LoadGen accepts a 99th percentile.
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ def attempt(
     point = summarize(timings, rate=rate, limits=settings.limits, cost=settings.cost)
     reasons, warnings = list(point.reasons), list(outcome.warnings)
     if not reasons and point.failed > ALLOWED_SHARE * point.requests:
-        reasons.append("more than 1% of the requests failed")
+        reasons.append(TOO_MANY_FAILED)
     if len(timings) < len(outcome.timings):
         reasons.append("it was ended early, since it could no longer be valid")
     if not reasons and outcome.verdict not in (None, "VALID"):
@@ -107,6 +108,22 @@ def attempt(
     verdict = f"not valid: {reasons[0]}" if reasons else "valid"
     log.info("%s: %.1f tokens/s, %s", step, point.tokens_per_s, verdict)
     return Trial(point, warnings, outcome.emulated)
+
+
+def at_concurrency(driver: Driver, settings: RunSettings, users: int, step: str) -> Trial:
+    outcome = driver.users(settings, users, settings.seconds, step)
+    point = summarize(outcome.timings, concurrency=users, cost=settings.cost)
+    waited = sum(timing.ended - timing.due for timing in outcome.timings)
+    if not point.failed and waited < FULL_SHARE * users * point.seconds:
+        outcome.warnings.append(
+            "Many users were idle while the last answers ended, so tokens/s is low. "
+            f"Raise {'--duration' if settings.seconds else '--requests'}."
+        )
+    if point.failed > ALLOWED_SHARE * point.requests:
+        point = replace(point, valid=False, reasons=[TOO_MANY_FAILED])
+    log.info("%s: %.1f tokens/s, %d failed", step, point.tokens_per_s, point.failed)
+    point = replace(point, generator_bound=outcome.generator_bound)
+    return Trial(point, outcome.warnings, outcome.emulated)
 
 
 def _has_long_tail(timings: Sequence[Timing], seconds: float) -> bool:

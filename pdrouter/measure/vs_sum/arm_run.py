@@ -14,6 +14,7 @@ from pdrouter.local import shell
 from pdrouter.local.gateway import LocalGateway
 from pdrouter.measure.client.endpoint import Endpoint, wait_until_up
 from pdrouter.measure.scenarios.drivers import Live, Simulated, live
+from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.trial import RunSettings
 from pdrouter.measure.vs_sum.arms import Arm
@@ -39,11 +40,14 @@ class RunContext:
 class ArmRun(ExitStack):
     """Nothing starts until a driver is asked for, so a resumed command skips finished arms."""
 
-    def __init__(self, context: RunContext, arm: Arm, settings: RunSettings) -> None:
+    def __init__(
+        self, context: RunContext, arm: Arm, settings: RunSettings, journal: Journal
+    ) -> None:
         super().__init__()
         self._context = context
         self._arm = arm
         self._settings = settings
+        self._journal = journal
         self._live: Live | None = None
 
     def driver(self) -> Live | Simulated:
@@ -80,6 +84,7 @@ class ArmRun(ExitStack):
             if arm.set_up:
                 context.runner.run(wait_until_up(endpoint, patience))
         driver = self.enter_context(live(context.runner, endpoint, context.logs))
+        self._journal.check_same(f"the endpoint of {arm.name}", driver.client.facts)
         driver.warm_up(self._settings, context.warm_up)
         return driver
 

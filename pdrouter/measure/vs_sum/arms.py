@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pdrouter.config.settings import PairProbe, Settings
+from pdrouter.config.settings import Settings
 from pdrouter.config.workers import check, members_of
 from pdrouter.errors import UsageError
 from pdrouter.measure.results.schema import Cost
@@ -122,10 +122,7 @@ def of_settings(
             places = [place for place in roles if entries[place][0] is pool]
             if workers := [replace(entries[place][1], role=roles[place]) for place in places]:
                 pools.append(replace(pool, workers=list(workers)))
-        # The pair probe would run beside the load. The accuracy check does its work here.
-        return replace(
-            settings, pools=pools, placement=mode, kubernetes=None, pair_probe=PairProbe.OFF
-        )
+        return replace(settings, pools=pools, placement=mode, kubernetes=None)
 
     members = [
         Member(pool.name, entry.role or pool.role, entry.url in second_processes)

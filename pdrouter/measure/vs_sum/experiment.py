@@ -8,7 +8,8 @@ from itertools import chain
 from msgspec.structs import replace
 
 from pdrouter.measure.results.schema import Accuracy, ArmResult, Point, Ratio
-from pdrouter.measure.results.stats import ratio_of
+from pdrouter.measure.results.stats import ratio_of, summarize
+from pdrouter.measure.scenarios.drivers import Live
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.trial import (
@@ -26,6 +27,9 @@ from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 
 STRAY_SHARE = 0.05
+NOT_SPLIT = "it was not run, since its gateway is not splitting requests"
+SERVED_WHOLE = "requests were served whole, although the arm is split"
+SERVED_SPLIT = "requests were split, although the arm is whole"
 Answers = list[str | None]
 
 log = logging.getLogger(__name__)
@@ -49,12 +53,13 @@ class Experiment:
         self._journal = journal
         self._trials: dict[str, list[Trial]] = {arm.name: [] for arm in arms}
         self._answers: dict[str, Answers] = {}
+        self._has_commands = any(arm.set_up or arm.take_down for arm in arms)
         self.models: dict[str, None] = {}
 
     def run(self, context: RunContext) -> None:
         done, total = 0, len(self._arms) * self._method.repeats
         for arm, repeats in self._order():
-            with ArmRun(context, arm, self._settings) as run:
+            with ArmRun(context, arm, self._settings, self._journal) as run:
                 self._ask(arm, run)
                 for repeat in repeats:
                     self._trials[arm.name].append(self._repeat(arm, repeat, run))
@@ -63,7 +68,7 @@ class Experiment:
 
     def _order(self) -> Iterator[tuple[Arm, Sequence[int]]]:
         repeats = range(self._method.repeats)
-        if any(arm.set_up or arm.take_down for arm in self._arms):  # Each can take many minutes.
+        if self._has_commands:  # Each can take many minutes.
             yield from ((arm, repeats) for arm in self._arms)
             return
         for repeat in repeats:  # To and fro, so that drift reaches every arm alike.
@@ -73,6 +78,8 @@ class Experiment:
     def _ask(self, arm: Arm, run: ArmRun) -> None:
         if isinstance(arm.target, Setup):
             return
+        if not (self._has_commands or self._trials[arm.name]):
+            run.live()  # Even if its runs are saved, so that a change of its endpoint is seen.
         once, count = self._journal.once, self._method.accuracy_prompts
         self.models[once(f"{arm.name} model", str, lambda: run.live().client.model or "")] = None
         if count:
@@ -89,11 +96,11 @@ class Experiment:
         )
         step = f"{arm.name}, run {repeat + 1} of {self._method.repeats}"
         if settings.scenario is Scenario.OFFLINE:
-            return once(step, Trial, lambda: attempt(run.driver(), settings, None, step))
+            return once(step, Trial, lambda: _attempt(arm, run, settings, None, step))
 
         def at(rate: float) -> Trial:
             name = f"{step}, {rate:g} a second"
-            return once(name, Trial, lambda: attempt(run.driver(), settings, rate, name, True))
+            return once(name, Trial, lambda: _attempt(arm, run, settings, rate, name))
 
         earlier = [trial.point.rate for trial in self._trials[arm.name] if trial.point.valid]
         guess = (earlier[-1] if earlier else self._method.first_rate) or once(
@@ -104,6 +111,19 @@ class Experiment:
     @property
     def emulated(self) -> bool:
         return any(trial.emulated for trial in chain(*self._trials.values()))
+
+    @property
+    def misplaced(self) -> dict[str, list[str]]:
+        """The arms that did not run in the placement that they name, and why."""
+        found = {
+            name: [
+                reason
+                for reason in (NOT_SPLIT, SERVED_WHOLE, SERVED_SPLIT)
+                if any(reason in trial.point.reasons for trial in trials)
+            ]
+            for name, trials in self._trials.items()
+        }
+        return {name: reasons for name, reasons in found.items() if reasons}
 
     def accuracy(self) -> list[Accuracy]:
         """Against the first arm that answered every prompt, a whole one if there is any."""
@@ -138,10 +158,12 @@ class Experiment:
         ]
 
     def warnings(self) -> list[str]:
-        found: dict[str, list[str]] = {arm.name: [] for arm in self._arms}
-        for arm in self._arms:
-            for trial in self._trials[arm.name]:
-                found[arm.name] += [*trial.warnings, *_strayed(arm, trial.point)]
+        found = {
+            name: [warning for trial in trials for warning in trial.warnings]
+            for name, trials in self._trials.items()
+        }
+        for name, reasons in self.misplaced.items():
+            found[name] += [f"A run counts as zero: {reason}." for reason in reasons]
         differ = ["The arms serve models of different names."] if len(self.models) > 1 else []
         return differ + merged_warnings(found)
 
@@ -159,19 +181,27 @@ def _splits(arm: Arm | ArmResult) -> bool:
     return arm.placement.startswith(Mode.SPLIT)
 
 
+def _attempt(arm: Arm, run: ArmRun, settings: RunSettings, rate: float | None, step: str) -> Trial:
+    """A run counts only if it had the placement that its arm names."""
+    driver = run.driver()
+    if _splits(arm) and isinstance(driver, Live) and driver.client.splits is False:
+        point = _not_valid(summarize([], rate=rate), NOT_SPLIT)
+        return Trial(point, driver.client.warnings, driver.client.emulated)
+    trial = attempt(driver, settings, rate, step, gives_up=True)
+    if (share := trial.point.split_share) is not None:
+        if _splits(arm) and share < 1 - STRAY_SHARE:
+            return replace(trial, point=_not_valid(trial.point, SERVED_WHOLE))
+        if arm.placement == Mode.WHOLE and share > STRAY_SHARE:
+            return replace(trial, point=_not_valid(trial.point, SERVED_SPLIT))
+    return trial
+
+
 def _judged(point: Point, answers_differ: bool) -> Point:
-    if not answers_differ:
-        return point
-    return replace(point, valid=False, reasons=[*point.reasons, "it failed the accuracy check"])
+    return _not_valid(point, "it failed the accuracy check") if answers_differ else point
 
 
-def _strayed(arm: Arm, point: Point) -> Iterator[str]:
-    if point.split_share is None:
-        return
-    if _splits(arm) and point.split_share < 1 - STRAY_SHARE:
-        yield "Some requests were served whole, although the arm is split."
-    if arm.placement == Mode.WHOLE and point.split_share > STRAY_SHARE:
-        yield "Some requests were split, although the arm is whole."
+def _not_valid(point: Point, reason: str) -> Point:
+    return replace(point, valid=False, reasons=[*point.reasons, reason])
 
 
 def ratios(arms: Sequence[ArmResult]) -> list[Ratio]:
@@ -190,7 +220,8 @@ def ratios(arms: Sequence[ArmResult]) -> list[Ratio]:
         ratio_of(f"{arm.placement} together / best placements alone", arm, alone)
         for arm in together
     ]
-    same_stack = [[arm for arm in own if _splits(arm)] for own in by_pool.values()]
+    # A pool that could not split would shrink the sum, and so flatter the ratio.
+    same_stack = [[arm for arm in own if _splits(arm) and arm.mean] for own in by_pool.values()]
     if all(same_stack):
         alone = [best(own) for own in same_stack]
         found += [

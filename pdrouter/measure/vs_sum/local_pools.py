@@ -1,13 +1,14 @@
 """Pools of built-in workers on this machine."""
 
 import asyncio
+import secrets
 from collections.abc import Mapping, Sequence
 
 from pdrouter import net
 from pdrouter.config.settings import Limits, PoolSettings, Settings, WorkerEntry
 from pdrouter.host.cores import Share, shares_of_this_machine
+from pdrouter.host.facts import spans
 from pdrouter.local.supervisor import LocalWorker
-from pdrouter.measure.results.setup import spans
 
 # In Offline, a prefilled request can wait this long for its turn to decode.
 LEASE_SECONDS = 3600.0
@@ -26,7 +27,7 @@ class LocalPools:
         self.second_processes: frozenset[str] = frozenset()
         self.shares_cores = False
         self._workers: list[LocalWorker] = []
-        pools = []
+        pools, key = [], secrets.token_hex(16)  # Any user of this machine can reach loopback.
         for name, flags in flags_by_pool.items():
             own = [next(shares) for _ in range(size)]
             cores = [core for share in own for core in share.cores]
@@ -37,6 +38,7 @@ class LocalPools:
                     next(ports),
                     [f"--lease-seconds={LEASE_SECONDS}", *flags],
                     share,
+                    key,
                 )
                 for index, share in enumerate(own * 2 if doubled else own)
             ]
@@ -45,7 +47,9 @@ class LocalPools:
             self.shares_cores |= pinned and not cores
             self._workers += workers
             entries = [WorkerEntry(worker.url, worker.name) for worker in workers]
-            pools.append(PoolSettings(name, list(entries), lease_seconds=LEASE_SECONDS))
+            pools.append(
+                PoolSettings(name, list(entries), lease_seconds=LEASE_SECONDS, api_key=key)
+            )
             where = f"pinned to cores {spans(cores)}" if cores else "not pinned"
             self.facts[f"pool {name}"] = f"{size} x built-in worker, {where}, {' '.join(flags)}"
         self.settings = Settings(pools=pools, limits=LIMITS)

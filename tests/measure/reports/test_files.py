@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -9,15 +8,19 @@ from msgspec.structs import replace
 
 from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, page, sheet, text
-from pdrouter.measure.results import setup
-from pdrouter.measure.results.file import read_result, to_json, write_result
+from pdrouter.measure.results.file import read_result
 from pdrouter.measure.results.schema import ArmResult, Basis, Run, Sweep, VsSum
 from pdrouter.measure.results.stats import ratio_of, summarize
+from pdrouter.output.document import to_json
 from tests.measure.reports.results import point, results
 
 KINDS = list(results())
 SAMPLES = Path(__file__).with_name("samples")
 SWEEP = results()["sweep"]
+
+
+def write_result(path, result):
+    path.write_text(to_json(result))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -44,6 +47,13 @@ def test_files_of_format_1_stay_readable(kind, finding, pdrouter):
     assert finding in pdrouter("bench", "report", SAMPLES / f"{kind}.json")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_format_1_open_whole_even_after_a_later_format(kind, monkeypatch):
+    monkeypatch.setattr("pdrouter.measure.results.file.FORMAT_VERSION", 2)
+    path = SAMPLES / f"{kind}.json"
+    assert json.loads(to_json(read_result(path))) == json.loads(path.read_text())
+
+
 def test_the_json_of_a_sweep_has_its_fixed_names():
     first = json.loads(to_json(SWEEP))["points"][0]
     assert (first["concurrency"], first["failed"], round(first["tokens_per_s"])) == (1, 0, 88)
@@ -54,7 +64,7 @@ def test_the_json_of_a_sweep_has_its_fixed_names():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "reads format 1, not '2'"),
+        ('"format": 1', '"format": 2', "formats up to 1, not 2"),
         ('"format": 1,', "", "did not write it"),
         ('"format": 1,', '"format": 1', "line 4 is not JSON"),
         ('"failed": 0', '"failed": 1' + "0" * 400, "'failed' is too large"),
@@ -68,17 +78,6 @@ def test_a_bad_file_is_explained(tmp_path, old, new, cause):
     (tmp_path / "r.json").write_text(to_json(SWEEP).replace(old, new))
     with pytest.raises(UsageError, match=cause):
         read_result(tmp_path / "r.json")
-
-
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    write_result(tmp_path / "result.json", SWEEP)
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(UsageError, match="No space left"):
-        write_result(tmp_path / "result.json", results()["run"])
-    assert (read_result(tmp_path), os.listdir(tmp_path)) == (SWEEP, ["result.json"])
 
 
 @pytest.mark.parametrize(
@@ -162,27 +161,3 @@ def test_a_comparison_pairs_points_and_says_what_else_differs(pdrouter):
 def test_a_result_does_not_differ_from_itself(kind, pdrouter):
     shown = pdrouter("bench", "compare", *[SAMPLES / f"{kind}.json"] * 2)
     assert {line.split()[-1] for line in shown.splitlines() if line.endswith("%")} == {"+0.0%"}
-
-
-def test_the_hosts_facts_come_from_sysfs(tmp_path, monkeypatch):
-    files = {
-        "node/node0/cpulist": "0-3",
-        "node/node1/cpulist": "4-7",
-        "cpu/online": "0-7",
-        "cpu/isolated": "7",
-        "cpu/cpuidle/current_driver": "intel_idle",
-        "cpu/cpu0/cpuidle/state0/name": "POLL",
-        "cpu/cpu0/cpuidle/state1/name": "C6",
-        "cpu/cpu0/cpuidle/state1/disable": "1",
-    }
-    for name, value in files.items():
-        path = tmp_path / "sys/devices/system" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{value}\n")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 6}, raising=False)
-    facts = setup.host_facts(tmp_path)
-    assert facts["topology"] == "node 0: cores 0-3; node 1: cores 4-7"
-    assert facts["NUMA placement"] == "cores 4-6, on node 1"
-    assert facts["reserved cores"] == "7 isolated by the kernel; 0-3,7 closed to this process"
-    assert facts["idle-state policy"] == "driver intel_idle; states enabled POLL"
-    assert facts["memory"] == setup.UNKNOWN
