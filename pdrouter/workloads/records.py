@@ -116,6 +116,8 @@ def csv_records(
 
 
 def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> Iterator[Record]:
+    number = size = values = 0  # Of the row that is being read.
+
     def limited() -> Iterator[str]:
         nonlocal size, values
         for _, text in lines:  # A row with quotes can run over many.

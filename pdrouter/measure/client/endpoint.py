@@ -289,6 +289,7 @@ class Client:
 
 
 def is_loopback(url: str) -> bool:
+    """By its spelling. A name that resolves to loopback now may not at the next connection."""
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback
