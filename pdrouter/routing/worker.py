@@ -194,8 +194,10 @@ class Worker:
             due = now + prefiller.latency.prompts.backlog(now)
             self.latency.expect_seq(leg, job, due, cached, self.distance_to(prefiller))
         elif job.runs_model:
+            self.latency.add_prompt(
+                leg, job, cached, self.prefixes.longest_held(job.prefix_hashes), now
+            )
             self.prefixes.add(job.prefix_hashes, job.tokens - cached)
-            self.latency.add_prompt(leg, job, cached, now)
 
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         """Only now does it get the prefix. A prompt sent to it before would be computed afresh."""

@@ -49,24 +49,19 @@ def test_a_streamed_answer_is_sensible_and_its_kv_crossed(up, client):
     assert metric(decode, "kvtransfer_bytes_total", transport=transport) > 0
 
 
-def test_a_second_turn_goes_to_the_prefill_worker_that_holds_the_first(up, client):
+def test_a_second_turn_goes_to_the_prefill_worker_that_holds_the_first(client):
     topics = ["lighthouses", "volcanoes", "honey bees"]
     # The template's own system text would be a cached start that they all share.
-    talks = [
-        [{"role": "system", "content": f"Write one sentence about {t}. " * 16}] for t in topics
-    ]
-    homes = ["prefill-0", "prefill-1", "prefill-0"]
-    for talk, home in zip(talks, homes, strict=True):
-        # Routing would send each to whichever worker seems faster, so the test chooses.
-        body = {"messages": talk, "max_tokens": 6}
-        first = httpx.post(
-            f"{workers(up)[home]}/v1/chat/completions", json=body, timeout=120
-        ).json()
-        said = {"role": "assistant", "content": first["choices"][0]["message"]["content"]}
+    talks = [[{"role": "system", "content": f"Write one sentence about {t}. " * 8}] for t in topics]
+    firsts = [ask(client, talk, max_tokens=6) for talk in talks]
+    assert len({raw.headers["x-pdrouter-prefill"] for raw in firsts}) == 2
+    # In this order, taking turns would send each to the other worker.
+    for talk, first in zip(talks, firsts, strict=True):
+        said = {"role": "assistant", "content": first.parse().choices[0].message.content}
         second = ask(client, [*talk, said, {"role": "user", "content": "Go on."}], max_tokens=2)
-        assert second.headers["x-pdrouter-prefill"] == home
+        assert second.headers["x-pdrouter-prefill"] == first.headers["x-pdrouter-prefill"]
         cached = second.parse().usage.prompt_tokens_details.cached_tokens
-        assert cached > first["usage"]["prompt_tokens"] - 16
+        assert cached > first.parse().usage.prompt_tokens - 16
 
 
 async def test_200_requests_half_abandoned_leave_nothing_behind(up):

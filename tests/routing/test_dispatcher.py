@@ -1,5 +1,5 @@
 import sys
-from collections import deque
+from collections import Counter, deque
 from math import inf
 from random import Random
 
@@ -26,9 +26,13 @@ NAMES = ("p1", "p2", "d1", "d2", "b1", "b2")
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "b": Role.BOTH}
 
 
-def fleet(names, mode=Mode.AUTO, policy="least-time", targets=NO_TARGETS, **spec):
+def fleet(
+    names, mode=Mode.AUTO, policy="least-time", targets=NO_TARGETS, decode_policy=None, **spec
+):
     limits = Limits(queue_length=2, queue_seconds=10, retries=3)
-    chosen = Settings(placement=mode, policy=policy, targets=targets, limits=limits)
+    chosen = Settings(
+        placement=mode, policy=policy, decode_policy=decode_policy, targets=targets, limits=limits
+    )
     dispatcher = build_dispatcher(chosen, Random(0), 0.0)
     for name in names:
         dispatcher.handle(m.WorkerListed(WorkerSpec(name, ROLES[name[0]], "x", **spec)), 0.0)
@@ -198,6 +202,9 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
                 sum(a.tokens for a in answers.values()),
             )
             assert latency.prompts.line.keys() <= worker.legs.keys()
+            assert latency.prompts.sharing == Counter(
+                p.prefix for p in latency.prompts.line.values()
+            )
             assert all(0 < value < inf for value in worker.learned().values() if value is not None)
 
     def teardown(self):

@@ -12,6 +12,7 @@ from pdrouter.routing.latency.decode import Batch, Sequence
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.latency.max_seqs import MaxNumSeqs
 from pdrouter.routing.latency.prefill import Prompts
+from pdrouter.routing.prefix.approximate import PrefixHash
 from pdrouter.routing.types import PREFILL, Job, Leg
 
 # Seconds for a token's KV until a link is timed: on one node, leaf or zone, and between zones.
@@ -80,12 +81,12 @@ class LatencyModel:
         step = batch.base + batch.slope * batch.load
         return STEPS_PER_HANDOFF * step + tokens * self.link_seconds[distance]
 
-    def add_prompt(self, leg: Leg, job: Job, cached: int, now: float) -> None:
+    def add_prompt(self, leg: Leg, job: Job, cached: int, prefix: PrefixHash, now: float) -> None:
         self._settle(now)
         if leg.phase is PREFILL:
-            self.prompts.add(leg, job.tokens, cached, True, now)
+            self.prompts.add(leg, job.tokens, cached, prefix, True, now)
         else:
-            self.prompts.add(leg, job.tokens, cached, job.streamed, now)
+            self.prompts.add(leg, job.tokens, cached, prefix, job.streamed, now)
             self.expect_seq(leg, job, now + self.prompts.backlog(now), job.tokens, 0)
 
     def expect_seq(self, leg: Leg, job: Job, due: float, cached: int, distance: int) -> None:

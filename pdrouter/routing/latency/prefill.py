@@ -9,6 +9,7 @@ from math import inf
 from typing import Final
 
 from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.prefix.approximate import PrefixHash
 from pdrouter.routing.types import Leg
 
 STEP_UNITS: Final = 64.0
@@ -23,14 +24,22 @@ LONG_PROMPT: Final = 16_000  # Tokens to compute. It spans steps, so others blur
 SAME_STEP_SECONDS: Final = 0.005
 MIN_STEPS_TO_TIME: Final = 4.0
 MISJUDGED_SHARE: Final = 0.25
+JITTER_SECONDS: Final = 0.5  # A prompt's first moments may have gone on the way to the engine.
 
 
 class Prompt:
     def __init__(
-        self, tokens: int, cached: int, units: float, heard: bool, opens_line: bool
+        self,
+        tokens: int,
+        cached: int,
+        prefix: PrefixHash,
+        units: float,
+        heard: bool,
+        opens_line: bool,
     ) -> None:
         self.tokens = tokens
         self.cached = cached
+        self.prefix = prefix  # The longest that was sent to this worker before it.
         self.units = units
         self.opens_line = opens_line
         self.heard = heard  # Whether its end will be.
@@ -39,6 +48,7 @@ class Prompt:
 class Prompts:
     def __init__(self, stats: FleetStats) -> None:
         self.line: dict[Leg, Prompt] = {}
+        self.sharing: dict[PrefixHash, int] = {}  # How many in line build on each prefix.
         self.timed = False
         self.unit_seconds = stats.unit_seconds
         self.last_timed = inf  # The same, before any `decay`.
@@ -46,6 +56,7 @@ class Prompts:
         self.unseen_wait = 0.0  # Behind other gateways' prompts.
         self.since = 0.0  # When the first in line began, or the last one ended.
         self._stats = stats
+        self._timings = 0
         self._units = 0.0
         self._passed_over = False
         self._seconds_seen = 0.0
@@ -55,8 +66,8 @@ class Prompts:
         return STEP_UNITS + (tokens - cached) * (1 + self.bend * (tokens + cached) / 2)
 
     def seconds(self, tokens: int, cached: int) -> float:
-        """Expected of a new prompt, once it has begun."""
-        unit_seconds = self.unit_seconds if self.timed else self._stats.unit_seconds
+        """Expected of a new prompt, once it has begun. One timing may have been of a warm-up."""
+        unit_seconds = self.unit_seconds if self._timings > 1 else self._stats.unit_seconds
         return self.units(tokens, cached) * unit_seconds
 
     def backlog(self, now: float) -> float:
@@ -68,26 +79,31 @@ class Prompts:
             return max(work, spent - self.unseen_wait)
         rest = work - next(iter(self.line.values())).units * self.unit_seconds
         if self._stats.ttft == inf:  # Nothing closes an overdue line, so its length must count.
-            return rest + abs(work - rest - spent)
+            return work if spent < JITTER_SECONDS else rest + abs(work - rest - spent)
         # Those behind the first may share its step, but nothing shows that they have begun.
         unproven = rest / 2
         if spent > work:
             return unproven + spent - work
         return work - spent if work - spent > unproven else unproven
 
-    def add(self, leg: Leg, tokens: int, cached: int, heard: bool, now: float) -> None:
+    def add(
+        self, leg: Leg, tokens: int, cached: int, prefix: PrefixHash, heard: bool, now: float
+    ) -> None:
         if not self.timed:
             self.unit_seconds = self._stats.unit_seconds
         if not self.line:
             self.since, self._units = now, 0.0
         units = self.units(tokens, cached)
-        self.line[leg] = Prompt(tokens, cached, units, heard, opens_line=not self.line)
+        self.line[leg] = Prompt(tokens, cached, prefix, units, heard, opens_line=not self.line)
         self._units += units
+        self.sharing[prefix] = self.sharing.get(prefix, 0) + 1
 
     def drop(self, leg: Leg) -> None:
         prompt = self.line.pop(leg, None)
         if prompt is not None:
             self._units -= prompt.units
+            if left := self.sharing.pop(prompt.prefix) - 1:
+                self.sharing[prompt.prefix] = left
 
     def end(self, leg: Leg, cached: int | None, step_seconds: float, now: float) -> None:
         """`step_seconds` is that of the answers on the worker, if there are any."""
@@ -142,6 +158,7 @@ class Prompts:
 
     def _believe(self, unit_seconds: float, units: float) -> None:
         self.timed, self.unit_seconds = True, unit_seconds + 1e-12  # A coarse clock can give 0.
+        self._timings += 1
         self.last_timed, self._passed_over = self.unit_seconds, False
         if not self._stats.longest_timed:
             self._stats.unit_seconds = self.unit_seconds

@@ -1,7 +1,9 @@
 """An approximate record of the prompt prefixes that a worker holds. It needs no tokenizer."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 
 import xxhash
 
@@ -15,6 +17,7 @@ NO_LIMIT = 1 << 60
 
 # A prefix's hash, and its estimated length in tokens.
 PrefixHash = tuple[int, int]
+NO_PREFIX: PrefixHash = (0, 0)
 
 
 def hash_prefixes(scope: bytes, pieces: Iterable[memoryview]) -> tuple[PrefixHash, ...]:
@@ -24,25 +27,37 @@ def hash_prefixes(scope: bytes, pieces: Iterable[memoryview]) -> tuple[PrefixHas
     most, and by about 512 tokens at most in the first 64,000. `scope` keeps apart prompts that
     share no KV, such as two adapters'.
     """
+    pieces, half = list(pieces), MAX_HASHES // 2
+    ends = list(accumulate(map(len, pieces)))
+    cuts = list(islice(_cuts(ends, 0), half))
+    if len(cuts) == half:
+        # The start is shared with other conversations, and the end with this one's next turn.
+        last_pieces_start = ends[-half - 1] if len(ends) > half else 0
+        cuts += deque(_cuts(ends, max(cuts[-1], last_pieces_start)), maxlen=half)
     hasher = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(scope))
     prefix_hashes: list[PrefixHash] = []
-    length = 0
-    for piece in pieces:
-        start, size = 0, len(piece)
-        while start < size:
-            step = (length + start) // GROWTH
-            if step > USUAL_STEP_BYTES:
-                step = 2 * (length + start) // MAX_HASHES
-                step = step if step > USUAL_STEP_BYTES else USUAL_STEP_BYTES
-            end = start + (step if step > MIN_STEP_BYTES else MIN_STEP_BYTES)
-            hasher.update(piece[start:end])
-            start = end if end < size else size
-            prefix_hashes.append((hasher.intdigest(), (length + start) // BYTES_PER_TOKEN))
-        length += size
-    if len(prefix_hashes) > MAX_HASHES:
-        # The start is shared with other conversations, and the end with this one's next turn.
-        del prefix_hashes[MAX_HASHES // 2 : -MAX_HASHES // 2]
+    index = start = done = 0  # The piece being read, where it starts, and how far it has been read.
+    for cut in cuts:
+        while ends[index] < cut:
+            hasher.update(pieces[index][done:] if done else pieces[index])
+            index, start, done = index + 1, ends[index], 0
+        hasher.update(pieces[index][done : cut - start])
+        done = cut - start
+        prefix_hashes.append((hasher.intdigest(), cut // BYTES_PER_TOKEN))
     return tuple(prefix_hashes)
+
+
+def _cuts(ends: list[int], at: int) -> Iterator[int]:
+    """The lengths beyond `at` that are due a hash, for pieces with these ends."""
+    for end in ends[bisect_right(ends, at) :]:
+        while at < end:
+            step = at // GROWTH
+            if step > USUAL_STEP_BYTES:
+                step = 2 * at // MAX_HASHES
+                step = step if step > USUAL_STEP_BYTES else USUAL_STEP_BYTES
+            at += step if step > MIN_STEP_BYTES else MIN_STEP_BYTES
+            yield at if at < end else end
+        at = end
 
 
 class PrefixIndex:
@@ -60,6 +75,11 @@ class PrefixIndex:
     def held_tokens(
         self, prefix_hashes: Sequence[PrefixHash], within_tokens: int = NO_LIMIT
     ) -> int:
+        return self.longest_held(prefix_hashes, within_tokens)[1]
+
+    def longest_held(
+        self, prefix_hashes: Sequence[PrefixHash], within_tokens: int = NO_LIMIT
+    ) -> PrefixHash:
         """Of the prefixes that were used within the last so many tokens written."""
         stamps, oldest = self._stamps, self._written - within_tokens
         # A held prefix's shorter prefixes are held too, so the hashes are hits and then misses.
@@ -72,7 +92,7 @@ class PrefixIndex:
                 hits = probe + 1
             else:
                 limit = probe
-        return prefix_hashes[hits - 1][1] if hits else 0
+        return prefix_hashes[hits - 1] if hits else NO_PREFIX
 
     def add(self, prefix_hashes: Sequence[PrefixHash], new_tokens: int = 0) -> None:
         stamps = self._stamps

@@ -38,9 +38,7 @@ def talk(number, system=""):
 @pytest.mark.parametrize(("count", "system", "lead"), [(12, "", 1), (60, "word " * 3000, 9)])
 def test_a_burst_is_spread_over_slow_prefill_workers(rig, count, system, lead):
     prefills = [rig.engine() for _ in range(3)]
-    front = rig.gateway(
-        pool("prefill", *prefills), pool("decode", rig.engine()), policy="cache-aware"
-    )
+    front = rig.gateway(pool("prefill", *prefills), pool("decode", rig.engine()))
     front.post(talk("warm", system))
     for engine in prefills:
         engine.behaviour = hang
@@ -105,7 +103,7 @@ def test_in_a_half_finished_rollout_like_pairs_with_like(rig, old, new):
         for role in ("prefill", "decode")
         for age, kv in (("old", old), ("new", new))
     ]
-    front = rig.gateway(*pools, policy="random")
+    front = rig.gateway(*pools)
     heads = [front.post(talk(number)).headers for number in range(30)]
     pairs = Counter((head["x-pdrouter-prefill"], head["x-pdrouter-decode"]) for head in heads)
     assert pairs.keys() == {("old-prefill-0", "old-decode-0"), ("new-prefill-0", "new-decode-0")}
@@ -124,10 +122,10 @@ def test_a_workers_name_stays_text_in_headers(rig):
 
 
 def test_a_worker_is_added_drained_and_given_another_role(rig):
-    *_, front = rig.pair(admin_key="root", policy="round-robin")
+    *_, front = rig.pair(admin_key="root")
 
-    def change(**fields):
-        assert front.http.patch("/admin/workers/extra", json=fields, headers=ADMIN).is_success
+    def change(name="extra", **fields):
+        assert front.http.patch(f"/admin/workers/{name}", json=fields, headers=ADMIN).is_success
 
     def used(role):
         return {front.post().headers[f"x-pdrouter-{role}"] for _ in range(4)}
@@ -138,7 +136,8 @@ def test_a_worker_is_added_drained_and_given_another_role(rig):
     change(draining=True)
     assert (used("decode"), front.workers()["extra"]["state"]) == ({"decode-0"}, "draining")
     change(draining=False, role="prefill")
-    assert (used("prefill"), used("decode")) == ({"prefill-0", "extra"}, {"decode-0"})
+    change("prefill-0", draining=True)
+    assert (used("prefill"), used("decode")) == ({"extra"}, {"decode-0"})
 
 
 def test_a_removed_worker_finishes_its_streams_and_never_comes_back(rig):

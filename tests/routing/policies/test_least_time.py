@@ -39,6 +39,7 @@ def share(timings, condition):
 
 
 def test_each_workers_speeds_are_learned():
+    """Always split, since over so slow a link `auto` would hardly hand any KV over."""
     slow_link = machine("d", profile=LLAMA, link_gbit_per_s=10)
     setup = Setup([machine("p1"), machine("p2", 3), slow_link], placement=Mode.SPLIT, token_error=0)
     world = Simulation(setup, steady(1.2, 120, prompt=2000), None, None)
@@ -55,7 +56,7 @@ def test_each_workers_speeds_are_learned():
 
 
 def test_it_keeps_up_where_equal_shares_do_not():
-    setup = Setup([machine("p1"), machine("p2", 4), machine("d")], placement=Mode.SPLIT)
+    setup = Setup([machine("p1"), machine("p2", 4), machine("d")])
     requests = steady(8, 60)
     assert attainment(setup, requests, in_time) == 1
     assert attainment(replace(setup, policy="round-robin"), requests, in_time) < 0.6
@@ -67,7 +68,7 @@ def test_a_worker_that_slows_to_a_third_loses_its_share_within_ten_seconds(victi
         machine(name, slows_at=30 if name == victim else None, slowdown=3)
         for name in ("p1", "p2", "p3", "d1", "d2", "d3")
     ]
-    timings = simulate(Setup(workers, placement=Mode.SPLIT), steady(15, 50, output=100))
+    timings = simulate(Setup(workers), steady(15, 50, output=100))
 
     def its_share(start, end):
         return share(
@@ -123,12 +124,12 @@ def test_a_prompt_does_not_stall_answers_past_their_target():
 def test_kv_is_sent_to_the_nearer_worker():
     zones = {"p1": "a", "d1": "a", "p2": "b", "d2": "b"}
     workers = [machine(name, profile=LLAMA, topology={"zone": zones[name]}) for name in zones]
-    setup = Setup(workers, placement=Mode.SPLIT, crossing_gbit_per_s={"zone": 10})
+    setup = Setup(workers, crossing_gbit_per_s={"zone": 10})
     timings = simulate(setup, steady(3, 60, prompt=3000))
     assert share(timings, lambda t: zones[t.prefill] == zones[t.decode]) > 0.95
 
 
-def test_answers_go_where_there_is_memory():
+def test_handoffs_go_where_there_is_memory():
     small = machine("d1", profile=load_profile("h100:llama-3.1-70b:2"))
     large = machine("d2", 4)  # Slower, so only memory speaks for it.
     setup = Setup([machine("p", 0.02), small, large], placement=Mode.SPLIT, token_error=0)
@@ -139,7 +140,7 @@ def test_answers_go_where_there_is_memory():
 
 def test_an_engines_limit_on_sequences_is_found():
     workers = [machine("p", 0.1), *machines("d1", "d2", "d3", max_running=40)]
-    setup = Setup(workers, placement=Mode.SPLIT, targets=TARGETS)
+    setup = Setup(workers, targets=TARGETS)
     assert attainment(setup, steady(50, 60, output=100), in_time) > 0.98
 
 
@@ -161,8 +162,8 @@ def test_a_hot_prefix_is_spread():
 
 
 def overloaded(targets, requests=None, **options):
-    setup = Setup(machines("p1", "p2", "d"), targets=targets, placement=Mode.SPLIT, **options)
-    world = Simulation(setup, requests or steady(40, 30), None, None)  # It can prefill 19 a second.
+    setup = Setup(machines("p1", "p2", "d"), targets=targets, **options)
+    world = Simulation(setup, requests or steady(40, 30), None, None)  # Each prefills 9.5 a second.
     return world, world.run()
 
 
@@ -177,9 +178,9 @@ def test_under_overload_it_refuses_before_any_prefill():
 
 
 def test_it_is_the_longest_prompts_that_are_refused():
-    _, timings = overloaded(TARGETS, steady(12, 30) + steady(2.5, 30, prompt=6000))
+    _, timings = overloaded(TARGETS, steady(12, 30) + steady(3, 30, prompt=6000))
     refused = Counter(timing.input_tokens for timing in timings if timing.error)
-    assert refused[6000] / 75 > 0.3
+    assert refused[6000] / 90 > 0.3
     assert refused[1000] / 360 < 0.05
 
 
@@ -191,10 +192,10 @@ def test_targets_alone_refuse_nothing():
 
 @pytest.mark.parametrize("length", [1024, 5])
 def test_urgent_requests_are_served_first(length):
-    requests = steady(30, 30, priority=1) + steady(8, 30, start=1.01)
+    requests = steady(40, 30, priority=1) + steady(8, 30, start=1.01)
     _, timings = overloaded(TARGETS, requests, limits=Limits(queue_length=length))
-    assert share(timings[900:], in_time) > 0.99
-    assert share(timings[:900], in_time) < 0.5
+    assert share(timings[1200:], in_time) > 0.99
+    assert share(timings[:1200], in_time) < 0.5
     assert ("displaced" in {timing.error for timing in timings}) == (length == 5)
 
 
@@ -223,7 +224,7 @@ def serve(dispatcher, number, now):
 
 @pytest.mark.parametrize("gap", [0, 0.003])
 def test_a_burst_is_spread_over_workers_that_do_not_answer(gap):
-    dispatcher = fleet(["p1", "p2", "p3", "d"], Mode.SPLIT)
+    dispatcher = fleet(["p1", "p2", "p3", "d"])
     serve(dispatcher, 0, 0.0)
     picks = [start(dispatcher, n, 1 + n * gap, tokens=10)[0].leg.worker for n in range(1, 31)]
     assert min(map(picks.count, ("p1", "p2", "p3"))) >= 8
@@ -262,3 +263,44 @@ def test_answers_that_do_not_stream_are_not_held_on_a_guess():
     dispatcher = fleet(["b1", "b2"], targets=TARGETS)
     actions = [start(dispatcher, n, 0.0, tokens=50_000, streamed=False) for n in range(20)]
     assert Counter(action.leg.worker for [action] in actions) == {"b1": 10, "b2": 10}
+
+
+@pytest.mark.parametrize("ticks", [False, True])
+@pytest.mark.parametrize("policy", ["least-time", "least-loaded"], ids=["both-phases", "prefill"])
+def test_a_burst_that_shares_a_long_prefix_is_spread(policy, ticks):
+    dispatcher = fleet(["p1", "p2", "p3", "d"], decode_policy=policy)
+
+    def first_leg(number, now):
+        hashes = (*((end, end) for end in range(250, 3751, 250)), (-number, 3780))
+        return start(dispatcher, number, now, 3780, prefix_hashes=hashes, streamed=False)[0].leg
+
+    dispatcher.handle(m.Prefilled(first_leg(1, 0.0)), 0.2)
+    dispatcher.handle(m.ClientLeft(1), 0.2)
+    if ticks:
+        dispatcher.handle(m.Tick(), 0.25)
+    picks = [first_leg(number, 0.3).worker for number in range(2, 62)]
+    assert set(picks[:8]) == {"p1"}
+    assert min(map(picks.count, ("p1", "p2", "p3"))) >= 17
+
+
+def test_a_worker_whose_first_prompt_was_slow_is_tried_again():
+    dispatcher = fleet(["p1", "p2", "d"])
+    picks = []
+    for number in range(4):
+        [action] = start(dispatcher, number, 2 * number, streamed=False)
+        dispatcher.handle(m.Prefilled(action.leg), 2 * number + (0.1 if number else 1.0))
+        dispatcher.handle(m.ClientLeft(number), 2 * number + 1)
+        dispatcher.handle(m.Tick(), 2 * number + 1)
+        picks.append(action.leg.worker)
+    assert picks == ["p1", "p2"] * 2
+
+
+@pytest.mark.parametrize(
+    ("side", "slow", "chosen"),
+    [("prefill_policy", "p2", "prefill"), ("decode_policy", "d2", "decode")],
+)
+def test_beside_another_policy_it_still_goes_by_learned_speed(side, slow, chosen):
+    workers = [machine(name, 4 if name == slow else 1) for name in ("p1", "p2", "d1", "d2")]
+    setup = Setup(workers, policy="round-robin", **{side: "least-time"})
+    timings = simulate(setup, steady(5, 40))[50:]
+    assert share(timings, lambda timing: getattr(timing, chosen) == slow) < 0.25

@@ -1,3 +1,5 @@
+import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -42,10 +44,40 @@ def test_scopes_share_nothing():
     )
 
 
-def test_a_long_conversation_has_few_marks_and_still_matches():
+def test_a_long_conversation_has_few_hashes_and_still_matches():
     turns = [b"%d" % number * 20 for number in range(3000)]
     assert len(prefix_hashes(*turns)) == MAX_HASHES
     assert held(prefix_hashes(*turns), prefix_hashes(*turns, b"next")) == sum(map(len, turns)) // 4
+
+
+@given(st.lists(st.sampled_from([0, 4, 40, 700, 9000]), max_size=40), st.integers(1, 12))
+def test_each_hash_is_that_of_the_bytes_before_it(sizes, repeats):
+    pieces = [bytes([place % 251]) * size for place, size in enumerate(sizes * repeats)]
+    text, seed = memoryview(b"".join(pieces)), xxhash.xxh3_64_intdigest(b"")
+    found = prefix_hashes(*pieces)
+    assert len(found) <= MAX_HASHES
+    assert (found[-1][1] if found else 0) == len(text) // 4
+    for digest, tokens in found[::7] + found[-1:]:
+        lengths = range(4 * tokens, 4 * tokens + 4)
+        assert digest in [xxhash.xxh3_64_intdigest(text[:length], seed) for length in lengths]
+
+
+@pytest.mark.parametrize("pieces", [[b"{}"] * 20_000, [b"x" * 8_000_000]], ids=["many", "long"])
+def test_no_hash_is_taken_only_to_be_dropped(pieces, monkeypatch):
+    real, taken = xxhash.xxh3_64, []
+
+    class Counting:
+        def __init__(self, seed):
+            self.hasher = real(seed=seed)
+            self.update = self.hasher.update
+
+        def intdigest(self):
+            taken.append(self.hasher.intdigest())
+            return taken[-1]
+
+    monkeypatch.setattr(xxhash, "xxh3_64", Counting)
+    assert [digest for digest, _ in prefix_hashes(*pieces)] == taken
+    assert len(taken) == MAX_HASHES
 
 
 def test_the_index_keeps_to_its_cap_and_keeps_what_is_used():

@@ -29,6 +29,7 @@ SAFE_SHARE: Final = 0.7  # Of the time left, that may go on waiting for a cache.
 CAUTION: Final = 1.1  # On a predicted time that must not overrun.
 HARMLESS_STALL: Final = 0.05  # What a stall inside the target counts for, when workers are scarce.
 LOYALTY: Final = 0.75
+HOT_PREFIX_PROMPTS: Final = 8  # With more in one line, a prefix is worth a copy elsewhere.
 FULL_KV_SHARE: Final = 0.92
 BAND_WIDTH: Final = 0.25
 PACKING_SECONDS: Final = 1e6  # For each place in the packing order, so that it decides.
@@ -56,6 +57,10 @@ def prompt_cost(
     if cached and stats.ttft == inf:
         # Taking turns, or a speed judged from a few prompts, must not cost a prompt its cache.
         own *= 1 - LOYALTY * cached / job.tokens
+    prompts = worker.latency.prompts
+    if cached and len(prompts.line) > HOT_PREFIX_PROMPTS:
+        sharing = prompts.sharing.get(worker.prefixes.longest_held(job.prefix_hashes), 0)
+        wait += max(0, sharing - HOT_PREFIX_PROMPTS) * prompts.seconds(cached, 0)
     return wait + own
 
 
