@@ -37,7 +37,7 @@ def simulate(
     return Simulation(setup, requests, concurrency, stop).run()
 
 
-class Node:
+class SimulatedWorker:
     def __init__(self, engine: Engine) -> None:
         machine = engine.machine
         self.name = machine.name
@@ -69,7 +69,7 @@ class Call(Sequence):
         output = 1 if prefills else max(1, request.output_tokens)
         super().__init__(max(1, request.input_tokens), output, request.blocks)
         self.holds_kv = prefills
-        self.node = world.nodes[leg.worker]
+        self.worker = world.nodes[leg.worker]
         self.source: Call | None = None
         self._world = world
         self._gateway = gateway
@@ -77,21 +77,21 @@ class Call(Sequence):
         self._timing = world.timings[leg.job]
 
     def on_room_for_kv(self) -> None:
-        source, node, world = self.source, self.node, self._world
+        source, worker, world = self.source, self.worker, self._world
         assert source is not None
-        size = (self.prompt - self.computed) * node.kv_bytes_per_token
-        cap = world.cap_between(source.node.engine.machine, node.engine.machine)
-        ends = (source.node.outbound, node.inbound)
+        size = (self.prompt - self.computed) * worker.kv_bytes_per_token
+        cap = world.cap_between(source.worker.engine.machine, worker.engine.machine)
+        ends = (source.worker.outbound, worker.inbound)
         Transfer(world.clock, ends, size, cap, self._on_received).start()
 
     def _on_received(self, _: int) -> None:
         self.on_kv_unwanted()
-        self.node.engine.received(self)
+        self.worker.engine.received(self)
 
     def on_kv_unwanted(self) -> None:
         source, self.source = self.source, None
         assert source is not None
-        source.node.engine.free(source)
+        source.worker.engine.free(source)
 
     def on_first_token(self) -> None:
         if self._leg.phase is Phase.WHOLE:
@@ -124,7 +124,9 @@ class Simulation:
         self._rng = Random(setup.seed)
         self._token_errors = [self._rng.uniform(-1, 1) * setup.token_error for _ in range(251)]
         self.nodes = {
-            machine.name: Node(Engine(machine, self.clock, setup.noise, self._fork_rng()))
+            machine.name: SimulatedWorker(
+                Engine(machine, self.clock, setup.noise, self._fork_rng())
+            )
             for machine in setup.machines
         }
         self._longest = min(machine.profile.kv_tokens for machine in setup.machines)
@@ -174,10 +176,10 @@ class Simulation:
             self.clock.run()
         return self.timings
 
-    def cap_between(self, prefiller: Machine, consumer: Machine) -> float:
+    def cap_between(self, prefill: Machine, decode: Machine) -> float:
         cap = inf
         for label, gbit_per_s in self._setup.crossing_gbit_per_s.items():
-            if prefiller.topology.get(label) != consumer.topology.get(label):
+            if prefill.topology.get(label) != decode.topology.get(label):
                 cap = min(cap, gbit_per_s)
         return cap
 
@@ -230,8 +232,8 @@ class Simulation:
             scale += self._token_errors[conversation % len(self._token_errors)]
         elif blocks:
             held = {
-                name: node.engine.memory.cached_blocks(blocks) * BLOCK_TOKENS
-                for name, node in self.nodes.items()
+                name: worker.engine.memory.cached_blocks(blocks) * BLOCK_TOKENS
+                for name, worker in self.nodes.items()
             }
         step = int(BLOCK_TOKENS * scale)
         prefix_hashes = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
@@ -248,7 +250,7 @@ class Simulation:
         else:
             timing.prefill, timing.decode = leg.worker, action.placement.decode
         self._calls[leg.job] = call
-        call.node.engine.add(call)
+        call.worker.engine.add(call)
 
     def _tick(self, _: int) -> None:
         if self.clock.now > MAX_SECONDS:
@@ -256,13 +258,13 @@ class Simulation:
         for gateway in self.gateways:
             for leg in gateway.watched:
                 call = self._calls[leg.job]
-                self.tell(gateway, m.Streamed(leg, call.node.engine.tokens_of(call)))
+                self.tell(gateway, m.Streamed(leg, call.worker.engine.tokens_of(call)))
             self.tell(gateway, m.Tick())
         self.clock.call_at(self.clock.now + TICK_SECONDS, self._tick)
 
     def _scrape(self, _: int) -> None:
         now = self.clock.now
-        reports = [node.report() for node in self.nodes.values()]
+        reports = [worker.report() for worker in self.nodes.values()]
 
         def deliver(_: int) -> None:
             for gateway in self.gateways:
@@ -271,7 +273,7 @@ class Simulation:
 
         self.clock.call_at(now + self._setup.metrics_age_seconds, deliver)
         self.clock.call_at(now + self._setup.limits.probe_interval_seconds, self._scrape)
-        for node in self.nodes.values():
-            since = node.engine.stalled_since
+        for worker in self.nodes.values():
+            since = worker.engine.stalled_since
             if since is not None and now - since > GIVE_WAY_SECONDS:
-                node.engine.do_without_kv()
+                worker.engine.do_without_kv()

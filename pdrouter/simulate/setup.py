@@ -12,14 +12,14 @@ from pdrouter.routing.types import Mode, Role
 
 @dataclass(frozen=True)
 class Machine:
-    """One simulated worker."""
+    """A simulated worker's hardware and engine flags."""
 
     name: str
     profile: Profile
     role: Role = Role.BOTH
     link_gbit_per_s: float = 320.0  # Usable, each way, and shared by its transfers.
     topology: Mapping[str, str] = field(default_factory=dict)
-    kv: KvClaim | None = None  # Machines pair only if their formats fit.
+    kv: KvClaim | None = None  # Workers pair only if their formats fit.
     max_running: int = 1024
     prefill_budget: int = 8192  # Prompt tokens in one step.
     # vLLM samples in a prompt's last step. The built-in worker takes one more step.
