@@ -3,10 +3,10 @@
     python -m bench.faults [--requests N] [--faults N] [--seed N] [--peer PATH] [--json]
 
 Each router gets a fresh fleet of emulated workers, the same requests at the same times, the same
-faults and the same client time limit. Clients never retry. The routers have their default settings,
-and split every request. A fault strikes a worker that holds live requests, and waits while it would
-leave a role with none alive, so its victim and its exact time depend on the router. Cuts are made
-between the router and a worker; the KV links between workers stay up.
+faults and the same client time limit. Clients never retry. The routers have their default settings.
+A fault strikes a worker that holds live requests, and waits while it would leave a role with none
+alive, so its victim and its exact time depend on the router. Cuts are made between the router and a
+worker; the KV links between workers stay up.
 
 An answer is right if its text, its single id, its finish reason and its usage all are. The exit
 status is 1 unless all of pdrouter's are right, its counts and leases end at zero, and at least five
@@ -27,6 +27,7 @@ from bench.harness.processes import BenchError, allow_open_files
 from bench.harness.questions import Judgement, Question, Verdict, ask, questions
 from bench.harness.routers import Launcher, Router
 from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.config.settings import Settings
 from pdrouter.routing.types import Role
 
 REST_SECONDS = 40  # Longer than a lease.
@@ -73,6 +74,8 @@ def passes(run: Report, faults: int) -> bool:
 async def _run(router: Router, args: argparse.Namespace, launcher: Launcher) -> Report:
     command.progress(f"{router}: about {args.requests / args.rate:.0f} s of requests")
     flags = _probe_flags(router, args.probe_seconds, launcher)
+    if router is Router.PDROUTER:  # The launcher would have it split every request.
+        flags.append(f"--placement={Settings().placement}")
     async with (
         emulated_fleet(launcher.logs / router, args.prefill, args.decode) as fleet,
         launcher.start(router, fleet.ports(Role.PREFILL), fleet.ports(Role.DECODE), *flags) as up,

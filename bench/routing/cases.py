@@ -1,4 +1,4 @@
-"""The 48 cases: 3 fleets, 2 models, 4 traces and 2 limits. They were fixed before any policy.
+"""The 48 cases: 3 fleets, 2 models, 4 traces and 2 limits.
 
 Eight more run generated workloads on other hardware.
 """

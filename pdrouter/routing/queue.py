@@ -21,7 +21,7 @@ class Waiting(NamedTuple):
     """Ordered by its fields."""
 
     priority: float
-    standing: int
+    tier: int
     rank: float
     job: int
     kind: Hashable  # Jobs of one kind have the same candidates.
@@ -64,7 +64,7 @@ class WaitingQueue:
 
     def put_behind(self, entry: Waiting) -> bool:
         """Until the next triage. False if it is behind already."""
-        if entry.standing != IN_TIME:
+        if entry.tier != IN_TIME:
             return False
         del self.entries[bisect_left(self.entries, entry)]
         entry = self._by_job[entry.job] = _ranked(entry, PUT_BEHIND)
@@ -76,23 +76,23 @@ class WaitingQueue:
         if seconds > 0 and not self._ran_dry:
             self._drain += (self._work_started / seconds - self._drain) * SMOOTHING
         self._work_started, self._ran_dry = 0.0, not self.entries
-        standings: dict[int, int] = {}
+        tiers: dict[int, int] = {}
         longest: list[tuple[float, float, int]] = []
         ahead = 0.0
         for entry in sorted(self.entries, key=_urgency):
             if entry.start_by == inf:
                 continue
             if entry.start_by <= now:
-                standings[entry.job] = LATE
+                tiers[entry.job] = LATE
                 continue
             heappush(longest, (-entry.priority, -entry.work, entry.job))
             room = (entry.start_by - now - margin) * self._drain
             ahead += entry.work
-            while longest and ahead - entry.work > max(0.0, room) and entry.job not in standings:
+            while longest and ahead - entry.work > max(0.0, room) and entry.job not in tiers:
                 _, work, job = heappop(longest)
-                standings[job] = PUT_BEHIND
+                tiers[job] = PUT_BEHIND
                 ahead += work
-        self.entries = sorted([_ranked(e, standings.get(e.job, IN_TIME)) for e in self.entries])
+        self.entries = sorted([_ranked(e, tiers.get(e.job, IN_TIME)) for e in self.entries])
         self._by_job = {entry.job: entry for entry in self.entries}
 
 
@@ -100,8 +100,8 @@ def _urgency(entry: Waiting) -> tuple[float, float]:
     return entry.priority, entry.start_by
 
 
-def _ranked(entry: Waiting, standing: int) -> Waiting:
-    if standing == entry.standing:
+def _ranked(entry: Waiting, tier: int) -> Waiting:
+    if tier == entry.tier:
         return entry
-    rank = entry.work if standing == PUT_BEHIND else entry.start_by
-    return entry._replace(standing=standing, rank=rank)
+    rank = entry.work if tier == PUT_BEHIND else entry.start_by
+    return entry._replace(tier=tier, rank=rank)

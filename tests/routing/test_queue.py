@@ -32,7 +32,7 @@ def test_triage_keeps_an_order_that_works_and_gives_up_few(jobs):
     for number, (work, due) in enumerate(jobs):
         queue.add(number, 0, "kind", work, due - work + 0.5, inf)
     queue.triage(0.0, 0.0, 0.0)
-    kept = [entry for entry in queue.entries if entry.standing == IN_TIME and entry.job >= 0]
+    kept = [entry for entry in queue.entries if entry.tier == IN_TIME and entry.job >= 0]
     starts = accumulate((entry.work for entry in kept), initial=0)
     assert all(start <= entry.start_by for start, entry in zip(starts, kept, strict=False))
     most = max(

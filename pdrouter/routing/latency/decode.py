@@ -12,7 +12,7 @@ from pdrouter.routing.types import Leg
 
 SEQ_LOAD: Final = 1000  # Being in the batch costs about as much as reading this many tokens.
 MEMORY_STEPS: Final = 12.0
-LESSON_SECONDS: Final = 0.05
+MIN_SAMPLE_SECONDS: Final = 0.05
 MIN_SLOPE_SHARE: Final = 0.25
 FLOOR_RISE: Final = 0.0002  # For each step seen.
 
@@ -105,16 +105,16 @@ class Batch:
         steps, seconds = tokens - seq.seen_tokens, now - seq.seen_at
         if steps <= 0:
             return
-        # Answers overlap, so only the time since the last lesson is news.
-        news = now - self.timed_at
+        # Answers overlap, so only the time since the last sample is new.
+        fresh = now - self.timed_at
         clear = seconds - (stalled - seq.seen_stalled)
-        if seconds > 0 and (news >= LESSON_SECONDS if self.timed else clear >= seconds / 2):
+        if seconds > 0 and (fresh >= MIN_SAMPLE_SECONDS if self.timed else clear >= seconds / 2):
             # Steps went on during prompts too, but how many is unknown. That leaves a range.
             mean_load = (load + seq.seen_load) / 2
             step = seconds / steps
             if self.timed:
                 step = min(step, max(clear / steps, self.step_seconds(mean_load)))
-            self._learn(step, mean_load, steps * min(1.0, news / seconds))
+            self._learn(step, mean_load, steps * min(1.0, fresh / seconds))
             self.timed_at = now
         seq.note(tokens, load, stalled, now)
 

@@ -44,7 +44,7 @@ class LatencyModel:
         self._stalled_at_tick = 0.0
 
     @property
-    def reading(self) -> float:
+    def decode_rate(self) -> float:
         """How fast it is decoding, in load a second."""
         return self.batch.running_load / self._step_seconds()
 
@@ -147,7 +147,7 @@ class LatencyModel:
             batch.begin(leg, heard=False)
         taken, reserved = batch.count - len(batch.coming), len(batch.coming)
         self.max_seqs.tick(taken, reserved, self._overdue(now), self._stats.max_seqs, seconds)
-        self._link_at_tick = list(self.link_seconds) if self.max_seqs.nearly_taken else None
+        self._link_at_tick = list(self.link_seconds) if self.max_seqs.nearly_full else None
         busy, self._stalled_at_tick = self._stalled - self._stalled_at_tick, self._stalled
         self.busy_share += (busy - self.busy_share * seconds) / (BUSY_MEMORY_SECONDS + seconds)
         share = min(1.0, DECAY_PER_SECOND * seconds)

@@ -18,7 +18,7 @@ MEMORY_SECONDS: Final = 4.0  # Of work.
 KEPT_PER_PROMPT: Final = 0.98
 BEND_GAIN: Final = 0.3
 MAX_BEND: Final = 1e-3
-SLOW_NEWS_WEIGHT: Final = 0.25
+SLOW_SAMPLE_WEIGHT: Final = 0.25
 WAIT_WEIGHT: Final = 0.2
 LONG_PROMPT: Final = 16_000  # Tokens to compute. It spans steps, so others blur its time little.
 SAME_STEP_SECONDS: Final = 0.005
@@ -142,21 +142,23 @@ class Prompts:
         self._seconds_seen = self._seconds_seen * kept + seconds
         self._units_seen = self._units_seen * kept + units
         self.unseen_wait = 0.0
-        self._believe(self._seconds_seen / self._units_seen, units)
+        self._set_speed(self._seconds_seen / self._units_seen, units)
 
     def _learn_with_replicas(self, units: float, seconds: float) -> None:
         """Other gateways' prompts come in between, unseen. They can only add to a time, so the
         quicker times tell the speed, and the rest is a wait."""
         own = units * self.unit_seconds
         surprise = min(1.0, seconds / own - 1)
-        weight = own / (own + MEMORY_SECONDS / 2) * (SLOW_NEWS_WEIGHT if surprise > 0 else 1.0)
-        believed = self.unit_seconds * (1 + weight * surprise) if self.timed else seconds / units
-        self._believe(believed, units)
+        weight = own / (own + MEMORY_SECONDS / 2) * (SLOW_SAMPLE_WEIGHT if surprise > 0 else 1.0)
+        unit_seconds = (
+            self.unit_seconds * (1 + weight * surprise) if self.timed else seconds / units
+        )
+        self._set_speed(unit_seconds, units)
         self._seconds_seen = self._units_seen = 0.0
         wait = max(0.0, seconds - units * self.unit_seconds)
         self.unseen_wait += (wait - self.unseen_wait) * WAIT_WEIGHT
 
-    def _believe(self, unit_seconds: float, units: float) -> None:
+    def _set_speed(self, unit_seconds: float, units: float) -> None:
         self.timed, self.unit_seconds = True, unit_seconds + 1e-12  # A coarse clock can give 0.
         self._timings += 1
         self.last_timed, self._passed_over = self.unit_seconds, False

@@ -1,6 +1,9 @@
 """Policies from other packages: the manual's example, and the peers' rules in bench/."""
 
+import json
+import os
 import re
+import subprocess
 import sys
 import textwrap
 import tomllib
@@ -15,7 +18,8 @@ from pdrouter.config.settings import Settings, Targets
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
 from pdrouter.routing.types import Job, Refusal, Role, WorkerSpec
-from tests.support.processes import Server
+from tests.support.processes import PDROUTER, Server, wait_until
+from tests.support.rig import CHAT, chat
 
 ROOT = Path(__file__).parents[3]
 PEERS = ROOT / "bench/peer_rules"
@@ -42,8 +46,104 @@ def test_the_manuals_example_routes_real_requests(tmp_path):
     (tmp_path / "my_policy.py").write_text(code)
     install(tmp_path, entries_of(pyproject))
     flags = ("--emulate=instant", "--policy=emptiest")
-    with Server("up", *flags, env={"PYTHONPATH": str(tmp_path)}) as up:
+    with Server("up", *flags, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}) as up:
         assert httpx.post(f"{up.url}/v1/completions", json={"prompt": "a"}).is_success
+
+
+# The example of the first release's manual, and a reader of every name in its table. Users have
+# programs like these, so they must not be edited to follow a change.
+FIRST_RELEASE = """
+import json, pathlib, random
+
+def make(goals):
+    def pick(workers, job, phase, rng):
+        return min(workers, key=lambda worker: (worker.kv_usage, worker.depth))
+
+    return pick
+
+def make_reader(goals):
+    example = make(goals)
+
+    def pick(workers, job, phase, rng):
+        assert isinstance(rng, random.Random)
+        w = example(workers, job, phase, rng)
+        seen = {
+            "goals": [goals.ttft, goals.ttft_per_token, goals.tpot, goals.refuse_late],
+            "phase": next(name for name in ("prefill", "decode", "whole") if phase == name),
+            "worker": [w.name, w.spec.role, dict(w.spec.topology)],
+            "load": [w.depth, w.queued_tokens, w.decoding_tokens, w.kv_usage],
+            "tokens": [job.tokens, w.cached_tokens(job) + w.uncached_tokens(job)],
+            "learned": sorted(w.learned()),
+            "job": [job.model, job.session, job.priority, job.streamed],
+        }
+        with pathlib.Path(__file__).with_suffix(".jsonl").open("a") as file:
+            print(json.dumps(seen), file=file)
+        return w
+
+    return pick
+"""
+TARGETS = {"ttft_seconds": 9, "ttft_seconds_per_1k_tokens": 1, "tpot_seconds": 2}
+
+
+def write_old_plug_in(folder, **pools):
+    (folder / "my_policy.py").write_text(FIRST_RELEASE)
+    install(folder, {"emptiest": "my_policy:make_reader"})
+    pools = [{"name": role, "role": role, **pool} for role, pool in pools.items()]
+    fleet = {"version": 1, "policy": "emptiest", "targets": TARGETS, "pools": pools}
+    (folder / "fleet.yaml").write_text(json.dumps(fleet))
+    return ("--config", folder / "fleet.yaml"), {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+
+
+def last_picks(folder):
+    picks = [json.loads(line) for line in (folder / "my_policy.jsonl").read_text().splitlines()]
+    for pick in picks:
+        assert pick["goals"] == [9, 0.001, 2, False]
+        assert pick["tokens"][0] == pick["tokens"][1] > 0
+        assert pick["learned"] == ["link_tokens_per_s", "prefill_tokens_per_s", "step_seconds"]
+        assert min(pick["load"]) >= 0
+    return {pick["phase"]: pick for pick in picks}
+
+
+def test_a_plug_in_for_the_first_release_works_in_serve(rig, tmp_path):
+    prefill, decode = (
+        {"workers": [{"url": rig.engine().url, "topology": {"zone": z}}]} for z in "ab"
+    )
+    flags, env = write_old_plug_in(tmp_path, prefill=prefill, decode=decode)
+    headers = {"x-session-id": "s", "x-pdrouter-priority": "3"}
+    with Server("serve", *flags, env=env, ready_path="/ready") as server:
+
+        def placement(**fields):
+            reply = httpx.post(server.url + CHAT, json=chat(**fields), headers=headers, timeout=60)
+            return reply.raise_for_status().headers["x-pdrouter-placement"]
+
+        wait_until(lambda: placement(stream=True) == "split")
+        assert placement(n=2) == "whole"
+    picks = last_picks(tmp_path)
+    assert picks["prefill"]["worker"] == ["prefill-0", "prefill", {"zone": "a"}]
+    assert (
+        picks["decode"]["worker"]
+        == picks["whole"]["worker"]
+        == ["decode-0", "decode", {"zone": "b"}]
+    )
+    assert [picks[phase]["job"] for phase in ("prefill", "whole")] == [
+        ["m", "s", 3, True],
+        ["m", "s", 3, False],
+    ]
+
+
+def test_a_plug_in_for_the_first_release_works_in_simulate(tmp_path):
+    pool = {"simulated": {"profile": "h200:gpt-oss-120b", "workers": 1}}
+    flags, env = write_old_plug_in(tmp_path, prefill=pool, decode=pool)
+    command = [*PDROUTER, "simulate", *flags, "--workload=chat", "--requests=50", "--rate=20"]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=True)
+    assert "emptiest, auto" in done.stdout
+    assert "Failures" not in done.stdout
+    picks = last_picks(tmp_path)
+    assert {phase: pick["worker"][1] for phase, pick in picks.items()} == {
+        "prefill": "prefill",
+        "decode": "decode",
+    }
+    assert min(picks["decode"]["load"][::2]) > 0  # Its depth, and its answers' prompts.
 
 
 def dispatcher_with(policy, names=("a", "b"), labels=None, room=99):

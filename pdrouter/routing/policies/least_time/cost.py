@@ -28,7 +28,7 @@ LOOKAHEAD_SHARE: Final = 0.1  # Of the TTFT target. So much queued work keeps an
 SAFE_SHARE: Final = 0.7  # Of the time left, that may go on waiting for a cache.
 CAUTION: Final = 1.1  # On a predicted time that must not overrun.
 HARMLESS_STALL: Final = 0.05  # What a stall inside the target counts for, when workers are scarce.
-LOYALTY: Final = 0.75
+CACHE_AFFINITY: Final = 0.75  # The most that a hit takes off the cost of the prompt's rest.
 HOT_PREFIX_PROMPTS: Final = 8  # With more in one line, a prefix is worth a copy elsewhere.
 FULL_KV_SHARE: Final = 0.92
 BAND_WIDTH: Final = 0.25
@@ -56,7 +56,7 @@ def prompt_cost(
     own = seconds * (stats.price + stalls)
     if cached and stats.ttft == inf:
         # Taking turns, or a speed judged from a few prompts, must not cost a prompt its cache.
-        own *= 1 - LOYALTY * cached / job.tokens
+        own *= 1 - CACHE_AFFINITY * cached / job.tokens
     prompts = worker.latency.prompts
     if cached and len(prompts.line) > HOT_PREFIX_PROMPTS:
         sharing = prompts.sharing.get(worker.prefixes.longest_held(job.prefix_hashes), 0)
@@ -123,9 +123,9 @@ class CostSearch:
         self._ttft = 0.0
         self._step = 0.0
         self._options: list[Option] = []
-        if starters := self._weigh_prompt():
+        if starters := self._cost_prefill():
             self.misfit, self.could_start = False, True
-            self._weigh_answer(
+            self._cost_decode(
                 sorted([candidate for candidate in starters if candidate.prefills], key=_cost_of)
             )
 
@@ -142,7 +142,7 @@ class CostSearch:
         tpot = self._step if decoder.latency.batch.timed else None
         return Choice(placement, Forecast(ttft, tpot, tuple(self._options)))
 
-    def _weigh_prompt(self) -> list[Candidate]:
+    def _cost_prefill(self) -> list[Candidate]:
         """The candidates that could compute it now."""
         job, constraints, now = self._job, self._constraints, self._now
         tokens, looks_up = job.tokens, bool(job.prefix_hashes or job.held)
@@ -208,7 +208,7 @@ class CostSearch:
             return False
         return True
 
-    def _weigh_answer(self, prefillers: list[Candidate]) -> None:
+    def _cost_decode(self, prefillers: list[Candidate]) -> None:
         job, constraints, stats = self._job, self._constraints, self._stats
         size = job.tokens + SEQ_LOAD
         packs = constraints.saturated and constraints.minds_obstacles

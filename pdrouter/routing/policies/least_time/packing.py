@@ -101,7 +101,7 @@ class Packing:
             )
             clear = clear and candidate.worker.fullness > NEARLY_FULL
         prefillers = sorted(
-            [s for s in subset.members if s.prefills and not s.kept_clear], key=order
+            [c for c in subset.members if c.prefills and not c.kept_clear], key=order
         )
         for place, candidate in enumerate(prefillers):
             candidate.band = place / (len(prefillers) - 1) if len(prefillers) > 1 else 0.0

@@ -66,10 +66,10 @@ class LeastTime(Policy):
         time_left = inf if waited is None else self._limit(job) - waited
         band = self._band(job, sampled[0]) if may_wait and self._packing.has_bands else -1.0
         constraints = Constraints(time_left, may_wait, self._packing.saturated, band, skip)
-        best = self._weigh(job, sampled, constraints, now)
+        best = self._search(job, sampled, constraints, now)
         if best.cost == inf and (waited is None or not self._holds_out(best, waited, time_left)):
             constraints.time_left, constraints.minds_obstacles, constraints.band = inf, False, -1.0
-            best = self._weigh(job, sampled, constraints, now)
+            best = self._search(job, sampled, constraints, now)
         if best.cost < inf:
             return best.choice()
         if not may_wait or (skip and not any(self._serves_without(skip, s) for s in sampled)):
@@ -99,9 +99,9 @@ class LeastTime(Policy):
         return stats.ttft * (1 - HANDOFF_SHARE) + stats.slo.ttft_per_token * job.tokens
 
     def _band(self, job: Job, subset: Subset) -> float:
-        return self._packing.band_of(min([s.worker.uncached_tokens(job) for s in subset.members]))
+        return self._packing.band_of(min([c.worker.uncached_tokens(job) for c in subset.members]))
 
-    def _weigh(
+    def _search(
         self, job: Job, subsets: list[Subset], constraints: Constraints, now: float
     ) -> CostSearch:
         best: CostSearch | None = None
