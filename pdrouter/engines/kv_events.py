@@ -1,11 +1,13 @@
 """Reads the batches of KV events that vLLM and SGLang publish.
 
-A batch is msgpack: `[time, events, rank]`. An event is a map with a `type`, or in older releases
-an array that starts with it. One event can hold a whole prompt, so the reader yields None
-wherever its caller may pause, and cuts a long event into short ones.
+A batch is msgpack: `[time, events, rank]`. An event is a map with a `type`. One event can hold a
+whole prompt, so the reader yields None wherever its caller may pause, and cuts a long event into
+short ones. Between two pauses it reads a bounded number of bytes, and across a pause it keeps
+only numbers and text, so no shape of batch can hold the caller up or fill its memory.
 """
 
 import contextlib
+import io
 import re
 from array import array
 from collections.abc import Callable, Generator, Iterator
@@ -16,23 +18,29 @@ import msgpack
 import xxhash
 from msgspec import Struct
 
+BYTES_A_READ = 16 * 1024
+MAX_STEP_BYTES = 256 * 1024
 ITEMS_A_STEP = 2048
 BLOCKS_A_PIECE = 64
 MAX_FIELDS = 256
+MAX_LIST_ITEMS = 1 << 21
 GPU, CPU, STORAGE = range(3)
 # Other kinds of layer keep a window or a state, so their blocks say little about a prefix.
 FULL_ATTENTION = (None, "full_attention", "mla_attention", "sink_full_attention")
-FIELD_ORDER = {
-    "BlockStored": (
-        *("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
-        *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
-    ),
-    "BlockRemoved": ("block_hashes", "medium", "group_idx"),
+SHORT_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "type": str,
+    "parent_block_hash": (int, bytes),
+    "block_size": int,
+    "medium": str,
+    "lora_name": str,
+    "cache_salt": str,
+    "group_idx": int,
+    "kv_cache_spec_kind": str,
+    "locality": str,
+    "ownership": str,
 }
-SHORT_FIELDS = frozenset(
-    {"type", "cache_salt", "locality", "ownership", *FIELD_ORDER["BlockStored"]}
-)
 SINGLE_REMOVAL = re.compile(rb"[\x82-\x8f]\xa4type\xacBlockRemoved\xacblock_hashes\x91")
+NO_KEYS, OTHER_KEYS = 0, 1
 
 Fields = dict[str, Any]
 
@@ -66,6 +74,19 @@ class Unreadable(Exception):
     pass
 
 
+class _Metered(io.BytesIO):
+    """msgpack builds a value in one go, at up to 64 times its size. This stops a large one."""
+
+    left = MAX_STEP_BYTES
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.left -= len(data)
+        if self.left < 0:
+            raise ValueError
+        return data
+
+
 class Reader:
     """Of one publisher. A hybrid model reports each group of layers apart; one is followed."""
 
@@ -80,25 +101,37 @@ class Reader:
 
     def read(self, payload: bytes) -> Iterator[Event | None]:
         """Raises only `Unreadable`, perhaps after some events."""
+        metered = _Metered(payload)
+        source = msgpack.Unpacker(
+            metered,
+            read_size=BYTES_A_READ,
+            max_buffer_size=MAX_STEP_BYTES,
+            max_array_len=MAX_FIELDS,  # A list is allocated as soon as its length is read.
+        )
         try:
-            source = msgpack.Unpacker(max_buffer_size=len(payload) + 1)
-            source.feed(payload)
-            if source.read_array_header() < 2:
-                raise ValueError
-            source.skip()
-            left = source.read_array_header()
-            while left:
-                if run := _read_single_removals(source, payload, min(left, BLOCKS_A_PIECE)):
-                    for fields in _merged(run):
-                        yield from self._events(fields)
-                else:
-                    yield from self._events((yield from _read_event(source, payload)))
-                left -= len(run) or 1
+            for step in self._batch(source, payload):
+                metered.left = MAX_STEP_BYTES
+                yield step
         except (ValueError, TypeError, LookupError, msgpack.UnpackException):
             raise Unreadable from None  # The cause could quote a prompt.
 
-    def _events(self, fields: Fields) -> Iterator[Event | None]:
-        kind, group = fields["type"], _optional(fields, "group_idx", int) or 0
+    def _batch(self, source: Any, payload: bytes) -> Iterator[Event | None]:
+        if source.read_array_header() < 2:
+            raise ValueError
+        source.skip()
+        left = source.read_array_header()
+        while left:
+            if runs := _read_single_removals(source, payload, min(left, BLOCKS_A_PIECE)):
+                for fields in runs:
+                    left -= len(fields["block_hashes"])
+                    yield from self._events(fields)
+            else:
+                left -= 1
+                yield from self._events((yield from _read_event(source, payload)))
+            yield None
+
+    def _events(self, fields: Fields) -> Iterator[Event]:
+        kind, group = fields["type"], fields.get("group_idx", 0)
         if kind == "AllBlocksCleared":
             yield Cleared()
         elif kind == "BlockRemoved" and group == self._group:
@@ -107,8 +140,6 @@ class Reader:
                 yield Removed(ids[start : start + BLOCKS_A_PIECE].tolist(), tier)
         elif kind == "BlockStored" and self._follows(group, fields):
             yield from _pieces(fields)
-        else:
-            yield None
 
     def _follows(self, group: int, fields: Fields) -> bool:
         if fields.get("kv_cache_spec_kind") not in FULL_ATTENTION:
@@ -121,38 +152,47 @@ class Reader:
 
 def _read_single_removals(source: Any, payload: bytes, most: int) -> list[Fields]:
     """vLLM sends an event for each block that it evicts, so these are most of all events."""
-    run: list[Fields] = []
-    while len(run) < most and SINGLE_REMOVAL.match(payload, source.tell()):
-        run.append(source.unpack())
-    return run
-
-
-def _merged(run: list[Fields]) -> Iterator[Fields]:
-    for _, alike in groupby(run, lambda event: event | {"block_hashes": None}):
-        events = list(alike)
-        yield events[0] | {"block_hashes": _ids([event["block_hashes"][0] for event in events])}
+    events: list[Fields] = []
+    while len(events) < most and SINGLE_REMOVAL.match(payload, source.tell()):
+        events.append(source.unpack())
+    runs = []
+    for shared, alike in groupby(events, lambda event: event | {"block_hashes": None}):
+        fields = {"block_hashes": _ids([event["block_hashes"][0] for event in alike])}
+        for name in shared.keys() & SHORT_FIELDS:
+            _keep(fields, name, shared[name])
+        runs.append(fields)
+    return runs
 
 
 def _read_event(source: Any, payload: bytes) -> Generator[None, None, Fields]:
     fields: Fields = {}
-    names: Iterator[Any]
-    if _is_array(payload[source.tell()]):
-        size = source.read_array_header() - 1
-        fields["type"] = source.unpack()
-        names = iter(FIELD_ORDER.get(fields["type"], ()))
-    else:
-        size, names = source.read_map_header(), source
-    if not 0 <= size <= MAX_FIELDS:
+    if (size := source.read_map_header()) > MAX_FIELDS:
         raise ValueError
     for _ in range(size):
-        name = next(names, None)
-        if name in LONG_FIELDS and _is_array(payload[source.tell()]):
-            fields[name] = yield from _read_list(source, *LONG_FIELDS[name])
-        elif name in SHORT_FIELDS and name not in LONG_FIELDS:
-            fields[name] = source.unpack()
-        else:
+        name = source.unpack()
+        if name in SHORT_FIELDS:
+            _keep(fields, name, source.unpack())
+        elif not _is_array(payload[source.tell()]):
             source.skip()
+        elif (length := source.read_array_header()) > MAX_LIST_ITEMS:
+            raise ValueError
+        elif name in LONG_FIELDS:
+            if name == "extra_keys" and length:
+                fields["first_keys"], length = _texts(source.unpack()), length - 1
+            fields[name] = yield from _read_list(source, length, *LONG_FIELDS[name])
+        else:
+            for done in range(1, length + 1):
+                source.skip()
+                if done % BLOCKS_A_PIECE == 0:
+                    yield None
     return fields
+
+
+def _keep(fields: Fields, name: str, value: object) -> None:
+    if isinstance(value, SHORT_FIELDS[name]):
+        fields[name] = value
+    elif value is not None:
+        raise TypeError
 
 
 def _is_array(lead: int) -> bool:
@@ -160,9 +200,9 @@ def _is_array(lead: int) -> bool:
 
 
 def _read_list(
-    source: Any, convert: Callable[[list[Any]], Any], step: int
-) -> Generator[None, None, Any]:
-    size, items = source.read_array_header(), convert([])
+    source: Any, size: int, convert: Callable[[list[Any]], "array[int]"], step: int
+) -> Generator[None, None, "array[int]"]:
+    items = convert([])
     for start in range(0, size, step):
         if start:
             yield None
@@ -191,21 +231,28 @@ def _id(value: Any) -> int:
     return xxhash.xxh3_64_intdigest(value) if isinstance(value, bytes) else value & (1 << 64) - 1
 
 
-LONG_FIELDS: dict[str, tuple[Callable[[list[Any]], Any], int]] = {
+def _texts(keys: Any) -> list[str | None]:
+    """A block's extra keys. An adapter's name and a salt are bare text, and no other key is."""
+    return [key if isinstance(key, str) else None for key in keys or ()]
+
+
+def _key_codes(items: list[Any]) -> "array[int]":
+    return array("q", [_key_code(_texts(keys)) if keys else NO_KEYS for keys in items])
+
+
+def _key_code(keys: list[str | None]) -> int:
+    return hash(keys[0]) if len(keys) == 1 and keys[0] else OTHER_KEYS
+
+
+LONG_FIELDS: dict[str, tuple[Callable[[list[Any]], "array[int]"], int]] = {
     "token_ids": (_tokens, ITEMS_A_STEP),
     "block_hashes": (_ids, ITEMS_A_STEP // 2),
-    "extra_keys": (list, ITEMS_A_STEP // 4),
+    "extra_keys": (_key_codes, ITEMS_A_STEP // 8),
 }
 
 
-def _optional(fields: Fields, name: str, kind: type) -> Any:
-    if (value := fields.get(name)) is not None and not isinstance(value, kind):
-        raise TypeError
-    return value
-
-
 def _tier(fields: Fields) -> int:
-    medium = (_optional(fields, "medium", str) or "GPU").upper()
+    medium = (fields.get("medium") or "GPU").upper()
     if fields.get("locality") == "REMOTE" or fields.get("ownership"):
         return STORAGE
     return GPU if medium == "GPU" else CPU if medium.startswith("CPU") else STORAGE
@@ -213,27 +260,24 @@ def _tier(fields: Fields) -> int:
 
 def _pieces(fields: Fields) -> Iterator[Stored]:
     ids, tokens, tier = fields["block_hashes"], fields["token_ids"], _tier(fields)
-    size = _optional(fields, "block_size", int) or 0
+    size = fields.get("block_size", 0)
     if len(tokens) != len(ids) * size:  # Blocks were skipped, and nothing says which.
         tokens, size = tokens[:0], 0
     parent = None if (given := fields.get("parent_block_hash")) is None else _id(given)
-    adapter, salt = _optional(fields, "lora_name", str), _optional(fields, "cache_salt", str)
-    if adapter is None and (number := _optional(fields, "lora_id", int)):
-        adapter = f"\0{number}"  # No request can name it.
-    extras = fields.get("extra_keys", [])
-    if parent is None and extras and (keys := _without(adapter, extras[0])):  # noqa: SIM102
-        # vLLM lists the salt among the first block's keys, where no other is bare text.
-        if len(keys) == 1 and isinstance(keys[0], str):
-            salt, extras[0] = keys[0], None
+    adapter, salt = fields.get("lora_name"), fields.get("cache_salt")
+    first = fields.get("first_keys", [])
+    if adapter and first[:1] == [adapter]:
+        first = first[1:]
+    if parent is None and len(first) == 1 and first[0]:  # vLLM's place for the salt.
+        salt, first = first[0], []
+    codes = fields.get("extra_keys", array("q"))
+    codes.insert(0, OTHER_KEYS if first else NO_KEYS)
+    plain = (NO_KEYS, _key_code([adapter]) if adapter else NO_KEYS)
     for start in range(0, len(ids), BLOCKS_A_PIECE):
         end = start + BLOCKS_A_PIECE
         piece = ids[start:end].tolist()
-        keyed = zip(piece, extras[start:end], strict=False)
-        opaque = frozenset([block for block, keys in keyed if keys and _without(adapter, keys)])
+        coded = zip(piece, codes[start:end], strict=False)
+        opaque = frozenset([block for block, code in coded if code not in plain])
         packed = tokens[start * size : end * size].tobytes()
         yield Stored(piece, parent, packed, size, tier, adapter, salt, opaque)
         parent = piece[-1]
-
-
-def _without(adapter: str | None, keys: Any) -> Any:
-    return keys[1:] if keys and adapter is not None and keys[0] == adapter else keys

@@ -23,8 +23,12 @@ class Lookup(StrEnum):
 
 class Sync(StrEnum):
     DOWN = "down"  # Not connected, or catching up.
+    LAGGING = "lagging"  # Its events come faster than they are applied.
     PARTIAL = "partial"  # The worker may hold blocks that the index lacks.
     SYNCED = "synced"
+
+
+UNTRUSTED = (Sync.DOWN, Sync.LAGGING)
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from asyncio.subprocess import PIPE, Process
 CHILD = "pdrouter.gateway.kv_events.tokenizer_child"
 LENGTH_BYTES = 4
 MAX_WAITING = 256
+MAX_WAITING_BYTES = 64 * 1024 * 1024
 LOAD_SECONDS = 600.0
 STUCK_SECONDS = 60.0
 RESTART_SECONDS = 1.0
@@ -21,24 +22,28 @@ log = logging.getLogger(__name__)
 
 
 class LocalTokenizer:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, processes: int) -> None:
         self._name = name
+        self._processes = processes
+        self._waiting_bytes = 0
         self._ready = 0
         self._waiting: asyncio.Queue[tuple[bytes, asyncio.Future[bytes]]] = asyncio.Queue()
 
     @property
     def has_room(self) -> bool:
-        return self._ready > 0 and self._waiting.qsize() < MAX_WAITING
+        is_short = self._waiting.qsize() < MAX_WAITING and self._waiting_bytes < MAX_WAITING_BYTES
+        return self._ready > 0 and is_short
 
     def tokenize(self, body: bytes) -> asyncio.Future[bytes]:
         """Packed token ids, or none if it cannot. A cancelled call gives up its place."""
         result: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._waiting.put_nowait((body, result))
+        self._waiting_bytes += len(body)
         return result
 
-    async def run(self, processes: int) -> None:
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for _ in range(processes):
+            for _ in range(self._processes):
                 group.create_task(self._keep_a_child())
 
     async def _keep_a_child(self) -> None:
@@ -84,6 +89,7 @@ class LocalTokenizer:
         try:
             while True:
                 body, result = await self._waiting.get()
+                self._waiting_bytes -= len(body)
                 tokens = b""
                 try:
                     if not result.cancelled():

@@ -22,13 +22,17 @@ class Mirror:
         self.expected = 0  # The next batch's number.
         self._last_digest = 0
         self._reader = Reader()
-        self._is_heard = False
+        self._doubt: Sync | None = Sync.DOWN
         holdings.complete = False
 
     def set_heard(self, is_heard: bool) -> None:
         """Whether every batch so far has been taken, or given up on."""
-        self._is_heard = is_heard
+        self._doubt = None if is_heard else Sync.DOWN
         self._show()
+
+    def set_lagging(self) -> None:
+        """Until `set_heard`."""
+        self._doubt = self.facts.state = Sync.LAGGING
 
     def confirm_start(self) -> None:
         """The worker says that it has published nothing yet."""
@@ -79,12 +83,12 @@ class Mirror:
     def _forget(self) -> Steps[None]:
         """Any block may have been removed in what was missed, and would stay here for good."""
         self.facts.resets += self.expected > 0
-        self.facts.state = Sync.DOWN
+        self.facts.state = self._doubt or Sync.DOWN
         yield from self.holdings.clear()
         self.holdings.complete = False
         self._show()
 
     def _show(self) -> None:
         known = Sync.SYNCED if self.holdings.complete else Sync.PARTIAL
-        self.facts.state = known if self._is_heard else Sync.DOWN
+        self.facts.state = self._doubt or known
         self.facts.blocks = self.holdings.blocks

@@ -1,117 +1,122 @@
-"""Listens to one worker's KV events over ZMQ, and asks its replay socket for what was missed."""
+"""Listens to one worker's KV events, and asks its replay socket for what was missed."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
 
-import zmq
-
+from pdrouter.gateway.kv_events import zmtp
 from pdrouter.gateway.kv_events.mirror import Batch, Mirror
 from pdrouter.gateway.pacer import Pacer, Steps
 
-Socket = zmq.Socket[bytes]
-
-MAX_BATCH_BYTES = 16 * 1024 * 1024
-QUEUED_BATCHES = 2000
-BATCHES_A_ROUND = 256
+LIVE_BYTES = 2 * zmtp.MAX_FRAME_BYTES
+REPLAY_BYTES = zmtp.MAX_FRAME_BYTES
+LAG_SECONDS = 1.0
+CONNECT_SECONDS = 5.0
+RECONNECT_SECONDS = (0.1, 1.0)  # The first pause and the longest.
 SILENCE_WARNING_SECONDS = 30.0
-RECONNECT_SECONDS = 0.25
 REPLAY_SECONDS = 2.0  # Of silence.
-REPLAY_REQUESTS = 16
-NUMBER_BYTES = 8
-END_OF_REPLAY = 256**NUMBER_BYTES - 1
-OPTIONS = {
-    zmq.LINGER: 0,
-    zmq.MAXMSGSIZE: MAX_BATCH_BYTES,
-    zmq.RCVHWM: QUEUED_BATCHES,
-    zmq.RECONNECT_IVL_MAX: 1000,
-    zmq.CONNECT_TIMEOUT: 5000,
-    # A subscriber sends nothing, so only these would find that a worker's host has gone.
-    zmq.TCP_KEEPALIVE: 1,
-    zmq.TCP_KEEPALIVE_IDLE: 2,
-    zmq.TCP_KEEPALIVE_INTVL: 2,
-    zmq.TCP_KEEPALIVE_CNT: 4,
-}
+REPLAY_REQUESTS = 64
+END_OF_REPLAY = 256**zmtp.NUMBER_BYTES - 1
+SUBSCRIBE_TO_ALL = [b"\x01"]
 
 log = logging.getLogger(__name__)
 
 
+class Shared:
+    """The time and memory that all of a fleet's subscribers have between them."""
+
+    def __init__(self) -> None:
+        self.pacer = Pacer()
+        # Apart, because a live batch keeps its room while the gap before it is replayed.
+        self.live, self.replay = zmtp.Budget(LIVE_BYTES), zmtp.Budget(REPLAY_BYTES)
+
+
 class Subscriber:
     def __init__(
-        self,
-        context: zmq.Context[Socket],
-        pacer: Pacer,
-        mirror: Mirror,
-        address: str,
-        replay_address: str | None,
+        self, shared: Shared, mirror: Mirror, address: str, replay_address: str | None
     ) -> None:
-        self._context = context
-        self._pacer = pacer
+        self._shared = shared
+        self._pace = shared.pacer.run
         self._mirror = mirror
         self._name = mirror.holdings.name
         self._address = address
         self._replay_address = replay_address
+        self._loop = asyncio.get_running_loop()
         self._last_live = -1
+        self._has_lagged = False
 
     async def run(self) -> None:
+        pause, longest = RECONNECT_SECONDS
+        warn_at: float | None = self._loop.time() + SILENCE_WARNING_SECONDS
         while True:
+            was_connected = False
             try:
-                await self._follow_one_connection()
-                log.warning("the KV events of worker %r have stopped", self._name)
-            except Exception:
-                log.exception("following the KV events of worker %r broke", self._name)
-                await asyncio.sleep(SILENCE_WARNING_SECONDS)
-            await asyncio.sleep(RECONNECT_SECONDS)
+                async with zmtp.connect(
+                    self._address, b"SUB", SUBSCRIBE_TO_ALL, self._shared.live, CONNECT_SECONDS
+                ) as live:
+                    was_connected = True
+                    await self._follow(live)
+            except OSError as error:
+                cause = str(error) or "it timed out"
+            if was_connected:
+                log.warning("the KV events of worker %r have stopped: %s", self._name, cause)
+                warn_at = self._loop.time() + SILENCE_WARNING_SECONDS
+            elif warn_at is not None and self._loop.time() >= warn_at:
+                text = "worker %r publishes no KV events at %s: %s. Check its flags and `kv_events`"
+                log.warning(text, self._name, self._address, cause)
+                warn_at = None
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, longest)
 
-    async def _follow_one_connection(self) -> None:
-        """ZMQ would reconnect unseen, and hide a restart."""
-        changes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        with self._socket(zmq.SUB) as live, live.get_monitor_socket(changes) as monitor:
-            try:
-                live.subscribe(b"")
-                live.connect(self._address)
-                await self._connected(monitor)
-                await self._resume()
-                while not _has_input(monitor):
-                    self._mirror.set_heard(True)
-                    if early := await self._pacer.run(self._take_live(live, monitor)):
-                        await self._fill_gap(early)
-                    else:
-                        await _input_on(live, monitor)
-            finally:
-                self._mirror.set_heard(False)
-                live.disable_monitor()
-
-    async def _connected(self, monitor: Socket) -> None:
-        message = "worker %r publishes no KV events at %s. Check its flags and `kv_events`"
-        warning = asyncio.get_running_loop().call_later(
-            SILENCE_WARNING_SECONDS, log.warning, message, self._name, self._address
-        )
-        try:
-            change = 0
-            while change != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                await _input_on(monitor)
-                change = memoryview(monitor.recv_multipart()[0])[:2].cast("H")[0]
-        finally:
-            warning.cancel()
-        self._last_live = -1
+    async def _follow(self, live: zmtp.Connection) -> NoReturn:
         log.info("following the KV events of worker %r", self._name)
+        self._last_live, self._has_lagged = -1, False
+        try:
+            await self._resume()
+            while True:
+                lag = self._loop.call_later(LAG_SECONDS, self._note_lag)
+                try:
+                    await self._drain(live)
+                finally:
+                    lag.cancel()
+                self._mirror.set_heard(True)
+                await live.wait()
+        finally:
+            self._mirror.set_heard(False)
+
+    def _note_lag(self) -> None:
+        self._mirror.set_lagging()
+        if not self._has_lagged:
+            self._has_lagged = True
+            text = "the index lags behind the KV events of worker %r, and is not used meanwhile"
+            log.warning(text, self._name)
 
     async def _resume(self) -> None:
         """What is known still stands only if the worker can repeat the last batch that it sent."""
-        mirror, is_same = self._mirror, False
-        if mirror.expected:
-            async with aclosing(self._replay(mirror.expected - 1)) as rounds:
-                first = await anext(rounds, None)
-                is_same = first is not None and mirror.was_last(first[0])
-        if not is_same:
-            await self._pacer.run(mirror.start_over())
+        mirror = self._mirror
+        if not (mirror.expected and await self._replay(mirror.expected - 1, self._compare_first)):
+            await self._pace(mirror.start_over())
         await self._catch_up()
 
-    def _take_live(self, live: Socket, monitor: Socket) -> Steps[Batch | None]:
+    def _compare_first(self, replay: zmtp.Connection) -> Steps[bool | None]:
+        first = yield from replay.receive()
+        return None if first is None else self._mirror.was_last(first)
+
+    async def _drain(self, live: zmtp.Connection) -> None:
+        while True:
+            if early := await self._pace(self._take_live(live)):
+                await self._fill_gap(early)
+                del early  # Its room is given back with the next read.
+            elif live.is_drained:
+                return
+            else:
+                await live.wait()
+
+    def _take_live(self, live: zmtp.Connection) -> Steps[Batch | None]:
         """Returns the first batch that does not follow on."""
-        while not _has_input(monitor) and (batch := _receive(live)):
+        while batch := (yield from live.receive()):
             restarted = batch.number <= self._last_live  # Behind a proxy, the connection stays.
             self._last_live = batch.number
             if restarted:
@@ -127,95 +132,46 @@ class Subscriber:
         mirror.facts.gaps += mirror.expected > 0
         mirror.set_heard(False)
         await self._catch_up()
-        await self._pacer.run(mirror.take(early))
+        await self._pace(mirror.take(early))
 
     async def _catch_up(self) -> None:
         """An engine drops replies that are read too slowly, so it may take several requests."""
         mirror = self._mirror
         for _ in range(REPLAY_REQUESTS):
             start = mirror.expected
-            async with aclosing(self._replay(start)) as rounds:
-                async for batches in rounds:
-                    if stop := await self._pacer.run(self._take_replayed(batches, start)):
-                        if stop.number != END_OF_REPLAY:
-                            break
-                        if mirror.expected == 0:
-                            mirror.confirm_start()
-                        return
+            if await self._replay(start, partial(self._take_replayed, start)):
+                if mirror.expected == 0:
+                    mirror.confirm_start()
+                return
             if mirror.expected == start:
                 return
 
-    def _take_replayed(self, batches: list[Batch], start: int) -> Steps[Batch | None]:
-        """Returns the end mark, or the batch after a hole. One at the start cannot be filled."""
+    def _take_replayed(self, start: int, replay: zmtp.Connection) -> Steps[bool | None]:
+        """True at the end, and False at a hole. One at the start cannot be filled."""
         mirror = self._mirror
-        for batch in batches:
+        while batch := (yield from replay.receive()):
             if batch.number == END_OF_REPLAY or batch.number > mirror.expected > start:
-                return batch
+                return batch.number == END_OF_REPLAY
             mirror.facts.replayed += batch.number >= mirror.expected
             yield from mirror.take(batch)
             yield
         return None
 
-    async def _replay(self, start: int) -> AsyncGenerator[list[Batch], None]:
-        """Batches from `start` on, some at a time, until the worker falls silent."""
-        if self._replay_address is None:
-            return
-        with self._socket(zmq.DEALER) as replay:
-            address, answered = self._replay_address, False
-            replay.connect(address)
-            replay.send_multipart([b"", start.to_bytes(NUMBER_BYTES, "big")], zmq.NOBLOCK)
-            try:
-                while True:
-                    async with asyncio.timeout(REPLAY_SECONDS):
-                        await _input_on(replay)
-                    if not (batches := await self._pacer.run(_receive_some(replay))):
-                        return
-                    answered = True
-                    yield batches
-            except TimeoutError:
-                if not answered:
-                    log.warning("worker %r replays no KV events at %s", self._name, address)
-
-    @contextmanager
-    def _socket(self, kind: int) -> Iterator[Socket]:
-        with self._context.socket(kind) as socket:
-            for option, value in {**OPTIONS, zmq.IPV6: "//[" in self._address}.items():
-                socket.set(option, value)
-            yield socket
-
-
-def _receive(socket: Socket) -> Batch | None:
-    """A number and a payload end each message. Whether a topic comes before them varies."""
-    try:
-        frames = socket.recv_multipart(zmq.NOBLOCK)
-    except zmq.Again:
-        return None
-    if len(frames) < 2 or len(frames[-2]) != NUMBER_BYTES:
-        return None
-    return Batch(int.from_bytes(frames[-2], "big"), frames[-1])
-
-
-def _receive_some(socket: Socket) -> Steps[list[Batch]]:
-    batches: list[Batch] = []
-    while len(batches) < BATCHES_A_ROUND and (batch := _receive(socket)):
-        batches.append(batch)
-        yield
-    return batches
-
-
-def _has_input(socket: Socket) -> bool:
-    return bool(int(socket.get(zmq.EVENTS)) & zmq.POLLIN)
-
-
-async def _input_on(*sockets: Socket) -> None:
-    """A socket's descriptor tells only that something changed, and only once."""
-    loop, changed = asyncio.get_running_loop(), asyncio.Event()
-    try:
-        for socket in sockets:
-            loop.add_reader(socket.fileno(), changed.set)
-        while not any(map(_has_input, sockets)):
-            changed.clear()
-            await changed.wait()
-    finally:
-        for socket in sockets:
-            loop.remove_reader(socket.fileno())
+    async def _replay(
+        self, start: int, read: Callable[[zmtp.Connection], Steps[bool | None]]
+    ) -> bool:
+        """Asks for the batches from `start` on, and runs `read` until it has an answer."""
+        if (address := self._replay_address) is None:
+            return False
+        request = [b"", start.to_bytes(zmtp.NUMBER_BYTES, "big")]
+        budget, batches = self._shared.replay, self._mirror.facts.batches
+        try:
+            async with zmtp.connect(address, b"DEALER", request, budget, REPLAY_SECONDS) as replay:
+                while (answer := await self._pace(read(replay))) is None:
+                    await replay.wait(REPLAY_SECONDS)
+                return answer
+        except OSError as error:
+            if self._mirror.facts.batches == batches:
+                text = "worker %r replays no KV events at %s: %s"
+                log.warning(text, self._name, address, str(error) or "it timed out")
+            return False

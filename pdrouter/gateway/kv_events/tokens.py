@@ -19,6 +19,10 @@ from pdrouter.http.errors import Failure, FetchFailed
 
 CALLS_A_SERVER = 32
 REST_SECONDS = 2.0
+# A byte of prompt is a token at most, which a reply spells in eight. A template adds its own.
+REPLY_BYTES_A_BYTE = 8
+TEMPLATE_REPLY_BYTES = 256 * 1024
+MAX_REPLY_BYTES = 16 * 1024 * 1024
 
 
 @dataclass(slots=True)
@@ -69,9 +73,10 @@ class Tokens:
     async def _ask(self, source: Source, prompt: Body, envelope: Envelope) -> bytes | Lookup:
         server, seconds = source.server, source.settings.tokenize_seconds
         headers, body = server.encode(Message(prompt, {}), envelope)
+        most = min(REPLY_BYTES_A_BYTE * len(body) + TEMPLATE_REPLY_BYTES, MAX_REPLY_BYTES)
         source.calls += 1
         try:
-            reply = await server.pool.fetch(Api.TOKENIZE, headers, body, seconds)
+            reply = await server.pool.fetch(Api.TOKENIZE, headers, body, seconds, most)
         except FetchFailed as failure:
             # Or every request would wait out the limit on a worker that hangs.
             source.rests_until = self._loop.time() + REST_SECONDS

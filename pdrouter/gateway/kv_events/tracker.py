@@ -1,26 +1,22 @@
 """Owns the exact index, its subscribers and its tokenizers, and looks requests up in it."""
 
 import asyncio
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
-
-import zmq
 
 from pdrouter.config.kv_events import KvEvents
 from pdrouter.engines.base import value_of
 from pdrouter.gateway.fleet.endpoint import Server
-from pdrouter.gateway.kv_events.facts import Located, Lookup, StreamFacts, Sync
+from pdrouter.gateway.kv_events.facts import UNTRUSTED, Located, Lookup, StreamFacts
 from pdrouter.gateway.kv_events.local_tokenizer import LocalTokenizer
 from pdrouter.gateway.kv_events.mirror import Mirror
 from pdrouter.gateway.kv_events.prompts import prompt_of
-from pdrouter.gateway.kv_events.subscriber import Socket, Subscriber
+from pdrouter.gateway.kv_events.subscriber import Shared, Subscriber
 from pdrouter.gateway.kv_events.tokens import Source, Tokens
-from pdrouter.gateway.pacer import Pacer, Steps
+from pdrouter.gateway.pacer import Pacer
 from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.tasks import Tasks
 from pdrouter.routing.prefix.exact import TOKEN_BYTES, ExactIndex, root_key
 
-MAX_SOCKETS = 65_535  # A worker takes up to four.
 MAX_SALT_CHARS = 4096
 GROUP_SECONDS = 1.0  # How long it may take to notice that a worker serves another model.
 MAX_GROUPS = 1024
@@ -48,16 +44,14 @@ class Tracker:
     def __init__(self, streams: dict[str, StreamFacts]) -> None:
         self._streams = streams
         self._loop = asyncio.get_running_loop()
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._index = ExactIndex()
-        # Two, so that a request never waits behind a fleet's worth of events.
-        self._event_pacer, self._request_pacer = Pacer(), Pacer()
+        self._shared = Shared()
+        self._request_pacer = Pacer()  # Its own, so that no request waits behind events.
         self._tokens = Tokens(self._request_pacer)
         self._followed: dict[str, _Followed] = {}
         self._groups: dict[int, _Group] = {}  # By hash, so that no client's text is kept.
         self._tokenizers: dict[tuple[str, int], tuple[LocalTokenizer, asyncio.Task[None]]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     def follow(self, server: Server, settings: KvEvents) -> None:
         config = server.config
@@ -73,9 +67,9 @@ class Tracker:
                 self._unsubscribe(old)
             for endpoint, own in zip(server.endpoints, addresses, strict=True):
                 mirror = Mirror(self._index.add_worker(endpoint.name, settings.max_blocks))
-                subscriber = Subscriber(self._context, self._event_pacer, mirror, *own)
+                subscriber = Subscriber(self._shared, mirror, *own)
                 followed.mirrors.append(mirror)
-                followed.tasks.append(self._spawn(subscriber.run()))
+                followed.tasks.append(self._tasks.supervise(subscriber.run))
                 self._streams[endpoint.name] = mirror.facts
         self._tidy()
 
@@ -89,7 +83,7 @@ class Tracker:
 
     async def locate(self, request: ClientRequest) -> Located | Lookup:
         group = self._group(request.model)
-        if all(mirror.facts.state is Sync.DOWN for mirror in group.mirrors):
+        if all(mirror.facts.state in UNTRUSTED for mirror in group.mirrors):
             return Lookup.NO_STREAM
         prompt, salt = prompt_of(request.api, request.body), value_of(request.body, "cache_salt")
         if prompt is None or not isinstance(salt, str | None) or len(salt or "") > MAX_SALT_CHARS:
@@ -97,15 +91,12 @@ class Tracker:
         tokens = await self._tokens.of(prompt, group.sources, request.envelope)
         if isinstance(tokens, Lookup):
             return tokens
-        heard = (each.holdings for each in group.mirrors if each.facts.state is not Sync.DOWN)
+        heard = (each.holdings for each in group.mirrors if each.facts.state not in UNTRUSTED)
         search = self._index.search(tokens, root_key(group.adapter, salt), heard)
         return Located(len(tokens) // TOKEN_BYTES, await self._request_pacer.run(search))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._context.destroy(linger=0)
+        await self._tasks.close()
 
     def _group(self, model: str | None) -> _Group:
         now = self._loop.time()
@@ -135,19 +126,19 @@ class Tracker:
             return None
         key = (settings.tokenizer, settings.tokenizer_processes)
         if key not in self._tokenizers:
-            tokenizer = LocalTokenizer(settings.tokenizer)
-            self._tokenizers[key] = tokenizer, self._spawn(tokenizer.run(key[1]))
+            tokenizer = LocalTokenizer(*key)
+            self._tokenizers[key] = tokenizer, self._tasks.supervise(tokenizer.run)
         return self._tokenizers[key][0]
 
     def _unsubscribe(self, followed: _Followed) -> None:
         for mirror, task in zip(followed.mirrors, followed.tasks, strict=True):
             task.cancel()
             del self._streams[mirror.holdings.name]
-            self._event_pacer.run(self._drop(mirror))
+            self._tasks.spawn(self._drop(mirror))
 
-    def _drop(self, mirror: Mirror) -> Steps[None]:
+    async def _drop(self, mirror: Mirror) -> None:
         mirror.set_heard(False)
-        yield from self._index.drop_worker(mirror.holdings)
+        await self._shared.pacer.run(self._index.drop_worker(mirror.holdings))
 
     def _tidy(self) -> None:
         self._groups.clear()
@@ -155,9 +146,3 @@ class Tracker:
             if not any(each.source.local is tokenizer for each in self._followed.values()):
                 task.cancel()
                 del self._tokenizers[key]
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -49,7 +49,7 @@ class Holdings:
         self.block_size = 0
         self.complete = True  # False once the worker may hold a block that is missing here.
         self.bits = ((1 << TIERS) - 1) << (slot * TIERS)
-        self._marks = [self.bits & (self.bits << tier) for tier in range(TIERS)]
+        self._tier_bits = [self.bits & (self.bits << tier) for tier in range(TIERS)]
         self._holders = holders
         self._capacity = capacity
         self._parts: list[dict[int, int]] = [{} for _ in range(capacity // BLOCKS_A_PART + 1)]
@@ -93,8 +93,8 @@ class Holdings:
                 self.blocks += 1
             if (entry >> shift) & MAX_COPIES < MAX_COPIES:
                 part[block] = entry + (1 << shift)
-            holders, mark = self._holders[key % HOLDER_PARTS], self._marks[tier]
-            holders[key] = mask | mark if (mask := holders.get(key)) else mark
+            holders, bits = self._holders[key % HOLDER_PARTS], self._tier_bits[tier]
+            holders[key] = mask | bits if (mask := holders.get(key)) else bits
 
     def remove(self, ids: Iterable[int], tier: int = 0) -> None:
         """Drop one copy of each."""
@@ -108,11 +108,11 @@ class Holdings:
             if copies := entry >> KEY_BITS:
                 part[block] = entry
                 fastest = ((copies & -copies).bit_length() - 1) // COUNT_BITS
-                self._mark(entry & KEY_MASK, self._marks[fastest])
+                self._set_bits(entry & KEY_MASK, self._tier_bits[fastest])
             else:
                 del part[block]
                 self.blocks -= 1
-                self._mark(entry, 0)
+                self._set_bits(entry, 0)
                 removed[block] = entry
                 if len(removed) > REMEMBERED_REMOVALS:
                     removed.popitem(last=False)
@@ -120,7 +120,7 @@ class Holdings:
     def clear(self) -> Iterator[None]:
         for part in self._parts:
             while part:
-                self._mark(part.popitem()[1] & KEY_MASK, 0)
+                self._set_bits(part.popitem()[1] & KEY_MASK, 0)
                 self.blocks -= 1
                 if self.blocks % BLOCKS_A_STEP == 0:
                     yield
@@ -132,9 +132,9 @@ class Holdings:
         entry = self._parts[block % len(self._parts)].get(block)
         return self._removed.get(block) if entry is None else entry & KEY_MASK
 
-    def _mark(self, key: int, mark: int) -> None:
+    def _set_bits(self, key: int, bits: int) -> None:
         holders = self._holders[key % HOLDER_PARTS]
-        if mask := (holders.get(key, 0) & ~self.bits) | mark:
+        if mask := (holders.get(key, 0) & ~self.bits) | bits:
             holders[key] = mask
         else:
             holders.pop(key, None)
@@ -153,7 +153,7 @@ class ExactIndex:
         self._slots.add(slot)
         return Holdings(name, slot, self._holders, capacity)
 
-    def drop_worker(self, worker: Holdings) -> Iterator[None]:
+    def drop_worker(self, worker: Holdings) -> Generator[None, None, None]:
         yield from worker.clear()
         self._slots.remove(worker.slot)
 

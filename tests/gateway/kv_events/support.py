@@ -92,7 +92,6 @@ class FlakyPublisher:
     def __init__(self, port, replay_port):
         self.kept = []  # What it can replay.
         self.lost_from_a_replay = set()
-        self.replays_topic = True
         self._number = 0
         self._port = port
         self._context = zmq.Context()
@@ -141,7 +140,7 @@ class FlakyPublisher:
             if not self._replay.poll(20):
                 continue
             client, _, start = self._replay.recv_multipart()
-            head = [client, b"", b"topic"] if self.replays_topic else [client, b""]
+            head = [client, b"", b"topic"]
             lost, self.lost_from_a_replay = self.lost_from_a_replay, set()
             for number, data in [*self.kept, (b"\xff" * 8, b"")]:
                 if number >= start and int.from_bytes(number, "big") not in lost:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tracemalloc
 from unittest import mock
 
 import msgpack
@@ -55,9 +56,7 @@ EVENTS = {
     "byte-hashes": ([stored(A, block_hashes=BYTES), removed(A, block_hashes=BYTES[1:2])], 4),
     "token-pairs": ([stored(A, token_ids=[[t, t + 1] for t in A[:16]])], 16),
     "new-fields": ([stored(A, session_id="s", future={"a": [1, {2: 3}]})], 16),
-    "new-event": ([{"type": "BlockMoved", "to": 1}, ["BlockMoved", 1], stored(A)], 16),
-    "as-arrays": ([[*stored(A).values()], [*removed(A, 3).values()]], 12),
-    "as-arrays-with-no-medium": ([[*stored(A).values()][:6], ["BlockRemoved", IDS[2:]]], 8),
+    "new-event": ([{"type": "BlockMoved", "to": 1}, stored(A)], 16),
     "in-host-memory": ([stored(A), stored(A, medium="CPU_PINNED"), removed(A)], 12),
     "on-disk": ([stored(A), stored(A, medium="DISK"), removed(A)], 4),
     "remote": ([stored(A), stored(A, medium="CPU", locality="REMOTE"), removed(A)], 4),
@@ -88,7 +87,6 @@ SCOPES = {
     "vllm-adapter": ({"lora_name": "s", "lora_id": 1, "extra_keys": [["s"]] * 4}, ("s", None)),
     "sglang-adapter": ({"lora_name": "s"}, ("s", None)),
     "both": ({"lora_name": "s", "extra_keys": [["s", "s"], *[["s"]] * 3]}, ("s", "s")),
-    "adapter-by-number": ({"lora_id": 1}, None),
 }
 
 
@@ -137,6 +135,35 @@ def test_a_bad_batch_could_have_removed_anything(data):
     assert (facts.unreadable, facts.state, facts.blocks) == (1, "partial", 0)
     assert followed.held(A) is None
     assert followed.take(payload(stored(A))).held(A) == 16
+
+
+EMPTIES = [[[]] * 250] * 4000  # A million lists in 1 MB, which take 64 MB if they are built.
+
+
+@pytest.mark.parametrize(
+    ("events", "is_readable"),
+    [
+        pytest.param([[]] * 1_000_000, False, id="as-events"),
+        pytest.param([stored(A, medium=[[[[]] * 250] * 250] * 16)], False, id="in-a-short-field"),
+        pytest.param([stored(A, token_ids=EMPTIES)], False, id="as-tokens"),
+        pytest.param([stored(A, extra_keys=[[EMPTIES[0]]] * 4000)], True, id="as-extra-keys"),
+        pytest.param([stored(A, new=EMPTIES)], True, id="in-an-unknown-list"),
+        pytest.param([stored(A, new={"a": EMPTIES})], False, id="in-an-unknown-map"),
+        pytest.param([removed(A[:4], new=[[[[]] * 250] * 250] * 16)], False, id="in-a-removal"),
+        pytest.param([stored([])] * 5000, True, id="events-of-no-blocks"),
+    ],
+)
+def test_no_shape_of_batch_is_built_whole_or_read_in_one_step(events, is_readable):
+    data, steps = payload(*events), 0
+    tracemalloc.start()
+    try:
+        with contextlib.nullcontext() if is_readable else pytest.raises(Unreadable):
+            steps = sum(1 for _ in Reader().read(data))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20e6
+    assert steps > 10 or not is_readable
 
 
 VALUES = st.recursive(

@@ -40,13 +40,13 @@ def write_tokenizer(folder):
 
 async def test_a_child_tokenizes_as_engines_do_and_its_death_is_survived(tmp_path):
     write_tokenizer(tmp_path)
-    tokenizer = LocalTokenizer(str(tmp_path))
+    tokenizer = LocalTokenizer(str(tmp_path), 1)
 
     async def words(body):
         tokens = array("I", await tokenizer.tokenize(json.dumps(body).encode()))
         return " ".join(WORDS[token] for token in tokens)
 
-    running = asyncio.create_task(tokenizer.run(1))
+    running = asyncio.create_task(tokenizer.run())
     try:
         await until(lambda: tokenizer.has_room, 120)
         tokenizer.tokenize(b'{"prompt": "b"}').cancel()

@@ -15,6 +15,7 @@ from pdrouter.config.settings import BadSetting, PoolSettings, Settings
 from pdrouter.config.workers import check
 from pdrouter.engines.base import Api
 from pdrouter.gateway.fleet.endpoint import Server
+from pdrouter.gateway.kv_events.facts import Sync
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.net import free_port
 from tests.gateway.kv_events.support import FlakyPublisher, request_of, stored, until
@@ -65,6 +66,11 @@ async def test_ranks_adapters_and_changes_to_the_fleet():
             assert await held(locator, "base") == {"p-0/dp0": 10_000, "p-0/dp1": 0}
             assert await held(locator, "sql") == {"p-0/dp0": 0, "p-0/dp1": 10_000}
             assert await held(locator, "other") is None
+
+            locator.streams["p-0/dp0"].state = Sync.LAGGING
+            assert await held(locator, "base") == {"p-0/dp1": 0}
+            ranks[0].send()
+            await until(synced)
 
             server.reconfigure(config(tokenize_seconds=1))
             locator.follow(server)
