@@ -73,15 +73,13 @@ class Fleet:
 async def timed(job: Callable[[], Awaitable[object]]) -> tuple[float, float]:
     """The longest turn of the loop, and the whole job's CPU time, in milliseconds."""
     gc.collect()
-    prefix_hashes = [time.thread_time()]
+    turns = [time.thread_time()]
     task = asyncio.ensure_future(job())
     while not task.done():
         await asyncio.sleep(0)
-        prefix_hashes.append(time.thread_time())
+        turns.append(time.thread_time())
     await task
-    return 1000 * max(map(float.__sub__, prefix_hashes[1:], prefix_hashes)), 1000 * (
-        prefix_hashes[-1] - prefix_hashes[0]
-    )
+    return 1000 * max(map(float.__sub__, turns[1:], turns)), 1000 * (turns[-1] - turns[0])
 
 
 async def measure(args: argparse.Namespace) -> dict[str, Any]:

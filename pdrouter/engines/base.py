@@ -21,6 +21,10 @@ from kvtransfer.format import KvClaim
 Body = dict[str, object]
 Options = Mapping[str, str | int]
 
+# Decoding is slow for some values, such as lists of very long numbers. Only prompts need more.
+MAX_DECODED_BYTES = 256 * 1024
+PROMPT_KEYS = ("prompt", "messages")
+
 
 class Api(StrEnum):
     CHAT = "/v1/chat/completions"
@@ -117,6 +121,7 @@ class Dialect(ABC):
     abilities: ClassVar[Abilities]
     health_path: ClassVar[str]  # Must answer at once.
     load_path: ClassVar[str]
+    max_load_bytes: ClassVar[int]  # Of the reply from there.
     # The keys that a fleet file may put under `options`, with their defaults.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {}
 
@@ -124,9 +129,13 @@ class Dialect(ABC):
         """The options that a worker in this role must be given, and was not."""
         return []
 
-    @abstractmethod
     def can_split(self, api: Api, body: Body) -> bool:
         """Whether one handoff can serve this request, which has one prompt and one sample."""
+        return api in GENERATING_APIS and self.split_barred_by(api, body) is None
+
+    @abstractmethod
+    def split_barred_by(self, api: Api, body: Body) -> str | None:
+        """The name of a field of this generating request that one handoff could not honour."""
 
     @abstractmethod
     def whole(self, api: Api, body: Body, request_id: str, worker: Peer) -> Message: ...
@@ -159,11 +168,15 @@ class Dialect(ABC):
 
 
 def value_of(body: Body, key: str) -> object:
-    """Decode one field. A number too large for Python's decoder reads as absent."""
+    """Decode one field. One that is too large or too odd stays `Raw`, which is set and fits no
+    type, so that it never passes for absent."""
     value = body.get(key)
     if not isinstance(value, msgspec.Raw):
         return value
+    is_large = len(value) > MAX_DECODED_BYTES and key not in PROMPT_KEYS
+    if is_large and memoryview(value)[0] != ord('"'):
+        return value
     try:
         return msgspec.json.decode(value)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
+    except (ValueError, RecursionError):
+        return value

@@ -6,6 +6,7 @@ import msgspec
 
 MODELS_PATH = "/v1/models"
 MAX_MODELS_BYTES = 2 * 1024 * 1024  # About 4,000 of vLLM's cards.
+MAX_VALUES = 128 * 1024  # Each takes 64 bytes or more, for as long as the cards are kept.
 
 Card = dict[str, Any]  # As the server wrote it. Its `id` is text.
 
@@ -18,6 +19,8 @@ def read_cards(reply: bytes) -> list[Card]:
     """The cards that name a model, in the server's order. Raises only `ValueError`."""
     if len(reply) > MAX_MODELS_BYTES:
         raise ValueError(f"the list of models is over {MAX_MODELS_BYTES} bytes")
+    if sum(map(reply.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"the list of models has over {MAX_VALUES} values")
     try:
         cards = msgspec.json.decode(reply, type=_ModelList).data
     except (ValueError, RecursionError) as error:

@@ -18,7 +18,10 @@ from pdrouter.engines.base import (
     PrefillReply,
 )
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
+
+# A session lives on one worker. The others ask for rows that the prefill computes and keeps.
+_NEED_ONE_WORKER = ("session_params", "return_routed_experts", "return_hidden_states")
 
 
 class _RankLoad(msgspec.Struct):
@@ -46,19 +49,16 @@ class Sglang(Dialect):
     )
     health_path = "/ready"  # `/health` generates a token, and takes a second or more.
     load_path = "/v1/loads?include=core"
+    max_load_bytes = 512 * 1024  # A rank takes under 1 KB.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {
         "bootstrap_host": None,
         "bootstrap_port": 8998,
     }
 
-    def can_split(self, api: Api, body: Body) -> bool:
-        # The prompt's logprobs stay on the prefill worker, and a session on the one that has it.
-        scores_prompt = wire.is_set(body, "echo") and wire.is_set(body, "logprobs")
-        return (
-            wire.generates_once(api, body)
-            and not scores_prompt
-            and not wire.is_set(body, "session_params")
-        )
+    def split_barred_by(self, api: Api, body: Body) -> str | None:
+        if wire.is_set(body, "echo") and wire.is_set(body, "logprobs"):
+            return "echo"  # The prompt's logprobs stay on the prefill worker.
+        return wire.beyond_one_sequence(api, body) or wire.first_set(body, *_NEED_ONE_WORKER)
 
     def whole(self, api: Api, body: Body, request_id: str, worker: Peer) -> Message:
         if worker.rank is not None:

@@ -18,13 +18,14 @@ from pdrouter.engines.base import (
 from pdrouter.engines.wire import Json
 
 PARAMS = "kv_transfer_params"
+MAX_HANDLE_BYTES = 1024 * 1024  # Over 100,000 blocks.
 _Blocks = list[list[int]]
 
 # vLLM refuses `min_tokens` above the limit, and `stream_options` without a stream.
 _NOT_FOR_PREFILL = ("min_tokens", "stream_options")
 # Beam search runs many sequences, and `prompt_embeds` adds prompts to `prompt`.
 _MANY_SEQUENCES = ("use_beam_search", "prompt_embeds")
-# Every field that `can_split` reads of a chat or completions request.
+# Every field that `split_barred_by` reads of a chat or completions request.
 _MAY_BAR_A_SPLIT = frozenset(
     {"n", "echo", "prompt_logprobs", "truncate_prompt_tokens", "truncation", *_MANY_SEQUENCES}
 )
@@ -33,15 +34,16 @@ _MAY_BAR_A_SPLIT = frozenset(
 class Vllm(Dialect):
     health_path = "/health"
     load_path = "/metrics"
+    max_load_bytes = 8 * 1024 * 1024  # A rank takes about 50 KB.
 
-    def can_split(self, api: Api, body: Body) -> bool:
+    def split_barred_by(self, api: Api, body: Body) -> str | None:
         if api in CHUNKED_APIS and _MAY_BAR_A_SPLIT.isdisjoint(body):
-            return True
+            return None
         return (
-            wire.generates_once(api, body)
-            and not any(wire.is_set(body, key) for key in _MANY_SEQUENCES)
-            and not _scores_prompt(api, body)
-            and not _truncates_to_fit(body)
+            wire.beyond_one_sequence(api, body)
+            or wire.first_set(body, *_MANY_SEQUENCES)
+            or _scores_prompt(api, body)
+            or _truncates_to_fit(body)
         )
 
     def whole(self, api: Api, body: Body, request_id: str, worker: Peer) -> Message:
@@ -51,18 +53,21 @@ class Vllm(Dialect):
         return vllm_load.read_load(reply)
 
 
-def _scores_prompt(api: Api, body: Body) -> bool:
+def _scores_prompt(api: Api, body: Body) -> str | None:
     """To give the prompt's logprobs, the decode worker ignores remote KV and computes it again."""
     if value_of(body, "prompt_logprobs") is not None:
-        return True
+        return "prompt_logprobs"
     # Chat's `top_logprobs` defaults to 0, which with `echo` already asks for them.
-    return wire.is_set(body, "echo") and (api is Api.CHAT or value_of(body, "logprobs") is not None)
+    has_logprobs = api is Api.CHAT or value_of(body, "logprobs") is not None
+    return "echo" if has_logprobs and wire.is_set(body, "echo") else None
 
 
-def _truncates_to_fit(body: Body) -> bool:
-    """Older releases cut such a prompt by the output limit, which differs between the legs."""
+def _truncates_to_fit(body: Body) -> str | None:
+    """Where vLLM cuts such a prompt depends on the output limit, which differs between the legs."""
     keep = value_of(body, "truncate_prompt_tokens")
-    return (keep is not None and wire.count(keep) is None) or value_of(body, "truncation") == "auto"
+    if keep is not None and wire.count(keep) is None:
+        return "truncate_prompt_tokens"
+    return "truncation" if value_of(body, "truncation") == "auto" else None
 
 
 def prefill_leg(handoff: Handoff, params: Json) -> Message:
@@ -113,16 +118,21 @@ def refused_leg(handoff: Handoff, handle: object) -> tuple[Api, Message]:
     return Api.COMPLETIONS, Message(body, wire.headers(handoff.request_id, handoff.decode))
 
 
-def read_params(objects: list[Json], required: tuple[str, ...]) -> Json:
+def read_params(objects: list[wire.Reply], required: tuple[str, ...]) -> Json:
     """The prefill's `kv_transfer_params`, if a decode worker can be trusted with them.
 
     vLLM checks none of this over HTTP: a handle with no blocks fails an assertion in the decode
     worker's scheduler, which stops the server.
     """
-    params = None
-    for found in objects:
-        params = params or found.get(PARAMS) or None
-    if not isinstance(params, dict):
+    handles = (found.kv_transfer_params for found in objects)
+    handle = next((handle for handle in handles if handle != wire.NULL), wire.NULL)
+    if len(handle) > MAX_HANDLE_BYTES:
+        raise NoHandoff(f"the prefill worker's {PARAMS} are over {MAX_HANDLE_BYTES} bytes")
+    try:
+        params = msgspec.json.decode(handle)
+    except (ValueError, RecursionError):
+        params = None
+    if not (isinstance(params, dict) and params):
         raise NoHandoff(
             f"the prefill worker's reply has no {PARAMS}. Start it with --kv-transfer-config, "
             "and name the same connector in the fleet"

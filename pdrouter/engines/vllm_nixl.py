@@ -16,6 +16,8 @@ from pdrouter.engines.base import (
 )
 
 _ADDRESS = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+SHORT_ID_CHARS = 12
+NONCE_CHARS = 4
 
 
 class NixlPull(vllm.Vllm):
@@ -31,7 +33,8 @@ class NixlPull(vllm.Vllm):
     )
 
     def prefill(self, handoff: Handoff) -> Message:
-        return vllm.prefill_leg(handoff, {})
+        leg = vllm.prefill_leg(handoff, {})
+        return Message(leg.body, wire.headers(_short_id(handoff), handoff.prefill))
 
     def read_prefill(self, handoff: Handoff, reply: bytes) -> PrefillReply:
         return PrefillReply(*_read(reply, "pull", "nixl-push"))
@@ -100,6 +103,14 @@ def _read(reply: bytes, mode: str, other_connector: str) -> tuple[wire.Json, int
     # Unlike the usage, this is there without --enable-prompt-tokens-details.
     cached = wire.count(params.get("remote_prefill_cached_tokens"))
     return params, wire.cached_tokens(objects) if cached is None else cached
+
+
+def _short_id(handoff: Handoff) -> str:
+    """A decode worker renews its leases in one message that lists the prefills' ids, and UCCL
+    drops one of over 233 bytes. Ids differ most at their ends. vLLM adds a random suffix too."""
+    if len(given := handoff.request_id) <= SHORT_ID_CHARS:
+        return given
+    return given[NONCE_CHARS - SHORT_ID_CHARS :] + f"{handoff.nonce:016x}"[-NONCE_CHARS:]
 
 
 def _engine_id(peer: Peer) -> str:

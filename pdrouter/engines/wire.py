@@ -1,35 +1,50 @@
 """What vLLM and SGLang spell alike: headers, addresses, and the shape of requests and replies."""
 
-from typing import Any, TypedDict
-
 import msgspec
+from msgspec import Raw, Struct
 
 from pdrouter.engines.base import Api, Body, NoHandoff, Peer, value_of
+from pdrouter.http import sse
 
 Json = dict[str, object]
 
-_CACHED_TOKENS = (
-    ("prompt_tokens_details", "cached_tokens"),  # Chat and completions.
-    ("input_tokens_details", "cached_tokens"),  # Responses.
-    ("cache_read_input_tokens",),  # Messages.
-)
+MAX_REPLY_LINES = 8192  # A prefill's stream has one token, and a comment now and then.
+NULL = Raw(b"null")
 # The client runs these tools. The engine runs any other itself, and then generates again.
 _CLIENT_TOOLS = ("function", "custom", "namespace")
 
 
-class _Reply(TypedDict, total=False):
-    """All that is read of a prefill's reply. The decoder skips the rest."""
-
-    error: Any
-    kv_transfer_params: Any
-    message: Any
-    object: Any
-    response: Any
-    type: Any
-    usage: Any
+class _Tool(Struct, gc=False):
+    type: str = ""
 
 
-_REPLY: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_Reply)
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens_details: _Details | None = None  # Chat and completions.
+    input_tokens_details: _Details | None = None  # Responses.
+    cache_read_input_tokens: int | None = None  # Messages.
+
+
+class _Answer(Struct, gc=False):
+    usage: _Usage | None = None
+
+
+class Reply(_Answer, gc=False):
+    """All that is read of a prefill's reply, or of one event of it. The decoder skips the rest."""
+
+    error: Raw = NULL
+    kv_transfer_params: Raw = NULL
+    message: _Answer | str | None = None
+    response: _Answer | None = None
+    object: str | None = None
+    type: str | None = None
+
+
+_TOOLS = msgspec.json.Decoder(list[_Tool] | None)
+_REPLY = msgspec.json.Decoder(Reply)
 
 
 def headers(request_id: str, worker: Peer) -> dict[str, str]:
@@ -54,16 +69,24 @@ def is_set(body: Body, key: str) -> bool:
     return value_of(body, key) not in (None, False)
 
 
-def generates_once(api: Api, body: Body) -> bool:
-    """Whether the engine runs exactly one sequence for this request, from the request alone."""
-    if not api.generates or value_of(body, "n") not in (None, 1):
-        return False
+def first_set(body: Body, *keys: str) -> str | None:
+    return next((key for key in keys if key in body and is_set(body, key)), None)
+
+
+def beyond_one_sequence(api: Api, body: Body) -> str | None:
+    """A field that makes the engine run more than one sequence, or read state of its own."""
+    if value_of(body, "n") not in (None, 1):
+        return "n"
     if api is not Api.RESPONSES:
-        return True
-    if is_set(body, "previous_response_id") or is_set(body, "background"):
-        return False
-    tools = value_of(body, "tools")
-    return not isinstance(tools, list) or all(dig(tool, "type") in _CLIENT_TOOLS for tool in tools)
+        return None
+    if field := first_set(body, "previous_response_id", "background"):
+        return field
+    given = body.get("tools", NULL)
+    try:
+        tools = _TOOLS.decode(given if isinstance(given, Raw) else msgspec.json.encode(given))
+    except (ValueError, RecursionError):
+        return "tools"
+    return None if all(tool.type in _CLIENT_TOOLS for tool in tools or ()) else "tools"
 
 
 def dig(value: object, *path: str) -> object:
@@ -73,14 +96,14 @@ def dig(value: object, *path: str) -> object:
 
 
 def count(value: object) -> int | None:
-    return value if type(value) is int and value >= 0 else None
+    return value if type(value) is int and 0 <= value < 1 << 32 else None
 
 
-def read_reply(reply: bytes) -> list[Json]:
+def read_reply(reply: bytes) -> list[Reply]:
     """The objects of a prefill's 200 reply: one, or one for each event of a stream."""
     try:
         objects = list(map(_REPLY.decode, _documents(reply)))
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except (ValueError, RecursionError):
         objects = []
     if not objects:
         raise NoHandoff("the prefill worker's reply is neither a JSON object nor an event stream")
@@ -89,12 +112,14 @@ def read_reply(reply: bytes) -> list[Json]:
     return objects
 
 
-def cached_tokens(objects: list[Json]) -> int | None:
+def cached_tokens(objects: list[Reply]) -> int | None:
     """How much of the prompt the worker already held, if it was started so as to tell."""
     for found in reversed(objects):
-        for holder in (found, found.get("response"), found.get("message")):
-            for path in _CACHED_TOKENS:
-                if (tokens := count(dig(holder, "usage", *path))) is not None:
+        for answer in (found, found.response, found.message):
+            if isinstance(answer, _Answer) and (usage := answer.usage):
+                details = usage.prompt_tokens_details or usage.input_tokens_details
+                tokens = count(details.cached_tokens if details else usage.cache_read_input_tokens)
+                if tokens is not None:
                     return tokens
     return None
 
@@ -102,13 +127,13 @@ def cached_tokens(objects: list[Json]) -> int | None:
 def _documents(reply: bytes) -> list[bytes]:
     if reply.lstrip()[:1] == b"{":
         return [reply]
-    events = (line[5:].strip() for line in reply.splitlines() if line.startswith(b"data:"))
-    return [data for data in events if data != b"[DONE]"]
+    if reply.count(b"\n") + reply.count(b"\r") > MAX_REPLY_LINES:
+        raise NoHandoff(f"the prefill worker's reply has over {MAX_REPLY_LINES} lines")
+    events = map(sse.split_event, sse.EventSplitter().feed(reply + b"\n\n"))
+    return [data for _, data in events if data and data != b"[DONE]"]
 
 
-def _is_error(found: Json) -> bool:
+def _is_error(found: Reply) -> bool:
     return (
-        found.get("error") is not None
-        or found.get("object") == "error"
-        or found.get("type") in ("error", "response.failed")
+        found.error != NULL or found.object == "error" or found.type in ("error", "response.failed")
     )

@@ -3,11 +3,12 @@
 import contextlib
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdrouter.engines.base import Api, NoHandoff
+from pdrouter.engines.base import Api, NoHandoff, value_of
 from pdrouter.engines.private import strip
 from pdrouter.engines.registry import CONNECTORS, DIALECTS, ENGINES, find
 from tests.engines.examples import CHAT, NIXL_HANDLE, handoff, raw, reply, sent
@@ -92,6 +93,32 @@ def test_any_input_gives_only_the_promised_errors(answer, body):
             assert (handle is None) == wire.abilities.legs_together
         with contextlib.suppress(ValueError):
             wire.read_discovery(answer)
+
+
+@each_dialect
+@pytest.mark.parametrize("field", ["n", "background", "previous_response_id", "tools"])
+@pytest.mark.parametrize(
+    "value",
+    [b"1e999", b"9" * 5000, b'"\\ud83c"', b"[" * 5000 + b"]" * 5000, b"[%b0]" % (b"1," * 200_000)],
+    ids=["huge", "long", "half-a-character", "deep", "large"],
+)
+def test_a_value_that_cannot_be_decoded_never_passes_for_absent(wire, field, value):
+    body = {field: msgspec.Raw(value)}
+    assert value_of(body, field) is body[field]
+    assert wire.split_barred_by(Api.RESPONSES, body) == field
+
+
+@each_dialect
+def test_long_prompts_and_tools_are_still_read(wire):
+    tools = [{"type": "function", "description": "x" * 1000}] * 1000
+    body = raw({"tools": tools, "messages": tools, "user": "x" * 1_000_000})
+    assert wire.can_split(Api.RESPONSES, body)
+    assert (value_of(body, "messages"), len(value_of(body, "user"))) == (tools, 1_000_000)
+
+
+@each_dialect
+def test_only_sglangs_decode_knows_what_the_prefill_had_cached(wire):
+    assert wire.abilities.decode_reports_cached == wire.name.startswith("sglang/")
 
 
 def test_names():

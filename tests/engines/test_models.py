@@ -20,6 +20,7 @@ def test_cards_pass_on_whole_and_nameless_ones_are_left_out():
         pytest.param(b'{"data": [{"id": "\xff"}]}', id="not-utf-8"),
         pytest.param(b'{"data": ' + b"[" * 100_000, id="deep"),
         pytest.param(b'{"data": []}' + b" " * MAX_MODELS_BYTES, id="large"),
+        pytest.param(b'{"data": [' + b"[]," * 100_000 + b"0]}", id="many-values"),
     ],
 )
 def test_anything_else_is_a_value_error(reply):

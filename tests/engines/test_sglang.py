@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdrouter.engines.base import Api, NoHandoff
+from pdrouter.routing.types import Mode
 from tests.engines.examples import CHAT, NONCE, dialect, handoff, raw, sent, stream
+from tests.support.rig import chat, pool
 
 NAME = "sglang/nixl"
 SGLANG = dialect(NAME)
@@ -61,6 +63,36 @@ def test_neighbouring_nonces_get_different_rooms():
 )
 def test_can_split(api, body, want):
     assert SGLANG.can_split(api, raw(body)) is want
+
+
+@pytest.mark.parametrize("api", [Api.CHAT, Api.COMPLETIONS])
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("return_routed_experts", True),
+        ("return_hidden_states", True),
+        ("return_hidden_states", "last"),
+    ],
+)
+def test_what_only_the_prefill_computes_bars_a_split_by_name(api, field, value):
+    assert SGLANG.split_barred_by(api, raw({field: value})) == field
+    assert SGLANG.can_split(api, raw({field: False}))
+
+
+def test_routed_experts_are_served_whole_or_refused(rig):
+    prefill, decode, front = rig.pair(sglang=True)
+    body = chat(return_routed_experts=True)
+    assert front.post(body).json()["error"]["code"] == "needs_whole_worker"
+    both = pool("both", rig.engine(), engine="sglang")
+    front = rig.gateway(
+        pool("prefill", prefill), pool("decode", decode), both, placement=Mode.SPLIT
+    )
+    assert front.post(body).headers["x-pdrouter-placement"] == "whole"
+
+
+def test_a_count_too_large_to_be_true_is_no_load():
+    load = b'{"loads": [{"num_running_reqs": %d, "num_waiting_reqs": 0, "token_usage": 0}]}'
+    assert [len(SGLANG.read_load(load % count)) for count in (7, 10**400)] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,30 @@ def test_push_pairs_the_legs_by_an_id_that_no_other_attempt_has(api):
     assert ids(1) != ids(2)
 
 
+@pytest.mark.parametrize("given", ["r1", "order-123456", "0123456789abcdef" * 2, "x" * 127 + "y"])
+def test_seven_waiting_requests_fit_in_uccls_heartbeat(given):
+    nixl = dialect("vllm/nixl")
+    attempts = [handoff(nixl.name, request_id=given, nonce=nonce) for nonce in range(7)]
+    ids = [nixl.prefill(attempt).headers["x-request-id"] for attempt in attempts]
+    assert len("HB:" + ",".join(f"chatcmpl-{short}-1a2b3c4d" for short in ids)) <= 233
+    assert all(given[-8:] in short for short in ids)
+    assert set(ids) == {given} or len(set(ids)) == 7
+    assert nixl.decode(attempts[0], NIXL_HANDLE).headers["x-request-id"] == given
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (reply(NIXL_HANDLE | {"more": [[]] * 300_000}), "over 1048576 bytes"),
+        (b"data: {}\n\n" * 5000 + stream({"kv_transfer_params": NIXL_HANDLE}), "over 8192 lines"),
+    ],
+    ids=["handle", "events"],
+)
+def test_a_reply_that_would_be_slow_to_read_is_refused(answer, cause):
+    with pytest.raises(NoHandoff, match=cause):
+        dialect("vllm/nixl").read_prefill(handoff("vllm/nixl"), answer)
+
+
 @pytest.mark.parametrize("name", ["vllm/mooncake", "vllm/moriio", "vllm/moriio-read"])
 @pytest.mark.parametrize(
     ("api", "guard"),

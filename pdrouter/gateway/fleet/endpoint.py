@@ -8,8 +8,8 @@ import msgspec
 
 from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Message, Options, Peer
+from pdrouter.engines.models import Card
 from pdrouter.gateway.protocol.request import Envelope
-from pdrouter.gateway.protocol.streams import Json
 from pdrouter.http.client import Pool
 from pdrouter.routing.types import Phase
 
@@ -25,7 +25,7 @@ class Server:
         self.dialect = config.dialect
         self.pool = Pool(config.url, config.tls, connect_seconds)
         self.probed = asyncio.Event()
-        self.model_cards: list[Json] = []
+        self.model_cards: list[Card] = []
         self.models_in_doubt = True  # If so, the next probe lists them again.
         self.problem: str | None = None  # Why its last probe failed.
         self.started: float | None = None  # When its process did, if it tells.
@@ -38,7 +38,7 @@ class Server:
         """Its URL, dialect and ranks stay as they are."""
         self.config, self.authorization = config, _authorization(config)
         self.models_in_doubt = True
-        self.note_discovery({rank: t.peer.discovered for rank, t in enumerate(self.endpoints)})
+        self.note_discovery(dict(enumerate(each.peer.discovered for each in self.endpoints)))
 
     def note_discovery(self, by_rank: dict[int, Options]) -> None:
         """Raises KeyError if a rank is missing."""

@@ -10,22 +10,27 @@ import msgspec
 
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
+from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, read_cards
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
-from pdrouter.gateway.protocol.streams import Json
 from pdrouter.http.client import Fetched, Pool
 from pdrouter.http.errors import Failure, FetchFailed
 from pdrouter.routing.events import Probe, WorkerReport
 from pdrouter.routing.types import Role
 
 PROBES_PER_MODEL_LIST = 10
+MAX_HEALTH_BYTES = 64 * 1024
+MAX_DISCOVERY_BYTES = 512 * 1024
+# Any other failure is the gateway's own, such as a shortage of sockets, and blames no worker.
+PROBE_BY_FAILURE = {
+    Failure.UNREACHABLE: Probe.REFUSED,
+    Failure.TIMEOUT: Probe.SILENT,
+    Failure.ERROR: Probe.UNHEALTHY,
+    Failure.LOST: Probe.UNHEALTHY,
+}
 
 _Number = TypeVar("_Number", int, float)
 
 log = logging.getLogger(__name__)
-
-
-class _ModelList(msgspec.Struct):
-    data: list[Json]
 
 
 class _Unwell(Exception):
@@ -40,6 +45,7 @@ class Monitor:
         self._last: Probe | None = None
         self._overdue: asyncio.Future[Fetched] | None = None  # The first probe that timed out.
         self._probes_since_models = 0
+        self._warned_of: set[str] = set()  # Paths.
 
     async def run(self) -> None:
         try:
@@ -71,18 +77,13 @@ class Monitor:
             self._report(Probe.HEALTHY, None, loads, models)
 
     def _judge(self, failure: Failure) -> Probe:
-        if failure is Failure.UNREACHABLE:
-            return Probe.REFUSED
-        if failure is Failure.STALE or (failure is Failure.TIMEOUT and self._server.pool.heard):
+        if failure is Failure.TIMEOUT and self._server.pool.heard:
             return Probe.BUSY
-        return Probe.SILENT if failure is Failure.TIMEOUT else Probe.UNHEALTHY
+        return PROBE_BY_FAILURE.get(failure, Probe.BUSY)
 
     async def _check_health(self) -> None:
         path = self._server.dialect.health_path
-        status = (await self._get(path)).status
-        if status == 404 and path != "/health":  # Older releases have only this one.
-            status = (await self._get(path := "/health")).status
-        if status != 200:
+        if (status := (await self._get(path, MAX_HEALTH_BYTES)).status) != 200:
             raise _Unwell(f"answered {status} on {path}")
 
     async def _drop_dead_connections(self) -> None:
@@ -111,16 +112,19 @@ class Monitor:
         parts = urlsplit(url)
         pool = Pool(f"{parts.scheme}://{parts.netloc}", None, self._limits.connect_seconds)
         try:
-            reply = await pool.fetch(parts.path, b"", None, self._limits.probe_timeout_seconds)
+            seconds = self._limits.probe_timeout_seconds
+            reply = await pool.fetch(parts.path, b"", None, seconds, MAX_DISCOVERY_BYTES)
             server.note_discovery(server.dialect.read_discovery(reply.body))
         except (FetchFailed, ValueError, KeyError) as error:
+            if isinstance(error, FetchFailed) and error.kind not in PROBE_BY_FAILURE:
+                raise
             raise _Unwell(f"has no usable bootstrap server at {url}: {error}") from None
         finally:
             pool.close_idle(0)
 
     async def _read_loads(self) -> dict[int, Load]:
         dialect = self._server.dialect
-        body = await self._get_optional(dialect.load_path)
+        body = await self._get_optional(dialect.load_path, dialect.max_load_bytes)
         return dialect.read_load(body) if body else {}
 
     def _models_are_due(self, loads: dict[int, Load]) -> bool:
@@ -136,17 +140,16 @@ class Monitor:
     async def _read_models(self) -> frozenset[str] | None:
         self._probes_since_models, self._server.models_in_doubt = 0, False
         try:
-            cards = msgspec.json.decode(await self._get_optional("/v1/models"), type=_ModelList)
-        except (ValueError, RecursionError):
+            cards = read_cards(await self._get_optional(MODELS_PATH, MAX_MODELS_BYTES))
+        except ValueError:
             self._server.models_in_doubt = True
             return None
-        named = [card for card in cards.data if isinstance(card.get("id"), str)]
-        self._server.model_cards = named
-        return frozenset(card["id"] for card in named) or None
+        self._server.model_cards = cards
+        return frozenset(card["id"] for card in cards) or None
 
-    async def _get(self, path: str) -> Fetched:
+    async def _get(self, path: str, max_bytes: int) -> Fetched:
         pool, seconds = self._server.pool, self._limits.probe_timeout_seconds
-        reply = pool.ask(path, self._server.authorization, None)
+        reply = pool.ask(path, self._server.authorization, None, max_bytes)
         try:
             if (await asyncio.wait([reply], timeout=seconds))[0]:
                 return reply.result()
@@ -158,10 +161,14 @@ class Monitor:
             if reply is not self._overdue:
                 reply.cancel()
 
-    async def _get_optional(self, path: str) -> bytes:
+    async def _get_optional(self, path: str, max_bytes: int) -> bytes:
         try:
-            reply = await self._get(path)
-        except FetchFailed:
+            reply = await self._get(path, max_bytes)
+        except FetchFailed as failure:
+            if failure.kind is Failure.ERROR and path not in self._warned_of:
+                self._warned_of.add(path)
+                name = self._server.config.name
+                log.warning("worker %r %s on %s, which is ignored", name, failure, path)
             return b""
         return reply.body if reply.status == 200 else b""
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pdrouter.config.settings import Limits
 from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Dialect
+from pdrouter.engines.models import Card
 from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.fleet.health import Monitor
-from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.http.client import IDLE_SECONDS
 from pdrouter.routing.events import IntentChanged, WorkerListed
@@ -30,7 +30,7 @@ class Registry:
         self._monitors: dict[str, asyncio.Task[None]] = {}
 
     @property
-    def model_cards(self) -> dict[str, Json]:
+    def model_cards(self) -> dict[str, Card]:
         return {card["id"]: card for server in self.servers.values() for card in server.model_cards}
 
     async def wait_probed(self) -> None:

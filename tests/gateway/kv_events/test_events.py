@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import tracemalloc
 from unittest import mock
 
@@ -141,29 +142,39 @@ EMPTIES = [[[]] * 250] * 4000  # A million lists in 1 MB, which take 64 MB if th
 
 
 @pytest.mark.parametrize(
-    ("events", "is_readable"),
+    "events",
     [
-        pytest.param([[]] * 1_000_000, False, id="as-events"),
-        pytest.param([stored(A, medium=[[[[]] * 250] * 250] * 16)], False, id="in-a-short-field"),
-        pytest.param([stored(A, token_ids=EMPTIES)], False, id="as-tokens"),
-        pytest.param([stored(A, extra_keys=[[EMPTIES[0]]] * 4000)], True, id="as-extra-keys"),
-        pytest.param([stored(A, new=EMPTIES)], True, id="in-an-unknown-list"),
-        pytest.param([stored(A, new={"a": EMPTIES})], False, id="in-an-unknown-map"),
-        pytest.param([removed(A[:4], new=[[[[]] * 250] * 250] * 16)], False, id="in-a-removal"),
-        pytest.param([stored([])] * 5000, True, id="events-of-no-blocks"),
+        pytest.param([[]] * 1_000_000, id="as-events"),
+        pytest.param([stored(A, medium=[EMPTIES[:250]] * 16)], id="in-a-short-field"),
+        pytest.param([stored(A, token_ids=EMPTIES)], id="as-tokens"),
+        pytest.param([stored(A, new={"a": EMPTIES})], id="in-an-unknown-map"),
+        pytest.param([removed(A[:4], new=[EMPTIES[:250]] * 16)], id="in-a-removal"),
     ],
 )
-def test_no_shape_of_batch_is_built_whole_or_read_in_one_step(events, is_readable):
-    data, steps = payload(*events), 0
+def test_a_huge_value_is_refused_before_it_is_built(events):
+    data = payload(*events)
     tracemalloc.start()
     try:
-        with contextlib.nullcontext() if is_readable else pytest.raises(Unreadable):
-            steps = sum(1 for _ in Reader().read(data))
-        peak = tracemalloc.get_traced_memory()[1]
+        with pytest.raises(Unreadable):
+            list(Reader().read(data))
+        assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
-    assert peak < 20e6
-    assert steps > 10 or not is_readable
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        pytest.param([stored(A, extra_keys=EMPTIES)], id="as-extra-keys"),
+        pytest.param([stored(A, new=EMPTIES)], id="in-an-unknown-list"),
+        pytest.param([stored([])] * 5000, id="events-of-no-blocks"),
+    ],
+)
+def test_a_long_list_is_read_in_steps_that_keep_no_objects(events):
+    steps, before = Reader().read(payload(*events)), sys.getallocatedblocks()
+    kept = [sys.getallocatedblocks() - before for _ in steps]
+    assert len(kept) > 10
+    assert max(kept) < 100_000
 
 
 VALUES = st.recursive(
