@@ -104,6 +104,7 @@ class Reader:
         metered = _Metered(payload)
         source = msgpack.Unpacker(
             metered,
+            use_list=False,  # Tuples cost the garbage collector less.
             read_size=BYTES_A_READ,
             max_buffer_size=MAX_STEP_BYTES,
             max_array_len=MAX_FIELDS,  # A list is allocated as soon as its length is read.
@@ -216,7 +217,7 @@ def _tokens(items: list[Any]) -> "array[int]":
     with contextlib.suppress(TypeError, OverflowError):
         return array("I", items)
     # With speculative decoding, SGLang pairs each token with the next.
-    firsts = (item[0] if isinstance(item, list) else item for item in items)
+    firsts = (item[0] if isinstance(item, tuple) else item for item in items)
     return array("I", [token & 0xFFFFFFFF for token in firsts])
 
 

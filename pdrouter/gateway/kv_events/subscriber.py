@@ -149,10 +149,11 @@ class Subscriber:
     def _take_replayed(self, start: int, replay: zmtp.Connection) -> Steps[bool | None]:
         """True at the end, and False at a hole. One at the start cannot be filled."""
         mirror = self._mirror
-        batch: Batch | None
         while batch := (yield from replay.receive()):
-            if batch.number == END_OF_REPLAY or batch.number > mirror.expected > start:
-                return batch.number == END_OF_REPLAY
+            if batch.number == END_OF_REPLAY:
+                return True
+            if batch.number > mirror.expected > start:
+                return False
             mirror.facts.replayed += batch.number >= mirror.expected
             yield from mirror.take(batch)
             yield

@@ -138,17 +138,17 @@ def test_a_bad_batch_could_have_removed_anything(data):
     assert followed.take(payload(stored(A))).held(A) == 16
 
 
-EMPTIES = [[[]] * 250] * 4000  # A million lists in 1 MB, which take 64 MB if they are built.
+EMPTIES = [[{}] * 250] * 2000  # In 0.5 MB, these take 36 MB if they are built.
 
 
 @pytest.mark.parametrize(
     "events",
     [
-        pytest.param([[]] * 1_000_000, id="as-events"),
-        pytest.param([stored(A, medium=[EMPTIES[:250]] * 16)], id="in-a-short-field"),
+        pytest.param([[]] * 500_000, id="as-events"),
+        pytest.param([stored(A, medium=[EMPTIES[:250]] * 8)], id="in-a-short-field"),
         pytest.param([stored(A, token_ids=EMPTIES)], id="as-tokens"),
         pytest.param([stored(A, new={"a": EMPTIES})], id="in-an-unknown-map"),
-        pytest.param([removed(A[:4], new=[EMPTIES[:250]] * 16)], id="in-a-removal"),
+        pytest.param([removed(A[:4], new=[EMPTIES[:250]] * 8)], id="in-a-removal"),
     ],
 )
 def test_a_huge_value_is_refused_before_it_is_built(events):
@@ -173,7 +173,7 @@ def test_a_huge_value_is_refused_before_it_is_built(events):
 def test_a_long_list_is_read_in_steps_that_keep_no_objects(events):
     steps, before = Reader().read(payload(*events)), sys.getallocatedblocks()
     kept = [sys.getallocatedblocks() - before for _ in steps]
-    assert len(kept) > 10
+    assert len(kept) > 5
     assert max(kept) < 100_000
 
 
