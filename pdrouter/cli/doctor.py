@@ -6,10 +6,13 @@ import json
 from pathlib import Path
 
 from pdrouter.cli import arguments, fleet_flags
+from pdrouter.doctor.checks import Level
 from pdrouter.doctor.fleet import check_fleet
 from pdrouter.doctor.host import check_host, read_host
 from pdrouter.doctor.report import Report
 from pdrouter.errors import UsageError
+
+EXIT_CODES = {Level.OK: 0, Level.FAULT: 1, Level.UNCHECKED: 3}  # 2 is a usage error.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,4 +47,4 @@ def run(args: argparse.Namespace) -> int:
         settings = fleet_flags.settings_from(args)
         report = Report(host, *asyncio.run(check_fleet(settings, args.timeout)))
     print(json.dumps(report.to_json(), indent=2) if args.json else report.to_text())
-    return 0 if report.ok else 1
+    return EXIT_CODES[report.status]

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import ssl
-import sys
 import time
 from typing import TypeVar
 
@@ -58,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
         text = render_request(_decode(url, path, body, Explanation))
     if args.json:
         text = json.dumps(json.loads(body), indent=2)
-    encoding = sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(text)
     return 0
 
 

@@ -144,10 +144,20 @@ def _rate(tokens_per_s: float | None) -> str:
 
 def _pairs(status: Status) -> list[str]:
     pairs = status.pairs
-    rows = ((_path(p.prefill, p.decode), p.verdict, p.detail) for p in pairs.flagged)
+    rows = (
+        (
+            _path(p.prefill, p.decode) + (f" and {p.pairs - 1:,} more" if p.pairs > 1 else ""),
+            p.verdict,
+            p.detail,
+        )
+        for p in pairs.flagged
+    )
     lines = table(("FLAGGED PAIR", "VERDICT", "WHY"), rows)
-    if unlisted := pairs.flagged_count - len(pairs.flagged):
-        lines.append(f"And {unlisted} more.")
+    if unlisted := pairs.flagged_count - sum(p.pairs for p in pairs.flagged):
+        lines.append(f"And {unlisted:,} more.")
+    if pairs.flagged:
+        lines.append("No request is split over these. Others take it, or it is served whole.")
+    lines += dict.fromkeys(f"Remedy: {p.remedy}." for p in pairs.flagged if p.remedy)
     if verdicts := ", ".join(f"{n} {verdict}" for verdict, n in pairs.verdicts.items()):
         lines.append(f"Pair probes: {verdicts}")
     return lines

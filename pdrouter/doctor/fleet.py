@@ -3,24 +3,22 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from random import Random
 
 from pdrouter.config.settings import Settings
 from pdrouter.config.workers import ServerConfig, check
+from pdrouter.doctor.checks import Check, Level
 from pdrouter.doctor.survey import survey
-from pdrouter.pair_probe.findings import Check, Finding, Level, Verdict
-from pdrouter.pair_probe.judge import judge
-from pdrouter.pair_probe.pairs import Endpoint, Pair, pairs_by_pools, spare_pairs, splits_at_will
-from pdrouter.pair_probe.probe import has_connector
-from pdrouter.pair_probe.prompts import recall_prompt
-from pdrouter.pair_probe.verdicts import Ledger
+from pdrouter.pair_probe.findings import Finding, Verdict
+from pdrouter.pair_probe.pairs import Pair, ProbedWorker
+from pdrouter.pair_probe.prober import Prober
+from pdrouter.routing.types import Mode
 
 SURVEYS_AT_ONCE = 32
 SURVEY_SECONDS = 10.0
 LEVELS = {
     Verdict.OK: Level.OK,
-    Verdict.PENDING: Level.WARNING,
-    Verdict.UNJUDGED: Level.WARNING,
+    Verdict.PENDING: Level.UNCHECKED,
+    Verdict.UNJUDGED: Level.UNCHECKED,
     Verdict.INCOMPATIBLE: Level.FAULT,
     Verdict.FAILED: Level.FAULT,
     Verdict.WRONG: Level.FAULT,
@@ -41,58 +39,60 @@ async def check_fleet(settings: Settings, seconds: float) -> tuple[list[Check], 
     if settings.kubernetes is not None:
         detail = "workers that the gateway finds through Kubernetes are not checked"
         remedy = "Name them by URL, or read the gateway's own verdicts with `pdrouter status`"
-        checks.append(Check("kubernetes", Level.WARNING, detail, remedy))
-    results = []
-    willing = [
-        pair.prefill.name
-        for pair in (spare_pairs(fleet) if splits_at_will(settings) else ())
-        if await has_connector(pair, recall_prompt(Random()), seconds)
-    ]
-    for pairs in pairs_by_pools(fleet, settings.placement, willing).values():
-        results += await _check_pools(pairs, fleet, seconds)
-    return checks + _check_stranded(fleet, results), _excuse_strangers(results)
+        checks.append(Check("kubernetes", Level.UNCHECKED, detail, remedy))
+    results = await _check_pairs(fleet, settings.placement, seconds)
+    return checks + _check_stranded(fleet, results), _excuse_unrelated(results)
 
 
 async def survey_all(
     servers: Sequence[ServerConfig], seconds: float
-) -> tuple[list[Check], list[Endpoint]]:
+) -> tuple[list[Check], list[ProbedWorker]]:
     found = []
     for start in range(0, len(servers), SURVEYS_AT_ONCE):
         batch = servers[start : start + SURVEYS_AT_ONCE]
         found += await asyncio.gather(*(survey(server, seconds) for server in batch))
-    return [check for check, _ in found], [each for _, endpoints in found for each in endpoints]
+    return [check for check, _ in found], [each for _, workers in found for each in workers]
 
 
-async def _check_pools(
-    pairs: list[Pair], fleet: list[Endpoint], seconds: float
-) -> list[PairResult]:
-    fitting = {pair.names: pair for pair in pairs if not pair.conflict()}
-    ledger, rng = Ledger(), Random()
-    while names := ledger.next_probe(fitting):
-        ledger.record(names, await judge(fitting[names], fleet, rng, seconds))
-    findings = ledger.findings(fitting)
+async def _check_pairs(fleet: list[ProbedWorker], mode: Mode, seconds: float) -> list[PairResult]:
+    ended = asyncio.Event()
+    prober = Prober(mode, seconds, lambda: 0.0, ended.set)  # With no time, no retry falls due.
+    prober.set_workers(fleet)
+    try:
+        prober.start_probes()
+        while prober.is_probing:
+            await ended.wait()
+            ended.clear()
+            prober.start_probes()
+    finally:
+        await prober.close()
     results = []
-    for pair in pairs:
-        cause, _, remedy = (pair.conflict() or "").rpartition(". ")
-        finding = findings.get(pair.names) or Finding(Verdict.INCOMPATIBLE, cause, remedy)
-        probed = ledger.was_probed(pair.names)
-        # The fleet serves without an optional pair.
-        excused = pair.optional and finding.verdict is Verdict.FAILED
-        level = Level.WARNING if excused else LEVELS[finding.verdict]
-        results.append(PairResult(pair, finding, level, probed))
-    return results
+    for section in prober.sections.values():
+        for names, finding in section.findings():
+            pair = Pair(prober.workers[names[0]], prober.workers[names[1]])
+            level = LEVELS[finding.verdict]
+            # The fleet serves without a pair that its roles do not call for.
+            if not section.needed and finding.verdict not in (Verdict.OK, Verdict.WRONG):
+                level = Level.WARNING
+            probed = section.verdicts.last_probe(names) is not None
+            results.append(PairResult(pair, finding, level, probed))
+    order = {worker: place for place, worker in enumerate(fleet)}
+    return sorted(results, key=lambda result: [order[worker] for worker in result.pair])
 
 
-def _excuse_strangers(results: list[PairResult]) -> list[PairResult]:
+def _excuse_unrelated(results: list[PairResult]) -> list[PairResult]:
     """Two workers that do not fit are no fault if each has another partner, as with two models."""
-    partnered = {worker for r in results if not r.pair.conflict() for worker in r.pair}
+    unfit = Verdict.INCOMPATIBLE
+    partnered = {worker for r in results if r.finding.verdict is not unfit for worker in r.pair}
     return [
-        replace(r, level=Level.INFO) if r.pair.conflict() and partnered.issuperset(r.pair) else r
+        replace(r, level=Level.INFO)
+        if r.finding.verdict is unfit and partnered.issuperset(r.pair)
+        else r
         for r in results
     ]
 
 
-def _check_stranded(fleet: list[Endpoint], results: list[PairResult]) -> list[Check]:
+def _check_stranded(fleet: list[ProbedWorker], results: list[PairResult]) -> list[Check]:
     paired = {worker for result in results for worker in result.pair}
     return [
         Check(

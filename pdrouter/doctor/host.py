@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pdrouter.doctor.checks import Check, Level
 from pdrouter.host import numa
 from pdrouter.host.devices import Gpu, RdmaPort, read_gpus, read_rdma_ports
-from pdrouter.pair_probe.findings import Check, Level
 
 # RoCE's largest packets carry 4,096 bytes, and their headers must fit the Ethernet MTU too.
 FULL_ROCE_MTU = 4200

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+from pdrouter.doctor.checks import Check, Level
 from pdrouter.doctor.fleet import PairResult
-from pdrouter.pair_probe.findings import Check, Level, Timing
+from pdrouter.output.columns import printable, table
+from pdrouter.pair_probe.findings import ProbeTimes
 
 FORMAT_VERSION = 1
 LEVEL_WIDTH = max(map(len, Level))
@@ -26,13 +28,15 @@ class Report:
         return checks + Counter(result.level for result in self.pairs)
 
     @property
-    def ok(self) -> bool:
-        return not self.counts[Level.FAULT]
+    def status(self) -> Level:
+        counts = self.counts
+        return next((level for level in (Level.FAULT, Level.UNCHECKED) if counts[level]), Level.OK)
 
     def to_json(self) -> dict[str, object]:
         return {
             "version": FORMAT_VERSION,
-            "ok": self.ok,
+            "ok": self.status is Level.OK,
+            "status": self.status,
             "host": [asdict(check) for check in self.host],
             "workers": [asdict(check) for check in self.workers],
             "pairs": [_pair_json(result) for result in self.pairs],
@@ -47,11 +51,14 @@ class Report:
         lines = [*_section("This host", self.host), *_section("Workers", self.workers)]
         if cells:
             lines += [*_matrix(cells), "", *_section("Pairs", pairs)]
-        elif self.workers:
+        elif self.workers and self.status is Level.OK:
             lines += ["No request would be split, so no pair was probed.", ""]
         counts = self.counts
-        lines.append(f"Faults: {counts[Level.FAULT]}. Warnings: {counts[Level.WARNING]}.")
-        return "\n".join(map(_printable, lines))
+        lines.append(
+            f"Faults: {counts[Level.FAULT]}. Not checked: {counts[Level.UNCHECKED]}. "
+            f"Warnings: {counts[Level.WARNING]}."
+        )
+        return "\n".join(map(printable, lines))
 
 
 def _pair_json(result: PairResult) -> dict[str, object]:
@@ -69,16 +76,13 @@ def _pair_json(result: PairResult) -> dict[str, object]:
 
 
 def _worst_first(result: PairResult) -> tuple[int, int, bool]:
-    return -list(Level).index(result.level), -result.finding.verdict.gravity, not result.probed
+    return -list(Level).index(result.level), -result.finding.verdict.severity, not result.probed
 
 
-def _matrix(cells: dict[tuple[str, str], list[PairResult]]) -> Iterator[str]:
-    senders, receivers = (sorted({pools[side] for pools in cells}) for side in (0, 1))
-    rows = [["prefill \\ decode", *receivers]]
-    rows += [[p, *(_cell(cells.get((p, d), [])) for d in receivers)] for p in senders]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "   ".join(map(str.ljust, row, widths)).rstrip()
+def _matrix(cells: dict[tuple[str, str], list[PairResult]]) -> list[str]:
+    prefill, decode = (sorted({pools[side] for pools in cells}) for side in (0, 1))
+    rows = ([p, *(_cell(cells.get((p, d), [])) for d in decode)] for p in prefill)
+    return table(["prefill \\ decode", *decode], rows)
 
 
 def _cell(results: list[PairResult]) -> str:
@@ -103,8 +107,10 @@ def _pair_checks(results: list[PairResult]) -> Iterator[Check]:
         yield Check(pools, hidden[0].level, f"{len(hidden)} more pairs; --json lists them")
 
 
-def _timing(timing: Timing) -> str:
-    text = f"{timing.split_seconds * 1e3:.0f} ms split, {timing.whole_seconds * 1e3:.0f} ms whole"
+def _timing(timing: ProbeTimes) -> str:
+    text = f"{timing.split_seconds * 1e3:.0f} ms split"
+    if timing.whole_seconds is not None:
+        text += f", {timing.whole_seconds * 1e3:.0f} ms whole"
     if timing.transfer_seconds is None or timing.transfer_bytes is None:
         return text
     size, milliseconds = timing.transfer_bytes / 1024, timing.transfer_seconds * 1e3
@@ -132,9 +138,4 @@ def _section(title: str, checks: Sequence[Check]) -> Iterator[str]:
 
 
 def _remedy(check: Check | None) -> str | None:
-    return check.remedy if check and check.level in (Level.WARNING, Level.FAULT) else None
-
-
-def _printable(line: str) -> str:
-    """Workers name their own models, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return check.remedy if check and check.level not in (Level.OK, Level.INFO) else None

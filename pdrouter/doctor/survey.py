@@ -4,76 +4,61 @@ from dataclasses import fields, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from kvtransfer.format import KvClaim
 from pdrouter.config.workers import ServerConfig
+from pdrouter.doctor.checks import Check, Level
 from pdrouter.engines.base import Load, Peer
+from pdrouter.engines.models import MODELS_PATH, Card, read_cards
 from pdrouter.pair_probe import calls
 from pdrouter.pair_probe.calls import CallFailed
-from pdrouter.pair_probe.findings import Check, Level
-from pdrouter.pair_probe.pairs import Endpoint
-from pdrouter.pair_probe.probe import KEY_REMEDY
+from pdrouter.pair_probe.pairs import ProbedWorker
+from pdrouter.pair_probe.probe import KEY_REFUSED, KEY_REMEDY
 from pdrouter.routing.types import Role
-
-
-class _Card(msgspec.Struct):
-    id: str
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_Card]
 
 
 class _Unusable(Exception):
     """Its arguments are a detail and a remedy."""
 
 
-async def survey(server: ServerConfig, seconds: float) -> tuple[Check, list[Endpoint]]:
+async def survey(server: ServerConfig, seconds: float) -> tuple[Check, list[ProbedWorker]]:
     try:
         await _require_health(server, seconds)
-        models = await _read_models(server, seconds)
+        cards = await _read_cards(server, seconds)
         peers = await _discover(server, seconds)
     except _Unusable as unusable:
         detail, remedy = unusable.args
         return Check(server.name, Level.FAULT, f"{server.url} {detail}", remedy), []
     loads = await _read_loads(server, seconds)
     reported = next((load.kv for load in loads.values() if load.kv), KvClaim())
-    endpoints = [
-        Endpoint(server, spec, peer, models, replace(reported, **_stated(spec.kv)))
+    workers = [
+        ProbedWorker(server, spec, peer, cards, replace(reported, **_stated(spec.kv)))
         for spec, peer in zip(server.specs(), peers, strict=True)
     ]
-    return _describe(endpoints[0], reported, loads), endpoints
+    return _describe(workers[0], reported, loads), workers
 
 
 async def _require_health(server: ServerConfig, seconds: float) -> None:
     path = server.dialect.health_path
     try:
-        try:
-            await calls.get(server, path, seconds)
-        except CallFailed as failure:
-            if failure.status != 404 or path == "/health":
-                raise
-            await calls.get(server, path := "/health", seconds)  # Older releases have only this.
+        await calls.get(server, path, seconds)
     except CallFailed as failure:
         if failure.status is None:
             remedy = "Start it, or correct its URL. For https, see --worker-ca-file"
             raise _Unusable(str(failure), remedy) from None
         remedy = "Wait until it has loaded its model, or read its log"
-        refused = failure.status in (401, 403)
+        refused = failure.status in KEY_REFUSED
         raise _Unusable(f"{failure} on {path}", KEY_REMEDY if refused else remedy) from None
 
 
-async def _read_models(server: ServerConfig, seconds: float) -> tuple[str, ...]:
+async def _read_cards(server: ServerConfig, seconds: float) -> list[Card]:
     try:
-        cards = msgspec.json.decode(await calls.get(server, "/v1/models", seconds), type=_ModelList)
+        return read_cards(await calls.get(server, MODELS_PATH, seconds))
     except CallFailed as failure:
-        if failure.status in (401, 403):
-            raise _Unusable(f"{failure} on /v1/models", KEY_REMEDY) from None
-        return ()
-    except (ValueError, RecursionError):
-        return ()
-    return tuple(card.id for card in cards.data)
+        if failure.status in KEY_REFUSED:
+            raise _Unusable(f"{failure} on {MODELS_PATH}", KEY_REMEDY) from None
+        return []
+    except ValueError:
+        return []
 
 
 async def _discover(server: ServerConfig, seconds: float) -> list[Peer]:
@@ -103,7 +88,7 @@ def _stated(claim: KvClaim | None) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}
 
 
-def _describe(worker: Endpoint, reported: KvClaim, loads: dict[int, Load]) -> Check:
+def _describe(worker: ProbedWorker, reported: KvClaim, loads: dict[int, Load]) -> Check:
     server, kv = worker.server, worker.kv
     known = [kv.dtype, f"blocks of {kv.block_size}" if kv.block_size else None, kv.layout]
     detail = (

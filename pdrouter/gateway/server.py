@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from pdrouter import net
-from pdrouter.config.settings import PairProbe, Settings
+from pdrouter.config.settings import Settings
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
 from pdrouter.gateway.app import build_app
@@ -32,7 +32,6 @@ from pdrouter.gateway.telemetry.metrics import Metrics
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.gateway.tenants.browsers import BrowserPolicy
 from pdrouter.http.budget import ByteBudget
-from pdrouter.pair_probe.pairs import splits_at_will
 
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
@@ -61,7 +60,7 @@ class Gateway:
         registry.on_put.append(locator.follow)
         registry.on_removed += (locator.forget, metrics.forget)
         self._membership = Membership(registry, settings)
-        self._pairs = PairWatcher(registry, dispatch, settings.placement, splits_at_will(settings))
+        self._pairs = PairWatcher(registry, dispatch, settings)
         cluster = settings.kubernetes
         self._discovery = Discovery(cluster, self._membership) if cluster else None
         self._stopping = asyncio.Event()
@@ -135,8 +134,7 @@ class Gateway:
                 tasks.spawn(self._discovery.run())
             tasks.spawn(self._keep_time())
             await self._registry.wait_probed()  # So that the first request sees the whole fleet.
-            if self._settings.pair_probe is PairProbe.ON:
-                tasks.spawn(self._pairs.run())
+            self._pairs.start(tasks)
             net.listen(listener)
             await self._listener.start(listener, self._tls)
             on_listening()

@@ -1,17 +1,19 @@
 """HTTP calls to workers, each with a limit on its time and its size."""
 
-import asyncio
 import json
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
-import httpx
 import msgspec
 
 from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Message
 from pdrouter.engines.wire import dig
+from pdrouter.http.client import Pool
+from pdrouter.http.errors import FetchFailed
 
 MAX_REPLY_BYTES = 16 * 1024 * 1024
+MAX_ANSWER_BYTES = 256 * 1024  # A few tokens, or a handle.
 MAX_QUOTE_CHARACTERS = 200
 
 
@@ -24,18 +26,18 @@ class CallFailed(Exception):
 
 
 async def get(server: ServerConfig, path: str, seconds: float) -> bytes:
-    return await _call(server, server.url + path, _authorization(server), None, seconds)
+    return await _call(server, server.url, path, _authorization(server), None, seconds)
 
 
 async def get_elsewhere(server: ServerConfig, url: str, seconds: float) -> bytes:
     """From a side service of this server, which is not shown the key."""
-    return await _call(server, url, {}, None, seconds)
+    parts = urlsplit(url)
+    return await _call(server, f"{parts.scheme}://{parts.netloc}", parts.path, {}, None, seconds)
 
 
 async def post(server: ServerConfig, path: str, message: Message, seconds: float) -> bytes:
-    headers = message.headers | _authorization(server) | {"content-type": "application/json"}
-    body = msgspec.json.encode(message.body)
-    return await _call(server, server.url + path, headers, body, seconds)
+    headers, body = message.headers | _authorization(server), msgspec.json.encode(message.body)
+    return await _call(server, server.url, path, headers, body, seconds)
 
 
 def _authorization(server: ServerConfig) -> dict[str, str]:
@@ -44,38 +46,31 @@ def _authorization(server: ServerConfig) -> dict[str, str]:
 
 
 async def _call(
-    server: ServerConfig, url: str, headers: Mapping[str, str], body: bytes | None, seconds: float
+    server: ServerConfig,
+    url: str,
+    path: str,
+    headers: Mapping[str, str],
+    body: bytes | None,
+    seconds: float,
 ) -> bytes:
     """The body of a 200 reply. Calls are rare, so each has a connection of its own."""
-    reply = bytearray()
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+    pool, limit = Pool(url, server.tls, seconds), MAX_ANSWER_BYTES if body else MAX_REPLY_BYTES
     try:
-        # Every https server has a context. For the others, False saves loading the authorities.
-        async with (
-            asyncio.timeout(seconds),
-            httpx.AsyncClient(verify=server.tls or False, trust_env=False, timeout=None) as client,
-            client.stream(
-                "POST" if body else "GET", url, headers=headers, content=body
-            ) as response,
-        ):
-            async for piece in response.aiter_bytes():
-                reply += piece
-                if len(reply) > MAX_REPLY_BYTES:
-                    raise CallFailed(f"sent a reply of over {MAX_REPLY_BYTES} bytes")
-    except TimeoutError:
-        raise CallFailed(f"did not answer within {seconds:g} s") from None
-    except httpx.ConnectError as error:
-        raise CallFailed(f"cannot be reached ({error})") from None
-    except (httpx.HTTPError, OSError) as error:
-        raise CallFailed(f"gave no HTTP reply ({type(error).__name__})") from None
-    if (status := response.status_code) != 200:
-        raise CallFailed(f"answered {status}{_quote(reply)}", status)
-    return bytes(reply)
+        reply = await pool.fetch(path, lines, body, seconds, limit)
+    except FetchFailed as failure:
+        raise CallFailed(str(failure)) from None
+    finally:
+        pool.close_idle(0)
+    if reply.status != 200:
+        raise CallFailed(f"answered {reply.status}{_quote(reply.body)}", reply.status)
+    return reply.body
 
 
-def _quote(reply: bytearray) -> str:
+def _quote(reply: bytes) -> str:
     """The worker's own words. They can hold no prompt but the probe's."""
     try:
-        found = json.loads(reply)
+        found = json.loads(reply[:MAX_ANSWER_BYTES])
     except (ValueError, RecursionError):
         return ""
     words = dig(found, "error", "message") or dig(found, "message")

@@ -8,11 +8,15 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
+from pdrouter.pair_probe.prompts import ANSWER_TOKENS
+
 ALTERNATIVES = 5  # The most that OpenAI's completions API allows.
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 
 
 class Step(NamedTuple):
@@ -22,7 +26,9 @@ class Step(NamedTuple):
 
 class Answer(NamedTuple):
     steps: Sequence[Step]  # Empty if the engine gave no log-probabilities.
+    text: str
     prompt_tokens: int
+    cached_tokens: int
 
 
 class Comparison(NamedTuple):
@@ -40,11 +46,17 @@ class _Logprobs(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    text: str = ""
     logprobs: _Logprobs | None = None
 
 
+class _Details(msgspec.Struct):
+    cached_tokens: _Count | None = None
+
+
 class _Usage(msgspec.Struct):
-    prompt_tokens: int = 0
+    prompt_tokens: _Count = 0
+    prompt_tokens_details: _Details | None = None
 
 
 class _Completion(msgspec.Struct):
@@ -67,7 +79,24 @@ def read_answer(reply: bytes) -> Answer:
         if not numbers:  # JSON has no NaN, so some servers write null.
             raise NotANumber
         steps.append(Step(token, {t: math.exp(min(0.0, v)) for t, v in numbers.items()}))
-    return Answer(steps, completion.usage.prompt_tokens if completion.usage else 0)
+    usage = completion.usage or _Usage()
+    cached = (usage.prompt_tokens_details or _Details()).cached_tokens
+    return Answer(steps, completion.choices[0].text, usage.prompt_tokens, cached or 0)
+
+
+def compare_answers(one: Answer | None, other: Answer | None) -> Comparison:
+    """None is an answer of NaN. Without log-probabilities, each greedy word counts as certain."""
+    if one is None or other is None:
+        return Comparison(1.0, 1)
+    if one.steps and other.steps:
+        return compare(one.steps, other.steps)
+    ours, theirs = ([Step(word, {word: 1.0}) for word in _words(answer)] for answer in (one, other))
+    return compare(ours, theirs)
+
+
+def _words(answer: Answer) -> list[str]:
+    """The last marks the end, so that an answer that stops early differs."""
+    return [*answer.text.split()[:ANSWER_TOKENS], ""][:ANSWER_TOKENS]
 
 
 def compare(one: Sequence[Step], other: Sequence[Step]) -> Comparison:

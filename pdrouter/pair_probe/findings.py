@@ -1,28 +1,11 @@
-"""What the checks conclude."""
+"""What a probe concludes about a pair of workers."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Level(StrEnum):
-    OK = "ok"
-    INFO = "info"
-    WARNING = "warning"
-    FAULT = "fault"
-
-
-@dataclass(frozen=True)
-class Check:
-    """One fact about a worker or a host."""
-
-    subject: str
-    level: Level
-    detail: str
-    remedy: str | None = None
-
-
 class Verdict(StrEnum):
-    """About a pair of workers, from best to worst."""
+    """From best to worst. KV crosses only a pair that is OK."""
 
     OK = "ok"
     PENDING = "pending"
@@ -32,13 +15,16 @@ class Verdict(StrEnum):
     WRONG = "wrong"  # The handoff succeeds, and the answer is not the model's.
 
     @property
-    def gravity(self) -> int:
-        return list(Verdict).index(self)
+    def severity(self) -> int:
+        return _SEVERITIES[self]
+
+
+_SEVERITIES = {verdict: place for place, verdict in enumerate(Verdict)}
 
 
 @dataclass(frozen=True)
-class Timing:
-    whole_seconds: float
+class ProbeTimes:
+    whole_seconds: float | None  # None if no worker serves whole.
     split_seconds: float
     # By the decode worker's metrics, where it keeps them.
     transfer_seconds: float | None
@@ -52,4 +38,7 @@ class Finding:
     remedy: str | None = None
     distance: float | None = None
     tolerance: float | None = None
-    timing: Timing | None = None
+    timing: ProbeTimes | None = None
+
+    def __str__(self) -> str:
+        return f"{self.detail}. {self.remedy}" if self.remedy else self.detail

@@ -1,23 +1,28 @@
 """Workers as the probe sees them, and which of them routing could pair."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 from kvtransfer.format import Fit, KvClaim, negotiate
-from pdrouter.config.settings import Settings, policy_name
 from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Peer
+from pdrouter.engines.models import Card, context_tokens
+from pdrouter.routing.candidates import conflict, sides
 from pdrouter.routing.types import Mode, Role, WorkerSpec
+
+Kind = tuple[object, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Endpoint:
+class ProbedWorker:
     """A healthy server, or one of its data-parallel ranks."""
 
     server: ServerConfig
     spec: WorkerSpec
     peer: Peer
-    models: tuple[str, ...]  # As it lists them, so adapters come last. Empty if unknown.
+    cards: Sequence[Card]  # As it lists them, so adapters come last. Empty if unknown.
     kv: KvClaim
 
     @property
@@ -28,17 +33,26 @@ class Endpoint:
     def pool(self) -> str:
         return self.server.pool.name
 
-    def shares_a_model_with(self, other: "Endpoint") -> bool:
-        return not (self.models and other.models and set(self.models).isdisjoint(other.models))
+    @cached_property
+    def models(self) -> tuple[str, ...]:
+        return tuple(card["id"] for card in self.cards)
+
+    @property
+    def context_tokens(self) -> int | None:
+        return context_tokens(self.cards[0]) if self.cards else None
+
+    @cached_property
+    def kind(self) -> Kind:
+        """Routing may pair all the workers of one kind with the same others."""
+        return self.pool, self.spec.role, self.spec.dialect, self.models[:1], self.kv
 
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    prefill: Endpoint
-    decode: Endpoint
-    optional: bool = False  # The fleet's roles do not call for it; routing may find it faster.
+    prefill: ProbedWorker
+    decode: ProbedWorker
 
-    def __iter__(self) -> Iterator[Endpoint]:
+    def __iter__(self) -> Iterator[ProbedWorker]:
         return iter((self.prefill, self.decode))
 
     @property
@@ -54,82 +68,32 @@ class Pair:
         offered = self.prefill.models or self.decode.models
         return next((m for m in offered if m in (self.decode.models or offered)), None)
 
-    def conflict(self) -> str | None:
-        """Why routing never pairs these two, and then the remedy. None if it may."""
-        prefill, decode = self
-        if prefill.spec.dialect != decode.spec.dialect:
-            return (
-                f"{prefill.spec.dialect} cannot hand KV to {decode.spec.dialect}. "
-                "Run the same engine and connector on both"
-            )
-        if not prefill.shares_a_model_with(decode):
-            return (
-                f"one serves {prefill.models[0]!r} and the other {decode.models[0]!r}. "
-                "Run the same model under the same name on both"
-            )
-        if prefill.kv == decode.kv:
-            return None
-        negotiation = negotiate(prefill.kv, decode.kv)
-        return negotiation.reason if negotiation.fit is Fit.INCOMPATIBLE else None
-
     @property
     def fit(self) -> Fit:
-        if self.conflict():
+        if conflict(*self):
             return Fit.INCOMPATIBLE
         return negotiate(self.prefill.kv, self.decode.kv).fit
 
 
-def splits_at_will(settings: Settings) -> bool:
-    """Whether routing may give a leg to a `both` worker only because that is faster."""
-    named = (settings.prefill_policy or settings.policy, settings.decode_policy or settings.policy)
-    return settings.placement is Mode.AUTO and "least-time" in map(policy_name, named)
+def needed_pairs(workers: Sequence[ProbedWorker], mode: Mode) -> set[Pair]:
+    """Those that the roles call for, whether or not they fit."""
+    able = [worker for worker in workers if worker.spec.takes_legs]
+    fleets = [[worker for worker in able if worker.spec.role is not Role.BOTH]]
+    for model in {w.models[0] for w in able if w.models} or {""}:
+        fleets.append([worker for worker in able if not worker.models or model in worker.models])
+    return {Pair(*two) for fleet in fleets for two in product(*sides(fleet, mode, lends=False))}
 
 
-def pairs_by_pools(
-    fleet: Sequence[Endpoint], mode: Mode, willing: Collection[str] = ()
-) -> dict[tuple[str, str], list[Pair]]:
-    """Every sender with every receiver, whether or not they fit.
-
-    Where routing splits at will, `willing` names the `both` workers that have a KV connector.
-    The pairs that they add are optional, and are listed only if they fit.
-    """
-    able = [e for e in fleet if e.spec.takes_legs and mode is not Mode.WHOLE]
-    dedicated = [e for e in able if e.spec.role is not Role.BOTH]
-    senders = [e for e in able if _acts_as(Role.PREFILL, e, dedicated, mode)]
-    receivers = [e for e in able if _acts_as(Role.DECODE, e, dedicated, mode)]
-    pairs = [Pair(p, d) for p in senders for d in receivers if p is not d]
-    if joining := [e for e in able if e.name in willing]:
-        needed = {pair.names for pair in pairs}
-        senders = [e for e in dedicated if e.spec.role is Role.PREFILL] + joining
-        receivers = [e for e in dedicated if e.spec.role is Role.DECODE] + joining
-        further = (Pair(p, d, optional=True) for p in senders for d in receivers if p is not d)
-        pairs += [pair for pair in further if pair.names not in needed and not pair.conflict()]
-    found: dict[tuple[str, str], list[Pair]] = {}
-    for pair in pairs:
-        found.setdefault(pair.pools, []).append(pair)
-    return found
+def possible_pairs(workers: Sequence[ProbedWorker], mode: Mode) -> list[Pair]:
+    """Those too that a policy may find faster, or that stand in when a role is down."""
+    able = [worker for worker in workers if worker.spec.takes_legs]
+    return [Pair(*two) for two in product(*sides(able, mode, lends=True))]
 
 
-def spare_pairs(fleet: Sequence[Endpoint]) -> Iterator[Pair]:
-    """Each `both` worker that could prefill for another, with one such other."""
-    able = [e for e in fleet if e.spec.takes_legs]
-    for worker in (e for e in able if e.spec.role is Role.BOTH):
-        others = (Pair(worker, other) for other in able if other is not worker)
-        if pair := next((pair for pair in others if not pair.conflict()), None):
-            yield pair
-
-
-def _acts_as(role: Role, worker: Endpoint, dedicated: Sequence[Endpoint], mode: Mode) -> bool:
-    """As in routing, the role `both` takes a leg if asked to, or to stand in for a missing role."""
-    if worker.spec.role is not Role.BOTH:
-        return worker.spec.role is role
-    roles = {e.spec.role for e in dedicated if e.shares_a_model_with(worker)}
-    return mode is Mode.SPLIT or (bool(roles) and role not in roles)
-
-
-def reference_for(pair: Pair, fleet: Sequence[Endpoint]) -> Endpoint | None:
-    """Who serves the prompt whole: at best the decode worker, so only the KV's origin differs."""
+def references_for(pair: Pair, others: Sequence[ProbedWorker]) -> list[ProbedWorker]:
+    """Who serves the prompt whole: at best the pair's own workers, or else one of the others."""
+    if pair.decode.spec.serves_whole and pair.prefill.spec.serves_whole:
+        return [pair.decode, pair.prefill]
     weights = pair.decode.server.pool.weights
-    others = [e for e in fleet if pair.model in e.models]
-    others.sort(key=lambda e: e.server.pool.weights != weights)
-    return next((e for e in (pair.decode, *others) if e.spec.serves_whole), None)
+    able = (other for other in others if other.spec.serves_whole and pair.model in other.models)
+    return sorted(able, key=lambda other: other.server.pool.weights != weights)[:1]

@@ -1,29 +1,30 @@
-"""One probe: one prompt served whole and then split, with proof that its KV moved."""
+"""The runs of a probe: one prompt served whole, or split with a count of the KV that moved."""
 
 import asyncio
 import contextlib
-import re
 import secrets
 import time
 from dataclasses import dataclass
 
 from pdrouter.engines.base import Api, Body, Handoff, Message, NoHandoff
+from pdrouter.engines.vllm_load import NAN_ERROR, TransferCounters, read_transfer_counters
 from pdrouter.pair_probe import calls
 from pdrouter.pair_probe.calls import CallFailed
 from pdrouter.pair_probe.compare import ALTERNATIVES, Answer, NotANumber, read_answer
 from pdrouter.pair_probe.findings import Finding, Verdict
-from pdrouter.pair_probe.pairs import Endpoint, Pair
+from pdrouter.pair_probe.pairs import Pair, ProbedWorker
 from pdrouter.pair_probe.prompts import ANSWER_TOKENS
-from pdrouter.pair_probe.transfer_counters import Receipts, read_receipts
 
 RELEASE_SECONDS = 2.0
 # vLLM updates its metrics after it has answered.
 METRICS_DELAYS_SECONDS = (0.0, 0.1, 0.4, 1.5)
-# vLLM cannot write a NaN as JSON, and answers with this error instead.
-NAN_ERROR = re.compile(r"float values are not JSON compliant")
-NO_FAULT_OF_THE_PAIR = (401, 403, 429, 503)
+KEY_REFUSED = (401, 403)
+BUSY = (429, 503)
 
-KEY_REMEDY = "Give the pool its `api_key`, or pass --worker-api-key"
+KEY_REMEDY = (
+    "The probe cannot use a client's key. Give the pool its `api_key`, or pass --worker-api-key, "
+    "and list the clients' keys in `api_keys`"
+)
 LINK_REMEDY = (
     "Read the decode worker's log. It must reach the prefill worker's KV port "
     "(VLLM_NIXL_SIDE_CHANNEL_HOST, or --advertise-host), and both need the same engine version, "
@@ -31,46 +32,46 @@ LINK_REMEDY = (
 )
 
 
-class Inconclusive(Exception):
-    """The probe ended before there were two answers to compare."""
+class ProbeEnded(Exception):
+    """The pair has not passed, and more prompts would not change that."""
 
-    def __init__(self, verdict: Verdict, detail: str, remedy: str) -> None:
-        super().__init__(detail)
-        self.finding = Finding(verdict, detail, remedy)
+    def __init__(self, finding: Finding, status: int | None = None) -> None:
+        super().__init__(finding.detail)
+        self.finding = finding
+        self.status = status  # Of the reply that ended it.
 
 
 @dataclass(frozen=True)
 class Run:
     answer: Answer | None  # None if the model's output was NaN.
     seconds: float
-    received: Receipts | None = None  # During a split run, if the decode worker tells.
+    received: TransferCounters | None = None  # During a split run, if the decode worker tells.
 
 
-def request_for(model: str | None, prompt: str) -> Body:
+def request_for(model: str | None, prompt: str, logprobs: bool = False) -> Body:
     """Each has its own salt, so no run finds the prompt in a cache or leaves it in a client's."""
     body: Body = {
         "prompt": prompt,
         "max_tokens": ANSWER_TOKENS,
         "temperature": 0,
         "ignore_eos": True,
-        "logprobs": ALTERNATIVES,
         "cache_salt": secrets.token_hex(16),
     }
+    if logprobs:
+        body["logprobs"] = ALTERNATIVES
     return body if model is None else body | {"model": model}
 
 
-async def run_whole(worker: Endpoint, body: Body, seconds: float) -> Run:
+async def run_whole(worker: ProbedWorker, body: Body, seconds: float) -> Run:
     message = worker.server.dialect.whole(Api.COMPLETIONS, body, _request_id(), worker.peer)
     began = time.monotonic()
     try:
         answer = await _answer(worker, message, seconds)
     except CallFailed as failure:
-        remedy = "It must serve /v1/completions with `logprobs`. Read its log"
-        raise Inconclusive(
-            Verdict.UNJUDGED,
-            f"{worker.name}, asked to serve the prompt whole, {failure}",
-            KEY_REMEDY if failure.status in (401, 403) else remedy,
-        ) from None
+        detail = f"{worker.name}, asked to serve the prompt whole, {failure}"
+        keyed = failure.status in KEY_REFUSED
+        remedy = KEY_REMEDY if keyed else "It must serve /v1/completions. Read its log"
+        raise ProbeEnded(Finding(Verdict.UNJUDGED, detail, remedy), failure.status) from None
     return Run(answer, time.monotonic() - began)
 
 
@@ -79,7 +80,7 @@ async def run_split(pair: Pair, body: Body, seconds: float) -> Run:
     nonce = secrets.randbits(63)
     handoff = Handoff(Api.COMPLETIONS, body, _request_id(), nonce, prefill.peer, decode.peer)
     legs = _together if decode.spec.legs_together else _in_turn
-    before = await _receipts(decode, seconds)
+    before = await _counters(decode, seconds)
     began = time.monotonic()
     answer = await legs(pair, handoff, seconds)
     took = time.monotonic() - began
@@ -96,7 +97,7 @@ async def _in_turn(pair: Pair, handoff: Handoff, seconds: float) -> Answer | Non
         raise
 
 
-async def _release(via: Endpoint, handoff: Handoff, handle: object) -> None:
+async def _release(via: ProbedWorker, handoff: Handoff, handle: object) -> None:
     if via.spec.can_release:
         api, message = via.server.dialect.release(handoff, handle)
         with contextlib.suppress(CallFailed):  # Success is a 404.
@@ -117,7 +118,7 @@ async def has_connector(pair: Pair, prompt: str, seconds: float) -> bool | None:
     except NoHandoff:
         return False
     except CallFailed as failure:
-        return None if failure.status in (None, 429, 503) else False
+        return False if failure.status == 400 else None
     await _release(other, handoff, handle)
     return True
 
@@ -133,7 +134,7 @@ async def _together(pair: Pair, handoff: Handoff, seconds: float) -> Answer | No
     return decoding.result()
 
 
-async def _prefill(worker: Endpoint, handoff: Handoff, seconds: float) -> object:
+async def _prefill(worker: ProbedWorker, handoff: Handoff, seconds: float) -> object:
     dialect = worker.server.dialect
     try:
         reply = await calls.post(worker.server, handoff.api, dialect.prefill(handoff), seconds)
@@ -143,11 +144,12 @@ async def _prefill(worker: Endpoint, handoff: Handoff, seconds: float) -> object
         raise _leg_failed(f"the prefill worker {worker.name}", failure, remedy) from None
     except NoHandoff as error:
         cause, _, remedy = str(error).partition(". ")
-        raise Inconclusive(Verdict.FAILED, cause, remedy or f"Read {worker.name}'s log") from None
+        remedy = remedy or f"Read {worker.name}'s log"
+        raise ProbeEnded(Finding(Verdict.FAILED, cause, remedy)) from None
 
 
 async def _decode(
-    worker: Endpoint, handoff: Handoff, handle: object, seconds: float
+    worker: ProbedWorker, handoff: Handoff, handle: object, seconds: float
 ) -> Answer | None:
     try:
         return await _answer(worker, worker.server.dialect.decode(handoff, handle), seconds)
@@ -155,14 +157,16 @@ async def _decode(
         raise _leg_failed(f"the decode worker {worker.name}", failure, LINK_REMEDY) from None
 
 
-def _leg_failed(who: str, failure: CallFailed, remedy: str) -> Inconclusive:
-    if failure.status not in NO_FAULT_OF_THE_PAIR:
-        return Inconclusive(Verdict.FAILED, f"{who} {failure}", remedy)
-    remedy = KEY_REMEDY if failure.status in (401, 403) else "Try again when it is less busy"
-    return Inconclusive(Verdict.UNJUDGED, f"{who} {failure}", remedy)
+def _leg_failed(who: str, failure: CallFailed, remedy: str) -> ProbeEnded:
+    verdict = Verdict.FAILED
+    if failure.status in KEY_REFUSED:
+        verdict, remedy = Verdict.UNJUDGED, KEY_REMEDY
+    elif failure.status in BUSY:
+        verdict, remedy = Verdict.UNJUDGED, "Try again when it is less busy"
+    return ProbeEnded(Finding(verdict, f"{who} {failure}", remedy), failure.status)
 
 
-async def _answer(worker: Endpoint, message: Message, seconds: float) -> Answer | None:
+async def _answer(worker: ProbedWorker, message: Message, seconds: float) -> Answer | None:
     try:
         return read_answer(await calls.post(worker.server, Api.COMPLETIONS, message, seconds))
     except NotANumber:
@@ -170,23 +174,29 @@ async def _answer(worker: Endpoint, message: Message, seconds: float) -> Answer 
     except ValueError:
         raise CallFailed("answered 200 with something that is not a completion") from None
     except CallFailed as failure:
-        if NAN_ERROR.search(str(failure)):
+        if NAN_ERROR in str(failure):
             return None
         raise
 
 
-async def _receipts(worker: Endpoint, seconds: float) -> Receipts | None:
+async def _counters(worker: ProbedWorker, seconds: float) -> TransferCounters | None:
+    """A worker that cannot compute a prompt needs no proof that it did not."""
+    if not worker.spec.serves_whole:
+        return None
     try:
-        return read_receipts(await calls.get(worker.server, "/metrics", seconds), worker.peer.rank)
+        metrics = await calls.get(worker.server, worker.server.dialect.load_path, seconds)
     except CallFailed:
         return None
+    return read_transfer_counters(metrics, worker.peer.rank)
 
 
-async def _received_since(before: Receipts, worker: Endpoint, seconds: float) -> Receipts | None:
+async def _received_since(
+    before: TransferCounters, worker: ProbedWorker, seconds: float
+) -> TransferCounters | None:
     gained = None
     for delay in METRICS_DELAYS_SECONDS:
         await asyncio.sleep(delay)
-        after = await _receipts(worker, seconds)
+        after = await _counters(worker, seconds)
         gained = after and after.since(before)
         if gained is None or gained.tokens or gained.failures:
             break

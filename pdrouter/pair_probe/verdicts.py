@@ -1,138 +1,258 @@
-"""What a few probes say about every pair of workers in two pools.
+"""What a few probes say about every pair of some prefill workers and some decode workers.
 
 Workers that hand KV to each other correctly read it the same way, so they form a group, and one
 probe between two groups speaks for all their members. Healthy pools of m and n workers take
-m + n - 1 probes, which also finds a pool that is split into two halves that each agree.
+m + n - 1 probes, which also finds a pool that is split into two halves that each agree. Nothing
+here goes through every pair.
 """
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, product
+from typing import NamedTuple, TypeVar
 
 from pdrouter.pair_probe.findings import Finding, Verdict
 
 Names = tuple[str, str]  # Prefill, decode.
+PREFILL, DECODE = SIDES = (0, 1)
 
-# Two workers that have never passed are not tried together once each has had this many partners.
+# A worker that has never passed looks for no more partners of its like once it has had this many.
 PARTNERS_TO_TRY = 2
-
-
-@dataclass(eq=False)
-class _Group:
-    size: int = 1
-    passed: bool = False
-
-
-@dataclass(frozen=True)
-class _Link:
-    """A probe between two groups that did not pass."""
-
-    names: Names
-    finding: Finding
-
-
-class Ledger:
-    def __init__(self) -> None:
-        self._senders: dict[str, _Group] = {}
-        self._receivers: dict[str, _Group] = {}
-        self._links: dict[frozenset[_Group], _Link] = {}
-        self._direct: dict[Names, Finding] = {}
-
-    def next_probe(self, pairs: Iterable[Names]) -> Names | None:
-        """The most telling of these pairs that nothing is known of, if any is worth a probe."""
-        misses = Counter(group for ends in self._links for group in ends)
-        best, best_rank = None, (0, 0)
-        for names in pairs:
-            one, other = self._groups(names)
-            if one is other or frozenset((one, other)) in self._links:
-                continue
-            spent = min(misses[one], misses[other]) >= PARTNERS_TO_TRY
-            if spent and not (one.passed or other.passed):
-                continue
-            rank = (one.size + other.size, -misses[one] - misses[other])
-            if rank > best_rank:
-                best, best_rank = names, rank
-        return best
-
-    def record(self, names: Names, finding: Finding) -> None:
-        """For a pair that `next_probe` named."""
-        one, other = self._groups(names)
-        self._direct[names] = finding
-        if finding.verdict is Verdict.OK:
-            self._merge(one, other)
-        else:
-            self._links[frozenset((one, other))] = _Link(names, finding)
-
-    def findings(self, pairs: Iterable[Names]) -> dict[Names, Finding]:
-        """A pair that was not probed itself gets what follows from the probes of others."""
-        inferred = {ends: _inferred(link) for ends, link in self._links.items()}
-        doubts: dict[_Group, Finding] = {}
-        for ends, finding in sorted(inferred.items(), key=lambda item: item[1].verdict.gravity):
-            doubts.update((group, finding) for group in ends if not group.passed)
-        found = {}
-        for names in pairs:
-            one, other = self._groups(names)
-            ends = frozenset((one, other))
-            if one is other:
-                found[names] = self._direct.get(names, _PASSED_WITH_OTHERS)
-            elif link := self._links.get(ends):
-                found[names] = link.finding if link.names == names else inferred[ends]
-            else:
-                known = (doubts.get(group, _PENDING) for group in ends)
-                found[names] = max(known, key=lambda finding: finding.verdict.gravity)
-        return found
-
-    def was_probed(self, names: Names) -> bool:
-        return names in self._direct
-
-    @property
-    def has_wrongs(self) -> bool:
-        return any(link.finding.verdict is Verdict.WRONG for link in self._links.values())
-
-    @property
-    def has_doubts(self) -> bool:
-        return any(link.finding.verdict is not Verdict.WRONG for link in self._links.values())
-
-    def reopen_doubts(self) -> None:
-        """Forget the probes that ended with neither a right answer nor a wrong one."""
-        settled = (Verdict.OK, Verdict.WRONG)
-        self._links = {k: v for k, v in self._links.items() if v.finding.verdict in settled}
-        self._direct = {k: v for k, v in self._direct.items() if v.verdict in settled}
-
-    def forget(self, worker: str) -> None:
-        """It restarted or left. What it showed about the others still holds."""
-        self._direct = {names: v for names, v in self._direct.items() if worker not in names}
-        for side in (self._senders, self._receivers):
-            if group := side.pop(worker, None):
-                group.size -= 1
-        self._links = {k: v for k, v in self._links.items() if all(group.size for group in k)}
-
-    def _groups(self, names: Names) -> tuple[_Group, _Group]:
-        prefill, decode = names
-        if prefill not in self._senders:
-            self._senders[prefill] = _Group()
-        if decode not in self._receivers:
-            self._receivers[decode] = _Group()
-        return self._senders[prefill], self._receivers[decode]
-
-    def _merge(self, kept: _Group, gone: _Group) -> None:
-        kept.size += gone.size
-        kept.passed = True
-        for side in (self._senders, self._receivers):
-            side.update({name: kept for name, group in side.items() if group is gone})
-        # Where both had a link to a third group, the graver one is written last.
-        links = sorted(self._links.items(), key=lambda item: item[1].finding.verdict.gravity)
-        self._links = {
-            frozenset(kept if group is gone else group for group in ends): link
-            for ends, link in links
-        }
-
+RETRY_DELAYS_SECONDS = (1.0, 4.0, 16.0, 60.0)  # The last repeats.
+# A wrong answer seldom mends without a restart, and takes the most prompts to confirm.
+WRONG_RETRY_FACTOR = 15
 
 _PENDING = Finding(Verdict.PENDING, "not probed yet")
 _PASSED_WITH_OTHERS = Finding(Verdict.OK, "follows from the probes of these workers with others")
 
 
-def _inferred(link: _Link) -> Finding:
-    prefill, decode = link.names
-    detail = f"follows from the probe of {prefill} to {decode}: {link.finding.detail}"
-    return replace(link.finding, detail=detail, distance=None, timing=None)
+def retry_delay(tries: int) -> float:
+    return RETRY_DELAYS_SECONDS[min(tries, len(RETRY_DELAYS_SECONDS)) - 1]
+
+
+@dataclass(eq=False)
+class Group:
+    members: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+    passed: bool = False
+
+    def __len__(self) -> int:
+        return sum(map(len, self.members))
+
+
+class Tally(NamedTuple):
+    """One pair, and how many share its verdict, itself included."""
+
+    names: Names
+    finding: Finding
+    pairs: int
+
+
+class _Miss(NamedTuple):
+    """A probe that did not pass."""
+
+    finding: Finding
+    tries: int
+    retry_at: float
+
+
+_Present = dict[Group, tuple[deque[str], deque[str]]]
+_T = TypeVar("_T")
+
+
+class PairVerdicts:
+    def __init__(self) -> None:
+        self._groups: tuple[dict[str, Group], dict[str, Group]] = ({}, {})
+        self._present: tuple[dict[str, None], dict[str, None]] = ({}, {})  # Ordered sets.
+        self._passes: dict[Names, Finding] = {}
+        self._misses: dict[Names, _Miss] = {}
+
+    def set_present(self, prefill: Sequence[str], decode: Sequence[str]) -> None:
+        """The workers that can be probed now. What is known of the others is kept."""
+        self._present = (dict.fromkeys(prefill), dict.fromkeys(decode))
+        for side, groups in enumerate(self._groups):
+            for name in self._present[side].keys() - groups.keys():
+                groups[name] = Group()
+                groups[name].members[side].add(name)
+
+    def forget(self, workers: Collection[str]) -> None:
+        """They restarted or left. What they showed about the others still holds."""
+        for side, name in product(SIDES, workers):
+            self._present[side].pop(name, None)
+            if (group := self._groups[side].pop(name, None)) is not None:
+                group.members[side].remove(name)
+        self._passes = {names: v for names, v in self._passes.items() if self._knows(names)}
+        self._misses = {names: v for names, v in self._misses.items() if self._knows(names)}
+
+    def record(self, names: Names, finding: Finding, now: float) -> None:
+        before = self._misses.pop(names, None)
+        if finding.verdict is Verdict.OK:
+            self._passes[names] = finding
+            self._merge(*sorted(self._ends(names), key=len))
+            return
+        if before and before.finding.verdict is Verdict.WRONG is not finding.verdict:
+            finding = before.finding  # Only a pass undoes a wrong answer.
+        tries = before.tries + 1 if before else 1
+        factor = WRONG_RETRY_FACTOR if finding.verdict is Verdict.WRONG else 1
+        self._misses[names] = _Miss(finding, tries, now + retry_delay(tries) * factor)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._groups)
+
+    @property
+    def proven(self) -> list[Group]:
+        return [group for group in dict.fromkeys(self._groups[PREFILL].values()) if group.passed]
+
+    @property
+    def exceptions(self) -> list[Names]:
+        """Pairs that did not pass, though others later showed their workers to be of one group."""
+        return [names for names in self._misses if len({*self._ends(names)}) == 1]
+
+    def last_probe(self, names: Names) -> Finding | None:
+        miss = self._misses.get(names)
+        return miss.finding if miss else self._passes.get(names)
+
+    @property
+    def retry_times(self) -> list[float]:
+        return [miss.retry_at for miss in self._live_misses().values()]
+
+    def next_probes(
+        self, running: Collection[Names], busy: Collection[str], now: float
+    ) -> Iterator[Names]:
+        """The most telling pairs first, which can all be probed at once beside those `running`.
+
+        No pair has a `busy` decode worker, and the caller may add to those as it goes.
+        """
+        present, misses = self._present_by_group(), self._live_misses()
+        linked = {frozenset(self._ends(names)) for names in misses}
+        tried = Counter(chain.from_iterable(linked))
+        # A group that is in a probe starts none of its own, so no two probes tell the same.
+        involved = {group for names in filter(self._knows, running) for group in self._ends(names)}
+        proven = sorted((group for group in present if group.passed), key=len, reverse=True)
+        alone = sorted((group for group in present if not group.passed), key=tried.__getitem__)
+        unproven = [deque(group for group in alone if present[group][side]) for side in SIDES]
+        for place, group in enumerate([*proven, *unproven[DECODE], *unproven[PREFILL]]):
+            if group in involved:
+                continue
+            partners: Iterable[Group] = proven[:place]
+            if not group.passed and tried[group] < PARTNERS_TO_TRY:
+                side = PREFILL if present[group][DECODE] else DECODE
+                partners = chain(partners, _in_turn(unproven[side]))
+            for other in partners:
+                if frozenset((group, other)) not in linked and (
+                    names := _pick(present, other, group, busy)
+                    or _pick(present, group, other, busy)
+                ):
+                    involved |= {group, other}
+                    yield names
+                    break
+        for names, miss in misses.items():
+            if now >= miss.retry_at and names not in running:
+                yield from self._retry(names, present, busy)
+
+    def _retry(self, names: Names, present: _Present, busy: Collection[str]) -> Iterator[Names]:
+        """An error may lie with one member of a group, so the next try is with any of them."""
+        one, other = self._ends(names)
+        if one is not other and self._misses[names].finding.verdict is not Verdict.WRONG:
+            for side, group in enumerate((one, other)):
+                present[group][side].rotate(-self._misses[names].tries)
+            if (again := _pick(present, one, other, busy)) and again not in self._misses:
+                self._misses[again], names = self._misses.pop(names), again
+        if names[DECODE] not in busy:
+            yield names
+
+    def findings(self, pairs: Iterable[Names]) -> Iterator[Finding]:
+        """A pair that was not probed itself gets what follows from the probes of others."""
+        between: dict[frozenset[Group], Names] = {}
+        of_unproven: dict[Group, Names] = {}
+        for names in self._misses_by_severity():
+            between[frozenset(self._ends(names))] = names
+            of_unproven.update((group, names) for group in self._ends(names) if not group.passed)
+        for names in pairs:
+            one, other = ends = self._ends(names)
+            if finding := self.last_probe(names):
+                yield finding
+            elif one is other:
+                yield _PASSED_WITH_OTHERS
+            else:
+                both_passed = one.passed and other.passed
+                sources = (
+                    [between.get(frozenset(ends))] if both_passed else map(of_unproven.get, ends)
+                )
+                known = map(self._inferred, filter(None, sources))
+                yield max(known, key=lambda finding: finding.verdict.severity, default=_PENDING)
+
+    def tally(self) -> list[Tally]:
+        """Every present pair is counted once. One that did not pass its own probe stands alone."""
+        misses = self._misses_by_severity()
+        worst = {g: self._misses[n].finding.verdict for n in misses for g in self._ends(n)}
+
+        def class_of(group: Group) -> object:
+            return group if group.passed else worst.get(group)
+
+        classes: tuple[dict[object, dict[str, None]], ...] = ({}, {})
+        for side in SIDES:
+            for name in self._present[side]:
+                classes[side].setdefault(class_of(self._groups[side][name]), {})[name] = None
+        apart = Counter(tuple(map(class_of, self._ends(names))) for names in misses)
+        counts = dict.fromkeys(misses, 1)
+        for (one, prefill), (other, decode) in product(*(each.items() for each in classes)):
+            in_both = len(prefill.keys() & decode.keys())
+            if count := len(prefill) * len(decode) - in_both - apart[one, other]:
+                pairs = ((p, d) for p in prefill for d in decode if p != d)
+                counts[next(names for names in pairs if names not in self._misses)] = count
+        return list(map(Tally, counts, self.findings(counts), counts.values()))
+
+    def _knows(self, names: Names) -> bool:
+        return names[PREFILL] in self._groups[PREFILL] and names[DECODE] in self._groups[DECODE]
+
+    def _ends(self, names: Names) -> tuple[Group, Group]:
+        return self._groups[PREFILL][names[PREFILL]], self._groups[DECODE][names[DECODE]]
+
+    def _live_misses(self) -> dict[Names, _Miss]:
+        prefill, decode = self._present
+        return {
+            (p, d): miss for (p, d), miss in self._misses.items() if p in prefill and d in decode
+        }
+
+    def _misses_by_severity(self) -> list[Names]:
+        return sorted(self._live_misses(), key=lambda n: self._misses[n].finding.verdict.severity)
+
+    def _present_by_group(self) -> _Present:
+        present: _Present = {}
+        for side in SIDES:
+            for name in self._present[side]:
+                if (group := self._groups[side][name]) not in present:
+                    present[group] = (deque(), deque())
+                present[group][side].append(name)
+        return present
+
+    def _inferred(self, source: Names) -> Finding:
+        finding = self._misses[source].finding
+        detail = f"follows from the probe of {source[0]} to {source[1]}: {finding.detail}"
+        return replace(finding, detail=detail, distance=None, timing=None)
+
+    def _merge(self, smaller: Group, larger: Group) -> None:
+        larger.passed = True
+        for side in SIDES:
+            larger.members[side].update(smaller.members[side])
+            self._groups[side].update(dict.fromkeys(smaller.members[side], larger))
+
+
+def _in_turn(line: deque[_T]) -> Iterator[_T]:
+    """Each once, starting after the last that was taken."""
+    for _ in range(len(line)):
+        line.rotate(-1)
+        yield line[-1]
+
+
+def _pick(present: _Present, one: Group, other: Group, busy: Collection[str]) -> Names | None:
+    """A prefill worker of one group, and a free decode worker of the other."""
+    prefills, decodes = present[one][PREFILL], present[other][DECODE]
+    for decode in _in_turn(decodes) if prefills else ():
+        if decode not in busy:
+            for prefill in _in_turn(prefills):
+                if prefill != decode:
+                    return prefill, decode
+    return None

@@ -50,6 +50,7 @@ class Why(StrEnum):
     WHOLE_PREFERRED = "whole_preferred"  # By `--placement whole`, or by the role `both`.
     UNSPLITTABLE = "unsplittable"
     NO_PARTNER = "no_partner"  # The other role is down or doubted, or its KV does not fit.
+    UNPROVEN = "unproven_pair"  # A partner fits, but the pair has not passed its probe.
     SOONER_WHOLE = "sooner_whole"  # A handoff would cost more time than it saves.
 
 
@@ -69,7 +70,7 @@ class Fault(StrEnum):
 class Refusal(StrEnum):
     UNKNOWN_MODEL = "unknown_model"
     NO_WORKER = "no_worker"
-    KV_MISMATCH = "kv_mismatch"  # Workers are up, but no two can share KV and none serves whole.
+    KV_MISMATCH = "kv_mismatch"  # Workers are up, but no pair is proven and none serves whole.
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
     LATE = "late"  # It could not have met the targets.

@@ -14,9 +14,11 @@ from pdrouter.cli.main import build_parser
 from pdrouter.config.settings import Targets, Tls
 from pdrouter.errors import UsageError
 from pdrouter.output.columns import printable
-from tests.gateway.admin.fleets import bar, named_pool, status_after
+from tests.gateway.admin.fleets import named_pool, status_after
+from tests.pair_probe.gateways import probing, wait_for
+from tests.pair_probe.support import spoil
 from tests.support.processes import PDROUTER
-from tests.support.rig import chat
+from tests.support.rig import chat, pool
 
 
 @pytest.fixture
@@ -35,7 +37,6 @@ def test_it_shows_the_fleet_and_its_traffic(rig, status):
     prefill, _, front = rig.pair(targets=Targets(ttft_seconds=100))
     front.events(chat())
     status_after(front, 1)
-    bar(rig, front, ("prefill-0", "decode-0"))
     prefill.health = 500
     front.wait_state("prefill-0", "down")
     text = " ".join(status(front.url).split())
@@ -44,13 +45,22 @@ def test_it_shows_the_fleet_and_its_traffic(rig, status):
         "prefill prefill vllm/nixl - 0/1",
         "decode-0 decode decode healthy 0 0 0% 0%",
         f"prefill-0 at {prefill.url} answered 500",
-        "prefill-0 -> decode-0 barred",
         "prefill -> decode 1 100%",
         "100.00 s 100.0%",
         "Mean stages: queue",
         "A matching pair had room",
     ):
         assert part in text
+
+
+def test_it_says_why_pairs_are_not_used(rig, status):
+    decodes = [rig.engine() for _ in range(4)]
+    with probing(rig, pool("prefill", spoil(rig.engine())), pool("decode", *decodes)) as front:
+        wait_for(front, wrong=4)
+        text = " ".join(status(front.url).split())
+    assert "prefill-0 -> decode-0 barred split answers differ" in text
+    assert text.count("Remedy: Give both the same weights") == 1
+    assert "Pair probes: 4 wrong" in text
 
 
 @pytest.mark.parametrize("form", ["{}/", "{}/v1", "{}/dashboard", " {} "])

@@ -1,11 +1,15 @@
 """`pdrouter doctor` and `pdrouter serve` as processes, in front of emulated workers."""
 
+import asyncio
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
 
+from pdrouter.config.settings import Kubernetes, Settings
+from pdrouter.doctor.fleet import check_fleet
+from pdrouter.doctor.report import Report
 from pdrouter.net import free_port
 from pdrouter.worker.emulated.language import expected_answer
 from tests.pair_probe.support import (
@@ -13,6 +17,7 @@ from tests.pair_probe.support import (
     doctor_json,
     emulated,
     fleet_flags,
+    pair_verdicts,
     placements,
     running,
     verdicts,
@@ -88,6 +93,22 @@ def test_no_rdma_is_a_fault_only_if_asked_for(tmp_path, flags, level):
     assert report["ok"] == (level == "info")
 
 
+def test_a_pair_that_cannot_be_judged_is_not_a_pass(rig):
+    prefill, decode = rig.engine(), rig.engine()
+    decode.behaviour = lambda call: call.error(401, "Unauthorized")
+    report = doctor_json(*fleet_flags([prefill], [decode]))
+    [pair] = report["pairs"]
+    assert (report["status"], pair["level"], pair["verdict"]) == ("unchecked",) * 2 + ("unjudged",)
+    assert "--worker-api-key" in pair["remedy"]
+
+
+def test_workers_found_through_kubernetes_are_not_checked():
+    settings = Settings(kubernetes=Kubernetes(selector="app=engine"))
+    report = Report([], *asyncio.run(check_fleet(settings, 60)))
+    assert report.status == "unchecked"
+    assert "No request would be split" not in report.to_text()
+
+
 def test_it_needs_no_torch_or_numpy():
     code = "import sys, pdrouter.cli.doctor; sys.exit(bool({'torch', 'numpy'} & {*sys.modules}))"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -104,12 +125,12 @@ def test_the_gateway_bars_liars_until_they_restart_and_pass(workers):
         senders = [liar, workers["scales"], workers["honest"]]
         flags = fleet_flags(senders, [workers["decode"], workers["converting"]])
         gateway = stack.enter_context(Server("serve", *flags, "--prefill-policy", "round-robin"))
-        wait_until(lambda: gateway.log.count(": ok: ") == 2, 120)
-        wait_until(lambda: gateway.metric("pdrouter_pairs_barred") == 4, 120)
+        wait_until(lambda: pair_verdicts(gateway) == {"ok": 2, "wrong": 4}, 120)
+        assert gateway.metric("pdrouter_pairs_barred") == 4
         assert "wrong: split answers differ" in gateway.log
         assert_right_answers_from({"prefill-2"})
 
         liar.kill()
         stack.enter_context(emulated(port=liar.port))
-        wait_until(lambda: gateway.metric("pdrouter_pairs_barred") == 2, 120)
+        wait_until(lambda: pair_verdicts(gateway) == {"ok": 4, "wrong": 2}, 120)
         assert_right_answers_from({"prefill-0", "prefill-2"})

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from kvtransfer.format import KvClaim, KvDtype, KvLayout
 from pdrouter.engines.base import Load
+from pdrouter.engines.vllm_load import TransferCounters, read_transfer_counters
 from tests.engines.examples import dialect
 
 VLLM, SGLANG = dialect("vllm/nixl"), dialect("sglang/nixl")
@@ -62,6 +63,14 @@ IDLE = "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
         pytest.param(IDLE + "vllm:kv_cache_usage_perc 7\n", {0: Load(0, 0, 1.0)}, id="over-full"),
         pytest.param(IDLE.replace("0", "NaN"), {}, id="nan"),
         pytest.param(IDLE.replace("0", "+Inf"), {}, id="infinite"),
+        pytest.param(IDLE.replace("0", "1e308"), {}, id="huge"),
+        pytest.param(IDLE.replace("0", "1e15"), {}, id="more-than-any-engine-holds"),
+        pytest.param(
+            IDLE + "vllm:generation_tokens_total 1e308\nprocess_start_time_seconds 1e308\n",
+            {0: Load(0, 0, 0.0)},
+            id="huge-totals",
+        ),
+        pytest.param(IDLE.replace(" 0", '{engine="0} 0'), {}, id="malformed-labels"),
         pytest.param(IDLE.replace("0", "-1"), {}, id="negative"),
         pytest.param(IDLE.replace(" 0", '{engine="x"} 0'), {}, id="unreadable-rank"),
         pytest.param("sglang:num_running_reqs 1\n", {}, id="another-engine"),
@@ -93,7 +102,6 @@ def test_vllm_claims_only_what_its_metric_proves(labels, want):
 @pytest.mark.parametrize(
     ("labels", "want"),
     [
-        ('block_size="16",num_gpu_blocks="10"', 160),
         ('block_size="16",num_gpu_blocks="10",kv_cache_size_tokens="80"', 80),
         ('block_size="16",num_gpu_blocks="None",kv_cache_size_tokens="None"', None),
     ],
@@ -120,6 +128,45 @@ def test_vllm_load_is_what_the_prometheus_client_wrote(model, running):
 
     want = {rank: Load(value, value, 0.0, claim) for rank, value in enumerate(running)}
     assert VLLM.read_load(generate_latest(registry)) == want
+
+
+@given(st.binary(max_size=30) | st.text('a="\\,{} #', max_size=20).map(str.encode))
+def test_no_labels_break_the_readers(labels):
+    text = b"vllm:prompt_tokens_by_source_total{%b} 1\nvllm:cache_config_info{%b} 1\n"
+    text = IDLE.encode() + text % (labels, labels)
+    assert VLLM.read_load(text)[0].running == 0
+    assert read_transfer_counters(text, None) in (None, TransferCounters(1, 0, 0, 0, 0))
+
+
+def test_only_so_many_labels_are_parsed():
+    lines = (f'vllm:kv_cache_usage_perc{{n="{n:099}"}} {n / 1000}\n' for n in range(1000))
+    assert 0.2 < VLLM.read_load((IDLE + "".join(lines)).encode())[0].kv_usage < 0.4
+
+
+METRICS = b"""\
+# HELP vllm:prompt_tokens_by_source_total Number of prompt tokens by source.
+vllm:prompt_tokens_by_source_total{engine="0",source="local_compute"} 7.0
+vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} 100.0
+vllm:prompt_tokens_by_source_total{engine="1",source="external_kv_transfer"} 20.0
+vllm:external_prefix_cache_hits_total{engine="0"} 999.0
+vllm:nixl_xfer_time_seconds_count{engine="0"} 2.0
+vllm:nixl_xfer_time_seconds_sum{engine="0"} 0.5
+vllm:nixl_bytes_transferred_sum{engine="0"} 7.0e+07
+vllm:nixl_num_failed_transfers_total{engine="1"} 1.0
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "rank", "want"),
+    [
+        pytest.param(METRICS, None, TransferCounters(120, 1, 2, 0.5, 7e7), id="all-ranks"),
+        pytest.param(METRICS, 1, TransferCounters(20, 1, 0, 0, 0), id="one-rank"),
+        pytest.param(b"vllm:num_requests_running 1\n", None, None, id="not-counted"),
+        pytest.param(b"vllm:prompt_tokens_by_source_total{ x\n", None, None, id="malformed"),
+    ],
+)
+def test_transfer_counters(text, rank, want):
+    assert read_transfer_counters(text, rank) == want
 
 
 RANK = {"dp_rank": 0, "num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}

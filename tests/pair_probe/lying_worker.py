@@ -17,9 +17,9 @@ def misstate_encoding(kv_format):
 
 
 def misstate_scales(kv_format):
-    """K's scales are true, and V's are half of those in use."""
+    """K's scales are true, and V's are 20% below those in use."""
     scales = kv_format.scales or (1.0, 1.0) * kv_format.layers
-    return replace(kv_format, scales=[s / 2 if i % 2 else s for i, s in enumerate(scales)])
+    return replace(kv_format, scales=[s * 0.8 if i % 2 else s for i, s in enumerate(scales)])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdrouter.pair_probe.compare import NotANumber, Step, compare, read_answer
-from pdrouter.pair_probe.transfer_counters import Receipts, read_receipts
+from pdrouter.pair_probe.compare import (
+    Answer,
+    NotANumber,
+    Step,
+    compare,
+    compare_answers,
+    read_answer,
+)
+from pdrouter.pair_probe.judge import MOST_TOLERANCE
 
 
 def step(**likeliest):
@@ -79,27 +86,11 @@ def test_what_is_no_completion_is_a_value_error(reply):
         read_answer(reply)
 
 
-METRICS = b"""\
-# HELP vllm:prompt_tokens_by_source_total Number of prompt tokens by source.
-vllm:prompt_tokens_by_source_total{engine="0",source="local_compute"} 7.0
-vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} 100.0
-vllm:prompt_tokens_by_source_total{engine="1",source="external_kv_transfer"} 20.0
-vllm:external_prefix_cache_hits_total{engine="0"} 999.0
-vllm:nixl_xfer_time_seconds_count{engine="0"} 2.0
-vllm:nixl_xfer_time_seconds_sum{engine="0"} 0.5
-vllm:nixl_bytes_transferred_sum{engine="0"} 7.0e+07
-vllm:nixl_num_failed_transfers_total{engine="1"} 1.0
-"""
-
-
 @pytest.mark.parametrize(
-    ("text", "rank", "want"),
-    [
-        pytest.param(METRICS, None, Receipts(120, 1, 2, 0.5, 7e7), id="all-ranks"),
-        pytest.param(METRICS, 1, Receipts(20, 1, 0, 0, 0), id="one-rank"),
-        pytest.param(b"vllm:num_requests_running 1\n", None, None, id="not-counted"),
-        pytest.param(b"vllm:external_prefix_cache_hits_total{ x\n", None, None, id="malformed"),
-    ],
+    ("other", "alike"),
+    [(" a b c d", True), ("a  b c d\n", True), (" a b x d", False), (" a b c", False), ("", False)],
 )
-def test_receipts(text, rank, want):
-    assert read_receipts(text, rank) == want
+def test_without_logprobs_the_words_are_compared(other, alike):
+    one, two = (Answer([], text, 0, 0) for text in (" a b c d", other))
+    distance = compare_answers(one, two).distance
+    assert distance == 0 if alike else distance > MOST_TOLERANCE

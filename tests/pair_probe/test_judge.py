@@ -2,14 +2,16 @@
 
 import asyncio
 from itertools import chain, cycle, repeat
+from random import Random
 
 import pytest
 
 from pdrouter.config.settings import DeclaredKv, Settings
 from pdrouter.doctor.fleet import check_fleet
 from pdrouter.doctor.report import Report
+from pdrouter.pair_probe.prompts import LONG_WORDS, recall
 from pdrouter.routing.types import Mode
-from tests.pair_probe.support import Scoring
+from tests.pair_probe.support import Scoring, spoil
 from tests.support.processes import wait_until
 from tests.support.rig import pool
 
@@ -36,20 +38,19 @@ def drifts(*values):
     ("traits", "verdict", "level", "words"),
     [
         pytest.param({}, "ok", "ok", "match", id="healthy"),
-        pytest.param({"drift": lambda: 0.2}, "ok", "ok", "0.20", id="rounding"),
-        pytest.param({"drift": lambda: 0.3}, "wrong", "fault", "differ", id="wrong"),
+        pytest.param({"drift": lambda: 0.03}, "ok", "ok", "0.03", id="rounding"),
+        pytest.param({"drift": lambda: 0.12}, "wrong", "fault", "differ", id="slightly-wrong"),
         pytest.param({"drift": drifts(0.9)}, "ok", "ok", "match", id="one-alarm-is-no-verdict"),
-        pytest.param({"drift": drifts(0.9, 0.9)}, "unjudged", "warning", "4 passed", id="mixed"),
         pytest.param(
             {"drift": cycle([0, 0.9]).__next__}, "wrong", "fault", "differ", id="at-times"
         ),
         pytest.param({"overflows": True}, "wrong", "fault", "distance 1.00", id="nan"),
-        pytest.param({"steady": False}, "unjudged", "warning", "own answer", id="random-engine"),
+        pytest.param({"steady": False}, "unjudged", "unchecked", "own answer", id="random-engine"),
         pytest.param({"pulls": False}, "failed", "fault", "no KV moved", id="recomputes"),
         pytest.param({"failures": 1}, "failed", "fault", "failed KV transfer", id="falls-back"),
-        pytest.param({"counts": False}, "unjudged", "warning", "whether KV", id="no-metrics"),
+        pytest.param({"counts": False}, "unjudged", "unchecked", "whether KV", id="no-metrics"),
         pytest.param({"decode_reply": (500, {})}, "failed", "fault", "500", id="load-fails"),
-        pytest.param({"decode_reply": (503, {})}, "unjudged", "warning", "503", id="busy"),
+        pytest.param({"decode_reply": (503, {})}, "unjudged", "unchecked", "503", id="busy"),
         pytest.param({"decode_reply": (200, b"<")}, "failed", "fault", "completion", id="not-json"),
     ],
 )
@@ -63,11 +64,35 @@ def test_verdict(rig, traits, verdict, level, words):
     assert rig.link.stale_reads == 0
 
 
-@pytest.mark.parametrize(("drift", "verdict"), [(0.4, "ok"), (0.6, "wrong")])
-def test_unlike_weights_get_a_wider_tolerance(rig, drift, verdict):
-    decode = Scoring(rig.engine(), lambda: drift).engine
-    pools = pool("prefill", scoring(rig), weights="fp8"), pool("decode", decode, weights="mxfp4")
+@pytest.mark.parametrize(
+    ("noise", "drift", "weights", "verdict"),
+    [
+        pytest.param(0.3, 0.3, None, "ok", id="as-the-prefill-worker-answers"),
+        pytest.param(0.3, 0.15, None, "ok", id="between-the-two"),
+        pytest.param(0.0, 0.15, None, "wrong", id="the-same-distance-with-no-noise"),
+        pytest.param(0.1, 0.25, None, "wrong", id="beyond-both"),
+        pytest.param(0.1, 0.25, "mxfp4", "ok", id="beyond-both-with-unlike-weights"),
+        pytest.param(0.3, 0.9, "mxfp4", "wrong", id="far-beyond-both"),
+        pytest.param(0.9, 0.9, None, "wrong", id="the-prefill-worker-is-another-model"),
+    ],
+)
+def test_the_tolerance_follows_the_pairs_own_noise(rig, noise, drift, weights, verdict):
+    prefill, decode = Scoring(rig.engine()), Scoring(rig.engine(), lambda: drift)
+    prefill.lean = noise
+    pools = pool("prefill", prefill.engine), pool("decode", decode.engine, weights=weights)
     assert only_result(*pools).finding.verdict == verdict
+
+
+def test_a_handoff_that_keeps_only_the_last_window_is_caught(rig):
+    prefill = spoil(rig.engine(), when=lambda prompt: len(prompt.split()) > 2 * 128)
+    result = only_result(pool("prefill", prefill), pool("decode", rig.engine()))
+    assert result.finding.verdict == "wrong"
+
+
+def test_the_long_prompts_answer_lies_outside_its_last_windows():
+    prompt, answer = recall(Random(0), LONG_WORDS)
+    assert " ".join(answer) in prompt
+    assert set(answer).isdisjoint(prompt.split()[-2 * 128 :])
 
 
 def test_each_run_has_its_own_salt_and_both_legs_share_one(rig):
@@ -78,19 +103,22 @@ def test_each_run_has_its_own_salt_and_both_legs_share_one(rig):
     assert [call.body["cache_salt"] for call in prefill.served] == salts[1::2]
 
 
-def test_no_logprobs_cannot_be_judged(rig):
-    decode = Scoring(rig.engine())
-    serve = decode.engine.behaviour
+def refuse_logprobs(engine):
+    serve = engine.behaviour
+    engine.behaviour = lambda call: (
+        call.error(400, "no") if "logprobs" in call.body else serve(call)
+    )
 
-    def without_logprobs(call):
-        reply = call.reply
-        call.reply = lambda status, body: reply(status, body | {"choices": [{"text": "a"}]})
-        return serve(call)
 
-    decode.engine.behaviour = without_logprobs
-    result = only_result(pool("prefill", scoring(rig)), pool("decode", decode.engine))
-    assert (result.level, result.finding.verdict) == ("warning", "unjudged")
-    assert "log-probabilities" in result.finding.detail
+@pytest.mark.parametrize("refuser", [None, 0, 1])
+@pytest.mark.parametrize("spoils", [False, True])
+def test_without_logprobs_or_metrics_the_text_is_judged(rig, spoils, refuser):
+    prefill, decode = engines = spoil(rig.engine(), lambda _: spoils), rig.engine()
+    if refuser is not None:
+        refuse_logprobs(engines[refuser])
+    result = only_result(pool("prefill", prefill), pool("decode", decode))
+    assert result.finding.verdict == ("wrong" if spoils else "ok")
+    assert not rig.link.leases
 
 
 def test_a_prefill_worker_without_a_connector(rig):
@@ -137,10 +165,12 @@ def sglang_pools(rig, drift=0.0):
     return pool("prefill", scoring(rig, sglang_role="prefill")), pool("decode", decode.engine)
 
 
-def test_sglang_alone_cannot_be_judged(rig):
-    result = only_result(*sglang_pools(rig))
-    assert (result.level, result.finding.verdict) == ("warning", "unjudged")
-    assert "the handoff works" in result.finding.detail
+@pytest.mark.parametrize(("spoils", "verdict"), [(False, "ok"), (True, "wrong")])
+def test_sglang_alone_is_judged_by_the_known_answer(rig, spoils, verdict):
+    prefill = spoil(rig.engine(sglang_role="prefill"), lambda _: spoils)
+    result = only_result(pool("prefill", prefill), pool("decode", rig.engine(sglang_role="decode")))
+    assert result.finding.verdict == verdict
+    assert "the known ones" in result.finding.detail
 
 
 @pytest.mark.parametrize(("drift", "verdict"), [(0.0, "ok"), (0.9, "wrong")])
@@ -196,22 +226,26 @@ def test_another_model_is_a_fault_only_for_a_worker_with_no_partner(rig):
         (["prefill", "decode"], Mode.WHOLE, []),
     ],
 )
-def test_only_pairs_that_routing_would_use_are_probed(rig, roles, placement, pairs):
-    pools = [pool(role, scoring(rig), name=str(index)) for index, role in enumerate(roles)]
-    _, results = examine(*pools, placement=placement, policy="round-robin")
-    assert [result.pair.pools for result in results] == pairs
+def test_only_the_pairs_that_the_roles_call_for_must_pass(rig, roles, placement, pairs):
+    engines = [Scoring(rig.engine()) for _ in roles]
+    for engine in engines:
+        engine.decode_reply = (503, {})
+    pools = [pool(role, engines[n].engine, name=str(n)) for n, role in enumerate(roles)]
+    _, results = examine(*pools, placement=placement)
+    assert [result.pair.pools for result in results if result.level == "unchecked"] == pairs
+    assert {result.level for result in results} <= {"unchecked", "warning"}
 
 
 @pytest.mark.parametrize(
     ("connectors", "levels"),
     [((True, True), ["ok", "ok"]), ((True, False), []), ((False, False), [])],
 )
-def test_least_time_may_split_over_replicas_that_have_a_connector(rig, connectors, levels):
+def test_replicas_that_have_a_connector_are_probed(rig, connectors, levels):
     engines = [scoring(rig) for _ in connectors]
     for engine, has_one in zip(engines, connectors, strict=True):
         if not has_one:
             engine.behaviour = lambda call: call.reply(200, {"choices": []})
-    checks, results = examine(pool("both", *engines), policy="least-time")
+    checks, results = examine(pool("both", *engines))
     assert [result.level for result in results] == levels
     assert {check.level for check in checks} == {"ok"}
     assert not rig.link.leases

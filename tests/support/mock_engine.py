@@ -6,6 +6,7 @@ handoff gives wrong text.
 
 import asyncio
 import json
+import re
 import socket
 import struct
 import uuid
@@ -31,6 +32,12 @@ def sse(payload):
 def chunk(delta, finish_reason=None, **more):
     choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
     return sse({"id": "c", "object": "chat.completion.chunk", "choices": [choice], **more})
+
+
+def known_answer(prompt):
+    """How a model goes on with the pair probe's list of words. None for any other prompt."""
+    found = re.fullmatch(r"List: ([a-z ]+)\n(?:Keep .+\n)*List: \.{3} ([a-z ]+)", prompt)
+    return found and found[1].partition(found[2])[2]
 
 
 class Call:
@@ -147,7 +154,7 @@ class Call:
     async def _answer(self, prompts, cut_after, how):
         chat = self.path.endswith("chat/completions")
         answers = [
-            language.expected_answer(prompt, self.limit)
+            known_answer(prompt) or language.expected_answer(prompt, self.limit)
             for prompt in prompts
             for _ in range(self.body.get("n") or 1)
         ]

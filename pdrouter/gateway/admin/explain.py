@@ -22,6 +22,7 @@ WHY_PLACED = {
     Why.WHOLE_PREFERRED: "The settings prefer one worker",
     Why.UNSPLITTABLE: "This kind of request cannot be split",
     Why.NO_PARTNER: "No partner was healthy with matching KV",
+    Why.UNPROVEN: "No pair with this worker has passed its probe",
     Why.SOONER_WHOLE: "A handoff would have cost more time than it saved",
 }
 WHY_UNPLACED: dict[int | str | None, str] = {
@@ -31,6 +32,7 @@ WHY_UNPLACED: dict[int | str | None, str] = {
     413: "The body was too large.",
     429: "There was no room, and it could not wait.",
     503: "No worker or pair could serve it.",
+    Refusal.KV_MISMATCH: "No pair has passed its probe, and no worker serves whole.",
     Refusal.LATE: "It would have missed the latency targets.",
     Refusal.DISPLACED: "A more urgent request took its place in the queue.",
 }
@@ -121,7 +123,7 @@ def explanation(record: Record, now: float) -> s.Explanation:
 
 def _candidate(option: Option, placement: Placement) -> s.Candidate:
     chosen = {
-        Phase.PREFILL: placement.prefill,
+        Phase.PREFILL: placement.prefill or placement.decode,
         Phase.DECODE: placement.decode,
         Phase.WHOLE: None if placement.prefill else placement.decode,
     }

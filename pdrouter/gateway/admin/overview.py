@@ -5,10 +5,9 @@ It runs on the loop that relays tokens, so each list that it walks or returns ha
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from heapq import nsmallest
+from collections.abc import Sequence
+from heapq import nlargest
 from itertools import islice, takewhile
-from math import ceil
 
 import msgspec
 
@@ -18,26 +17,25 @@ from pdrouter.gateway.admin.workers import describe_workers
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.protocol import admin as s
 from pdrouter.gateway.protocol.errors import Outcome
+from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.pair_probe.findings import Verdict
 from pdrouter.routing.types import Role
+from pdrouter.workloads.percentiles import percentile
 
 WINDOW_SECONDS = 60.0
 MAX_SAMPLES = 1000
 MAX_DECISIONS = 20
 MAX_FLAGGED_PAIRS = 50
-QUIET_VERDICTS = ("ok", "pending")
-
-Verdict = Mapping[str, str]
-
-STILL_BARRED = "it answered a probe wrongly, and has not passed one since"
+SHOWN_AS = {Verdict.WRONG: "barred"}
 
 
 def overview(
     context: Context,
     locator: Locator,
     settings: Settings,
-    verdicts: Sequence[Verdict],
+    verdicts: Sequence[Json],
     started: float,
 ) -> s.Status:
     """`started` is when the gateway did, by its loop's clock."""
@@ -63,7 +61,7 @@ def overview(
             stage: milliseconds(sum(times) / len(times))
             for stage, times in zip(STAGES, zip(*stages, strict=True), strict=False)
         },
-        pairs=pairs(dispatch.pairs.ejected, verdicts),
+        pairs=pairs(verdicts),
         decisions=[
             decision(r, now) for r in islice(reversed(context.telemetry.recent), MAX_DECISIONS)
         ],
@@ -93,42 +91,38 @@ def traffic(records: Sequence[Record], seconds: float) -> s.Traffic:
     )
 
 
-def latency(seconds: Sequence[float], endpoint: float | None) -> s.Latency:
+def latency(seconds: Sequence[float], target: float | None) -> s.Latency:
     ranked = sorted(seconds)
 
-    def percentile(rank: int) -> float | None:
-        return milliseconds(ranked[ceil(len(ranked) * rank / 100) - 1]) if ranked else None
+    def at(share: float) -> float | None:
+        return milliseconds(percentile(ranked, share)) if ranked else None
 
     return s.Latency(
         samples=len(ranked),
-        p50_ms=percentile(50),
-        p90_ms=percentile(90),
-        p99_ms=percentile(99),
-        target_ms=endpoint and milliseconds(endpoint),
-        within_target=bisect_right(ranked, endpoint) / len(ranked) if endpoint and ranked else None,
+        p50_ms=at(0.5),
+        p90_ms=at(0.9),
+        p99_ms=at(0.99),
+        target_ms=target and milliseconds(target),
+        within_target=bisect_right(ranked, target) / len(ranked) if target and ranked else None,
     )
 
 
-def pairs(barred: frozenset[tuple[str, str]], verdicts: Sequence[Verdict]) -> s.Pairs:
-    flagged = {
-        (row["prefill"], row["decode"]): row
-        for row in verdicts
-        if row["verdict"] not in QUIET_VERDICTS
-    }
-    listed = [
-        s.FlaggedPair(*pair, "barred", flagged[pair]["detail"] if pair in flagged else STILL_BARRED)
-        for pair in nsmallest(MAX_FLAGGED_PAIRS, barred)
-    ]
-    others = (
-        s.FlaggedPair(*pair, row["verdict"], row["detail"])
-        for pair, row in flagged.items()
-        if pair not in barred
-    )
+def pairs(verdicts: Sequence[Json]) -> s.Pairs:
+    counts: Counter[str] = Counter()
+    for row in verdicts:
+        counts[row["verdict"]] += row["pairs"]
+    flagged = [row for row in verdicts if row["verdict"] != Verdict.OK]
+    worst = nlargest(MAX_FLAGGED_PAIRS, flagged, key=lambda row: Verdict(row["verdict"]).severity)
     return s.Pairs(
-        verdicts=dict(Counter([row["verdict"] for row in verdicts])),
-        barred_count=len(barred),
-        flagged_count=len(barred | flagged.keys()),
-        flagged=[*listed, *islice(others, MAX_FLAGGED_PAIRS - len(listed))],
+        verdicts=dict(counts),
+        barred_count=counts[Verdict.WRONG],
+        flagged_count=counts.total() - counts[Verdict.OK],
+        flagged=[
+            msgspec.convert(
+                row | {"verdict": SHOWN_AS.get(row["verdict"], row["verdict"])}, s.FlaggedPair
+            )
+            for row in worst
+        ],
     )
 
 

@@ -62,15 +62,17 @@ class Latency(Struct):
 class FlaggedPair(Struct):
     prefill: str
     decode: str
-    verdict: str  # The probe's, or `barred`.
+    verdict: str  # The probe's, with `barred` for `wrong`.
     detail: str
+    remedy: str | None = None
+    pairs: int = 1  # How many it stands for, itself included.
 
 
 class Pairs(Struct):
     verdicts: dict[str, int]
     barred_count: int
     flagged_count: int
-    flagged: list[FlaggedPair]  # The barred come first.
+    flagged: list[FlaggedPair]  # The worst come first.
 
 
 class Decision(Struct):

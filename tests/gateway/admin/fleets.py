@@ -1,21 +1,12 @@
 """Steps that the tests of the page, the command and the status share."""
 
 from pdrouter.config.settings import PoolSettings, WorkerEntry
-from pdrouter.routing.events import PairsChanged
-from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.types import Role
 from tests.support.processes import wait_until
 
 
 def named_pool(name, role, engine, worker):
     return PoolSettings(name, [WorkerEntry(engine.url, worker)], Role(role))
-
-
-def bar(rig, front, *pairs):
-    async def tell():
-        front.gateway._dispatch.tell(PairsChanged(Pairs(frozenset(pairs))))
-
-    rig.run(tell())
 
 
 def status_after(front, requests):

@@ -111,22 +111,20 @@ def test_a_percentile_is_the_least_sample_that_covers_its_share(samples):
     )
 
 
+def row(decode, verdict, pairs):
+    return {"prefill": "p", "decode": decode, "verdict": verdict, "detail": "why", "pairs": pairs}
+
+
 def test_barred_pairs_lead_and_sound_ones_are_only_counted():
-    rows = [
-        {"prefill": "p", "decode": v.value, "verdict": v.value, "detail": "why"} for v in Verdict
-    ]
-    pairs = overview.pairs(frozenset({("p", "wrong"), ("p", "gone")}), rows)
-    assert [(pair.decode, pair.verdict, pair.detail) for pair in pairs.flagged] == [
-        ("gone", "barred", overview.STILL_BARRED),
-        ("wrong", "barred", "why"),
-        *((verdict, verdict, "why") for verdict in ("incompatible", "unjudged", "failed")),
-    ]
-    assert (pairs.barred_count, pairs.flagged_count) == (2, 5)
-    assert pairs.verdicts == dict.fromkeys(Verdict, 1)
+    pairs = overview.pairs([row("d", verdict.value, 2) for verdict in Verdict])
+    shown = ["barred", "failed", "unjudged", "incompatible", "pending"]
+    assert [pair.verdict for pair in pairs.flagged] == shown
+    assert (pairs.barred_count, pairs.flagged_count) == (2, 10)
+    assert pairs.verdicts == dict.fromkeys(Verdict, 2)
 
 
 def test_the_list_of_pairs_is_capped():
-    pairs = overview.pairs(frozenset(("p", str(n)) for n in range(500)), [])
+    pairs = overview.pairs([row(str(n), "wrong", 1) for n in range(500)])
     assert (len(pairs.flagged), pairs.flagged_count) == (overview.MAX_FLAGGED_PAIRS, 500)
 
 

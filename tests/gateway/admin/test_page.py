@@ -3,13 +3,16 @@
 import asyncio
 import os
 import re
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
 
 from pdrouter.config.settings import Targets
 from tests.gateway.admin.browser import chromium, find_chromium
-from tests.gateway.admin.fleets import bar, named_pool
+from tests.gateway.admin.fleets import named_pool
+from tests.pair_probe.gateways import probing, wait_for
+from tests.pair_probe.support import spoil
 from tests.support.mock_engine import chunk
 from tests.support.processes import Server, wait_until
 from tests.support.rig import answer, chat
@@ -69,19 +72,28 @@ def test_a_prompt_is_split_over_built_in_workers_and_shows_everywhere(page):
     expect(page.locator("#trouble")).to_contain_text("The gateway is unreachable.")
 
 
-def test_markup_stays_text_and_fits_a_phone(rig, page):
+@pytest.fixture
+def stack(rig):
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_markup_stays_text_and_fits_a_phone(rig, page, stack):
     model, sender, receiver = f"<script>model</script>{MARKUP}", f"p{MARKUP}", f"d{MARKUP}"
     prefill, decode = rig.engine(models=[model]), rig.engine(models=[model])
-    decode.once(lambda call: call.stream([chunk({"content": MARKUP}, "stop"), b"data: [DONE]\n\n"]))
-    front = rig.gateway(
+    bad, liar = spoil(rig.engine(models=[model])), f"w{MARKUP}"
+    pools = (
         named_pool(f"P{MARKUP}", "prefill", prefill, sender),
+        named_pool("spoiling", "prefill", bad, liar),
         named_pool("W" * 128, "decode", decode, receiver),
     )
+    front = stack.enter_context(probing(rig, *pools))
+    wait_for(front, ok=1, wrong=1)
+    decode.once(lambda call: call.stream([chunk({"content": MARKUP}, "stop"), b"data: [DONE]\n\n"]))
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(f"{front.url}/dashboard")
     send(page)
     expect(page.locator("#result")).to_contain_text("done in")
-    bar(rig, front, (sender, receiver))
     for place, text in {
         "#answer": MARKUP,
         "#placement": sender,
@@ -90,7 +102,7 @@ def test_markup_stays_text_and_fits_a_phone(rig, page):
         "#pools": receiver,
         "#flow": f"P{MARKUP}",
         "#decisions": f"{sender} → {receiver}",
-        "#pairs tbody": f"{sender} → {receiver}barred",
+        "#pairs tbody": f"{liar} → {receiver}barred",
     }.items():
         expect(page.locator(place)).to_contain_text(text)
         expect(page.locator(place)).to_be_visible()

@@ -1,197 +1,259 @@
-"""The gateway's background probe, against mock engines."""
+"""KV crosses only a pair that has passed the gateway's probe. The engines are mocks."""
 
 import asyncio
+import json
 import logging
+from collections import Counter
+from itertools import count
 
 import pytest
 
-from pdrouter.gateway.fleet import pair_probe
-from pdrouter.routing.types import Intent
-from tests.pair_probe.support import Scoring
+from pdrouter.config.settings import PairProbe
+from pdrouter.http.client import Pool
+from pdrouter.pair_probe import verdicts
+from pdrouter.pair_probe.prober import Prober
+from pdrouter.routing.types import Intent, Mode
+from pdrouter.worker.emulated.language import expected_answer
+from tests.pair_probe.gateways import pairs_of, probing, wait_for
+from tests.pair_probe.support import Scoring, spoil
 from tests.support.processes import wait_until
 from tests.support.rig import pool
 
-PAIR = ("prefill-0", "decode-0")
+
+@pytest.fixture
+def soon(monkeypatch):
+    monkeypatch.setattr(verdicts, "RETRY_DELAYS_SECONDS", (0.002,))
 
 
-class Watched:
-    def __init__(self, rig, drift=0.0, **traits):
-        self.rig, self.drift = rig, drift
-        self.prefill = Scoring(rig.engine()).engine
-        self.scoring = Scoring(rig.engine(), lambda: self.drift)
-        vars(self.scoring).update(traits)
-        self.decode = self.scoring.engine
-        self.front = rig.gateway(pool("prefill", self.prefill), pool("decode", self.decode))
-        self.gateway = gateway = self.front.gateway
-        self.watcher = pair_probe.PairWatcher(gateway._registry, gateway._dispatch)
-
-    def on_loop(self, work):
-        async def run():
-            return work()
-
-        return self.rig.run(run())
-
-    def start(self):
-        self.on_loop(lambda: self.gateway._tasks.spawn(self.watcher.run()))
-        return self
-
-    def verdicts(self):
-        return [row["verdict"] for row in self.on_loop(self.watcher.verdicts)]
-
-    def wait_for(self, *verdicts):
-        wait_until(lambda: self.verdicts() == list(verdicts), 60, verdicts)
-
-    def restart_prefill(self, started):
-        self.prefill.metrics = (
-            "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
-            f"process_start_time_seconds {started}\n"
-        )
-        wait_until(lambda: self.gateway._registry.servers["prefill-0"].started == started)
-
-    def let_time_pass(self):
-        """Many of the watcher's polls, counted in the gateway's health probes."""
-        probes = self.decode.probes
-        wait_until(lambda: self.decode.probes > probes + 10, 60)
-
-    @property
-    def barred(self):
-        return self.gateway._dispatch.pairs.ejected
+def pair_of(rig, prefill, decode, **settings):
+    return probing(rig, pool("prefill", prefill), pool("decode", decode), **settings)
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(pair_probe, "POLL_SECONDS", 0.01)
-    monkeypatch.setattr(pair_probe, "RETRY_DELAYS_SECONDS", (0.01, 0.02))
+def placement(front):
+    return front.post().raise_for_status().headers["x-pdrouter-placement"]
 
 
-def test_a_healthy_pair_is_probed_once(rig):
-    fleet = Watched(rig).start()
-    fleet.wait_for("ok")
-    fleet.let_time_pass()
-    [row] = fleet.on_loop(fleet.watcher.verdicts)
-    assert row.pop("detail").startswith("split answers match")
-    assert row == {
-        "prefill": "prefill-0",
-        "decode": "decode-0",
-        "prefill_pool": "prefill",
-        "decode_pool": "decode",
-        "verdict": "ok",
-    }
-    assert len(fleet.prefill.served) == 2
-    assert not fleet.barred
-    fleet.front.assert_idle()
+def is_probe(call):
+    return call.headers["x-request-id"].startswith("pdrouter-probe-")
 
 
-def test_a_wrong_pair_is_barred_and_its_requests_are_served_whole(rig, caplog):
-    fleet = Watched(rig, drift=0.9).start()
-    fleet.wait_for("wrong")
-    assert fleet.barred == {PAIR}
-    reply = fleet.front.post({"prompt": "hello"}, "/v1/completions")
-    assert reply.headers["x-pdrouter-placement"] == "whole"
+def hold_probes(rig, engine, when=lambda: True):
+    """Returns what lets them go on."""
+    serve, gate = engine.behaviour, asyncio.Event()
+
+    async def held(call):
+        if is_probe(call) and when():
+            await gate.wait()
+        await serve(call)
+
+    engine.behaviour = held
+    return lambda: rig.loop.call_soon_threadsafe(gate.set)
+
+
+def restart(front, engine, name, started):
+    engine.metrics = (
+        "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
+        f"process_start_time_seconds {started}\n"
+    )
+    wait_until(lambda: front.gateway._registry.servers[name].started == started)
+
+
+def let_time_pass(engine):
+    probes = engine.probes
+    wait_until(lambda: engine.probes > probes + 6, 60)
+
+
+async def answers(url, wanted):
+    """Counts them by placement and rightness, from 16 clients, until so many have status 200."""
+    client, found, numbers = Pool(url, None, 60), Counter(), count()
+
+    async def keep_asking():
+        while found.total() < wanted:
+            prompt = f"{next(numbers)} is a number"
+            body = json.dumps({"model": "m", "prompt": prompt, "max_tokens": 4}).encode()
+            reply = await client.fetch("/v1/completions", b"authorization: Bearer k\r\n", body, 60)
+            if reply.status == 200:
+                text = json.loads(reply.body)["choices"][0]["text"]
+                found["right" if text == expected_answer(prompt, 4) else "wrong"] += 1
+
+    await asyncio.gather(*(keep_asking() for _ in range(16)))
+    client.close_idle(0)
+    return found
+
+
+def spoiling_fleet(rig, engines):
+    roles = ("prefill", "prefill", "decode")
+    bad, good, decode = (
+        rig.engine(sglang_role=role if engines == "cannot-serve-whole" else None) for role in roles
+    )
+    for engine in (bad, good, decode):
+        engine.api_key = "k" if engines == "hold-the-key" else None
+        if engines == "give-logprobs":
+            score_probes(engine)
+    return pool("prefill", spoil(bad), good), pool("decode", decode)
+
+
+def score_probes(engine):
+    plain, scoring = engine.behaviour, Scoring(engine).engine.behaviour
+    engine.behaviour = lambda call: (scoring if is_probe(call) else plain)(call)
+
+
+@pytest.mark.parametrize(
+    ("engines", "found"),
+    [
+        ("give-logprobs", {"ok": 1, "wrong": 1}),
+        ("give-no-logprobs", {"ok": 1, "wrong": 1}),
+        ("cannot-serve-whole", {"ok": 1, "wrong": 1}),
+        ("hold-the-key", {"unjudged": 2}),
+    ],
+)
+def test_no_wrong_answer_in_1000_from_the_first_request(rig, engines, found):
+    with probing(rig, *spoiling_fleet(rig, engines)) as front:
+        assert set(rig.run(answers(front.url, 1000))) == {"right"}
+        wait_for(front, **found)
+
+
+def test_with_the_probe_off_the_same_fleet_answers_wrongly(rig):
+    pools = spoiling_fleet(rig, "give-no-logprobs")
+    with probing(rig, *pools, pair_probe=PairProbe.OFF) as front:
+        assert rig.run(answers(front.url, 50))["wrong"]
+
+
+def test_requests_are_served_whole_until_the_pair_passes(rig):
+    prefill, decode = rig.engine(), rig.engine()
+    go_on = hold_probes(rig, decode)
+    with pair_of(rig, prefill, decode, placement=Mode.SPLIT) as front:
+        reply = front.post()
+        assert reply.headers["x-pdrouter-placement"] == "whole"
+        told = front.http.get(f"/admin/requests/{reply.headers['x-request-id']}").json()
+        assert told["why"] == "unproven_pair"
+        assert "passed its probe" in told["reason"]
+        [flagged] = pairs_of(front)["flagged"]
+        assert (flagged["verdict"], flagged["detail"]) == ("pending", "not probed yet")
+        go_on()
+        wait_for(front, ok=1)
+        let_time_pass(decode)
+        assert len(prefill.served) == 2
+        assert placement(front) == "split"
+        front.assert_idle()
+
+
+def test_ready_waits_for_the_probe_where_nothing_serves_whole(rig):
+    prefill, decode = rig.engine(sglang_role="prefill"), rig.engine(sglang_role="decode")
+    go_on = hold_probes(rig, decode)
+    with pair_of(rig, prefill, decode) as front:
+        wait_for(front, pending=1)
+        assert front.http.get("/ready").status_code == 503
+        go_on()
+        wait_for(front, ok=1)
+        assert front.http.get("/ready").status_code == 200
+
+
+def test_keyed_engines_that_cannot_serve_whole_are_refused_with_the_remedy(rig):
+    prefill, decode = rig.engine(sglang_role="prefill"), rig.engine(sglang_role="decode")
+    prefill.api_key = decode.api_key = "k"
+    with pair_of(rig, prefill, decode) as front:
+        wait_for(front, unjudged=1)
+        assert front.post(headers={"authorization": "Bearer k"}).status_code == 503
+        assert front.http.get("/ready").status_code == 503
+        assert "--worker-api-key" in pairs_of(front)["flagged"][0]["remedy"]
+    assert all(is_probe(call) for call in prefill.calls + decode.calls)
+
+
+def test_a_wrong_pair_is_logged_once_and_probed_until_it_passes(rig, soon, caplog):
+    spoils = [True]
+    prefill, decode = spoil(rig.engine(), lambda _: spoils), rig.engine()
+    with pair_of(rig, prefill, decode, placement=Mode.SPLIT) as front:
+        wait_for(front, wrong=1)
+        assert placement(front) == "whole"
+        wait_until(lambda: sum(bool(call.handoff) for call in prefill.served) > 6, 60)
+        spoils.clear()
+        wait_for(front, ok=1)
+        assert placement(front) == "split"
     [error] = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert "same weights, KV dtype and KV scales" in error.getMessage()
 
 
-@pytest.mark.parametrize(
-    ("traits", "verdict"),
-    [({"counts": False}, "unjudged"), ({"decode_reply": (500, {})}, "failed")],
-)
-def test_a_doubt_bars_nothing_and_is_retried_a_bounded_number_of_times(rig, traits, verdict):
-    fleet = Watched(rig, **traits).start()
-    wait_until(lambda: len(fleet.prefill.served) == 3, 60)
-    fleet.wait_for(verdict)
-    fleet.let_time_pass()
-    assert len(fleet.prefill.served) == 3
-    assert not fleet.barred
-    assert not rig.link.leases
-
-
-def test_a_retry_can_settle_a_doubt(rig):
-    fleet = Watched(rig, drift=0.9)
-    fleet.decode.once(lambda call: call.error(503, "The queue is full."))
-    fleet.start().wait_for("wrong")
-
-
-def test_only_a_pass_lifts_a_bar(rig):
-    fleet = Watched(rig, drift=0.9).start()
-    fleet.wait_for("wrong")
-    fleet.drift, fleet.scoring.counts = 0.0, False
-    fleet.restart_prefill(1)
-    wait_until(lambda: len(fleet.prefill.served) >= 3 + 2, 60)
-    assert fleet.barred == {PAIR}
-    fleet.scoring.counts = True
-    fleet.restart_prefill(2)
-    fleet.wait_for("ok")
-    assert not fleet.barred
+@pytest.mark.parametrize(("status", "verdict"), [(503, "unjudged"), (500, "failed")])
+def test_an_inconclusive_pair_is_not_used_and_never_given_up(rig, soon, status, verdict):
+    prefill, decode = rig.engine(), Scoring(rig.engine())
+    decode.decode_reply = (status, {})
+    with pair_of(rig, prefill, decode.engine, placement=Mode.SPLIT) as front:
+        wait_until(lambda: len(prefill.served) > 6, 60)
+        wait_for(front, **{verdict: 1})
+        assert placement(front) == "whole"
+        decode.decode_reply = None
+        wait_for(front, ok=1)
+        front.assert_idle()
 
 
 def test_a_worker_that_was_down_is_probed_again(rig):
-    fleet = Watched(rig).start()
-    fleet.wait_for("ok")
-    fleet.prefill.health = 503
-    fleet.wait_for()
-    fleet.drift, fleet.prefill.health = 0.9, 200
-    fleet.wait_for("wrong")
+    prefill, decode = rig.engine(), rig.engine()
+    with pair_of(rig, prefill, decode) as front:
+        wait_for(front, ok=1)
+        prefill.health = 503
+        wait_for(front)
+        assert not front.gateway._dispatch.pairs.allows("prefill-0", "decode-0")
+        spoil(prefill).health = 200
+        wait_for(front, wrong=1)
 
 
 def test_a_probe_that_spans_a_restart_does_not_count(rig):
-    fleet = Watched(rig)
-    serve, restarted = fleet.decode.behaviour, asyncio.Event()
-
-    async def hold_the_last_leg(call):
-        if len(fleet.decode.served) == 4:
-            await restarted.wait()
-            await serve(call)
-            fleet.drift = 0.9
-        else:
-            await serve(call)
-
-    fleet.decode.behaviour = hold_the_last_leg
-    fleet.start()
-    wait_until(lambda: len(fleet.decode.served) == 4, 60)
-    fleet.restart_prefill(1)
-    fleet.on_loop(restarted.set)
-    fleet.wait_for("wrong")
+    prefill, decode = rig.engine(), rig.engine()
+    go_on = hold_probes(rig, decode, when=lambda: len(decode.served) == 4)
+    with pair_of(rig, prefill, decode) as front:
+        wait_until(lambda: len(decode.served) == 4, 60)
+        restart(front, spoil(prefill), "prefill-0", 1)
+        go_on()
+        wait_for(front, wrong=1)
 
 
-def test_a_worker_that_leaves_takes_its_bars_along(rig):
-    fleet = Watched(rig, drift=0.9).start()
-    fleet.wait_for("wrong")
-    fleet.on_loop(lambda: fleet.gateway._registry.set_intent("prefill-0", Intent.LEAVE))
-    wait_until(lambda: not fleet.barred)
-    assert fleet.verdicts() == []
+def test_a_worker_that_leaves_takes_its_verdicts_along(rig):
+    with pair_of(rig, spoil(rig.engine()), rig.engine()) as front:
+        wait_for(front, wrong=1)
+        rig.loop.call_soon_threadsafe(front.gateway._registry.set_intent, "prefill-0", Intent.LEAVE)
+        wait_for(front)
 
 
-def replicas(rig, connector):
-    engines = [Scoring(rig.engine()).engine for _ in range(3)]
-    for engine in engines * (not connector):
-        engine.behaviour = lambda call: call.reply(200, {"choices": []})
-    return engines
+def test_pairs_are_probed_side_by_side(rig):
+    prefills, decodes = ([rig.engine() for _ in range(8)] for _ in range(2))
+    gates = [hold_probes(rig, decode) for decode in decodes]
+    with probing(rig, pool("prefill", *prefills), pool("decode", *decodes)) as front:
+        wait_until(lambda: all(decode.open for decode in decodes), 60)
+        for go_on in gates:
+            go_on()
+        wait_for(front, ok=64)
+    assert sum(len(prefill.served) for prefill in prefills) == 2 * 15
 
 
-def watch_replicas(rig, engines):
-    gateway = rig.gateway(pool("both", *engines)).gateway
-    watcher = pair_probe.PairWatcher(gateway._registry, gateway._dispatch, at_will=True)
-    rig.loop.call_soon_threadsafe(lambda: gateway._tasks.spawn(watcher.run()))
+def test_an_error_does_not_end_the_probing(rig, monkeypatch, caplog):
+    start_probes = Prober.start_probes
 
-    async def verdicts():
-        return [row["verdict"] for row in watcher.verdicts()]
+    def break_once(self):
+        monkeypatch.setattr(Prober, "start_probes", start_probes)
+        raise RuntimeError("once")
 
-    return lambda: rig.run(verdicts())
+    monkeypatch.setattr(Prober, "start_probes", break_once)
+    with pair_of(rig, rig.engine(), rig.engine()) as front:
+        wait_for(front, ok=1)
+    assert "RuntimeError: once" in caplog.text
+    caplog.clear()
 
 
 def test_replicas_that_routing_may_split_over_are_probed(rig):
-    verdicts = watch_replicas(rig, replicas(rig, connector=True))
-    wait_until(lambda: verdicts() == ["ok"] * 6, 60)
-    assert not rig.link.leases
+    with probing(rig, pool("both", *(rig.engine() for _ in range(3)))) as front:
+        wait_for(front, ok=6)
+        assert not rig.link.leases
 
 
-def test_plain_replicas_get_one_call_each_and_no_warning(rig, caplog):
-    engines = replicas(rig, connector=False)
+def test_plain_replicas_get_one_call_each_and_no_warning(rig, soon, caplog):
+    engines = [rig.engine() for _ in range(3)]
+    for engine in engines:
+        engine.behaviour = lambda call: call.reply(200, {"choices": []})
     engines[0].once(lambda call: call.error(503, "The queue is full."))
-    verdicts = watch_replicas(rig, engines)
-    wait_until(lambda: [len(engine.calls) for engine in engines] == [2, 1, 1], 60)
-    probes = engines[0].probes
-    wait_until(lambda: engines[0].probes > probes + 5)
-    assert ([len(engine.calls) for engine in engines], verdicts()) == ([2, 1, 1], [])
+    with probing(rig, pool("both", *engines)) as front:
+        wait_until(lambda: [len(engine.calls) for engine in engines] == [2, 1, 1], 60)
+        let_time_pass(engines[0])
+        wait_for(front)
+        assert [len(engine.calls) for engine in engines] == [2, 1, 1]
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -8,8 +8,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from pdrouter.config.settings import Settings
 from pdrouter.gateway.admin.explain import fresh_json
-from pdrouter.gateway.admin.overview import Verdict, overview
+from pdrouter.gateway.admin.overview import overview
 from pdrouter.gateway.kv_events.locator import Locator
+from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.tenants.auth import Access
 
@@ -38,7 +39,7 @@ def dashboard_routes(
     locator: Locator,
     settings: Settings,
     access: Access,
-    pair_verdicts: Callable[[], Sequence[Verdict]],
+    pair_verdicts: Callable[[], Sequence[Json]],
 ) -> APIRouter:
     routes = APIRouter()
     started = context.loop.time()

@@ -1,5 +1,7 @@
 """Candidates in subsets of a few workers, so that a fleet's size costs a decision no time."""
 
+from collections.abc import Iterator
+from itertools import islice
 from math import inf
 from typing import Final
 
@@ -65,10 +67,29 @@ class Subsets:
         parts = [candidates] if count <= 1 else []
         for index in range(0 if parts else count):
             members = [w for role in roles if role for w in role[index % len(role) :: count]]
-            parts.append(
-                Candidates(members, candidates.job, candidates.mode, candidates.pairs, lends=True)
-            )
+            parts.append(_with_partners(members, candidates, index))
         self.all = [subset for subset in map(Subset, parts) if subset.viable]
         self.by_worker = {
             candidate.worker.name: subset for subset in self.all for candidate in subset.members
         }
+
+
+def _with_partners(members: list[Worker], fleet: Candidates, turn: int) -> Candidates:
+    """A worker whose partners all fell to other subsets brings one of them along."""
+    part = Candidates(members, fleet.job, fleet.mode, fleet.pairs, lends=True)
+    paired = {prefiller for worker in members for prefiller in part.partners(worker)}
+    added: list[Worker] = []
+    for worker in members:
+        if worker in fleet.consumes and not part.partners(worker):
+            others = _from(turn, fleet.prefillers_like(worker))
+            added += islice((other for other in others if fleet.may_pair(other, worker)), 1)
+        if worker.spec.role is Role.PREFILL and worker in part.prefillers and worker not in paired:
+            others = _from(turn, fleet.consumers_like(worker))
+            added += islice((other for other in others if fleet.may_pair(worker, other)), 1)
+    if not added:
+        return part
+    return Candidates([*dict.fromkeys(members + added)], fleet.job, fleet.mode, fleet.pairs, True)
+
+
+def _from(turn: int, workers: list[Worker]) -> Iterator[Worker]:
+    return (workers[(turn + step) % len(workers)] for step in range(len(workers)))

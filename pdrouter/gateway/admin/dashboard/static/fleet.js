@@ -129,18 +129,19 @@ function workerRow(worker, pool) {
 }
 
 export function flaggedPairs({ flagged, flagged_count: total, barred_count: barred }) {
-  const row = ({ prefill, decode, verdict, detail }) => [
-    path(prefill, decode),
+  const row = ({ prefill, decode, verdict, detail, remedy, pairs }) => [
+    [path(prefill, decode), pairs > 1 && note(` and ${count(pairs - 1)} more`)],
     badge(verdict === "barred" || verdict === "failed" ? "bad" : "warn", verdict),
-    detail,
+    remedy ? `${detail}. ${remedy}.` : detail,
   ];
+  const unlisted = flagged.reduce((left, { pairs }) => left - pairs, total);
   return [
     heading(
       "Flagged pairs",
       barred > 0 && badge("bad", `${count(barred)} barred`),
-      note("No request is split over a barred or incompatible pair"),
+      note("No request is split over a pair until it passes its probe"),
     ),
     table("Pairs", [["Pair", "name"], ["Verdict"], ["Why", "prose"]], flagged.map(row)),
-    total > flagged.length && note(`And ${count(total - flagged.length)} more.`),
+    unlisted > 0 && note(`And ${count(unlisted)} more.`),
   ];
 }
