@@ -18,7 +18,11 @@ _IDS = frozenset({"request_id", "rid"})
 _REQUEST_FIELDS = _TRANSFER | _BOOTSTRAP | _RANKS | _IDS
 
 # Free-form objects from which an engine also takes such fields.
-_NESTED = {"vllm_xargs": _TRANSFER, "custom_params": frozenset({"supernode_peer"})}
+_NESTED = {
+    # The second makes vLLM report reused blocks as stored again, so they would outlive eviction.
+    "vllm_xargs": _TRANSFER | {"kv_cache_report_mode"},
+    "custom_params": frozenset({"supernode_peer"}),
+}
 _SUSPECT = _REQUEST_FIELDS.union(_NESTED)
 
 REPLY_FIELDS = _TRANSFER | _BOOTSTRAP

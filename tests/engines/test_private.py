@@ -42,3 +42,8 @@ def test_decoded_values_are_stripped_in_a_copy():
     body = {"vllm_xargs": {"kv_transfer_params": "x"}}
     assert strip(body) == {"vllm_xargs": {}}
     assert body == {"vllm_xargs": {"kv_transfer_params": "x"}}
+
+
+def test_no_client_can_change_how_kv_events_are_reported():
+    body = raw({"vllm_xargs": {"kv_cache_report_mode": "full", "mine": 1}})
+    assert sent(strip(body)) == {"vllm_xargs": {"mine": 1}}
