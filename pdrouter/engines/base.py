@@ -173,10 +173,14 @@ def value_of(body: Body, key: str) -> object:
     value = body.get(key)
     if not isinstance(value, msgspec.Raw):
         return value
-    is_large = len(value) > MAX_DECODED_BYTES and key not in PROMPT_KEYS
-    if is_large and memoryview(value)[0] != ord('"'):
+    if len(value) > MAX_DECODED_BYTES and key not in PROMPT_KEYS and not _is_plain(bytes(value)):
         return value
     try:
         return msgspec.json.decode(value)
     except (ValueError, RecursionError):
         return value
+
+
+def _is_plain(value: bytes) -> bool:
+    """Whether it is text that decodes as fast as it is copied."""
+    return value.startswith(b'"') and value.isascii() and b"\\" not in value

@@ -18,6 +18,7 @@ from pdrouter.engines.base import (
 from pdrouter.engines.wire import Json
 
 PARAMS = "kv_transfer_params"
+MAX_METRIC_LINES = 100_000  # Each costs time, however short. A rank has about 600.
 MAX_HANDLE_BYTES = 1024 * 1024  # Over 100,000 blocks.
 _Blocks = list[list[int]]
 
@@ -50,7 +51,7 @@ class Vllm(Dialect):
         return Message(body, wire.headers(request_id, worker))
 
     def read_load(self, reply: bytes) -> dict[int, Load]:
-        return vllm_load.read_load(reply)
+        return vllm_load.read_load(reply) if reply.count(b"\n") <= MAX_METRIC_LINES else {}
 
 
 def _scores_prompt(api: Api, body: Body) -> str | None:

@@ -19,13 +19,13 @@ class _Tool(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: Raw = NULL
 
 
 class _Usage(Struct, gc=False):
     prompt_tokens_details: _Details | None = None  # Chat and completions.
     input_tokens_details: _Details | None = None  # Responses.
-    cache_read_input_tokens: int | None = None  # Messages.
+    cache_read_input_tokens: Raw = NULL  # Messages.
 
 
 class _Answer(Struct, gc=False):
@@ -96,7 +96,7 @@ def dig(value: object, *path: str) -> object:
 
 
 def count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 32 else None
+    return value if type(value) is int and value >= 0 else None
 
 
 def read_reply(reply: bytes) -> list[Reply]:
@@ -118,9 +118,9 @@ def cached_tokens(objects: list[Reply]) -> int | None:
         for answer in (found, found.response, found.message):
             if isinstance(answer, _Answer) and (usage := answer.usage):
                 details = usage.prompt_tokens_details or usage.input_tokens_details
-                tokens = count(details.cached_tokens if details else usage.cache_read_input_tokens)
-                if tokens is not None:
-                    return tokens
+                tokens = bytes(details.cached_tokens if details else usage.cache_read_input_tokens)
+                if len(tokens) < 10 and tokens.isdigit():
+                    return int(tokens)
     return None
 
 

@@ -108,6 +108,11 @@ def test_a_value_that_cannot_be_decoded_never_passes_for_absent(wire, field, val
     assert wire.split_barred_by(Api.RESPONSES, body) == field
 
 
+def test_large_text_that_is_slow_to_decode_is_left_as_it_is():
+    body = raw({"truncation": "\n" * 200_000})
+    assert value_of(body, "truncation") is body["truncation"]
+
+
 @each_dialect
 def test_long_prompts_and_tools_are_still_read(wire):
     tools = [{"type": "function", "description": "x" * 1000}] * 1000

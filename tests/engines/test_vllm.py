@@ -360,3 +360,9 @@ def test_mooncake_refuses_any_other_discovery(answer):
 )
 def test_push_needs_the_prefills_engine_id(role, options, want):
     assert dialect("vllm/nixl-push").missing_options(role, options) == want
+
+
+@pytest.mark.parametrize(("lines", "ranks"), [(50_000, 1), (200_000, 0)])
+def test_metrics_of_very_many_lines_are_not_searched(lines, ranks):
+    metrics = b"vllm:num_requests_running 1\nvllm:num_requests_waiting 0" + b"\n" * lines
+    assert len(dialect("vllm/nixl").read_load(metrics)) == ranks
