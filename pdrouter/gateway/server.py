@@ -10,6 +10,7 @@ from functools import partial
 from msgspec.structs import asdict, replace
 
 from pdrouter import net
+from pdrouter.config.routing import slo_of
 from pdrouter.config.settings import Settings
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
@@ -32,10 +33,11 @@ from pdrouter.gateway.telemetry.metrics import Metrics
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.gateway.tenants.browsers import BrowserPolicy
 from pdrouter.http.budget import ByteBudget
+from pdrouter.routing.events import SloChanged
 
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
-RELOADED = ("pools", "api_keys", "admin_key", "cors_origins", "allowed_hosts")
+RELOADED = ("pools", "api_keys", "admin_key", "targets", "cors_origins", "allowed_hosts")
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +108,7 @@ class Gateway:
         self._settings = settings
         self._frontend.access.configure(settings)
         self._frontend.browsers.configure(settings)
+        self._dispatch.tell(SloChanged(slo_of(settings.targets)))
         self._membership.load(settings)
         log.info("reloaded the fleet file")
         unmet = [key for key, value in asdict(wanted).items() if value != getattr(settings, key)]

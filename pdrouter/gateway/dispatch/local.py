@@ -28,8 +28,8 @@ class Dispatch:
         if actions := self._dispatcher.handle(event, self._now()):
             self.on_actions(actions)
 
-    def can_place(self, job: Job) -> bool:
-        return self._dispatcher.can_place(job, self._now())
+    def can_place(self, job: Job, soon: bool = False) -> bool:
+        return self._dispatcher.can_place(job, self._now(), soon)
 
     async def keep_time(self, before: Sequence[Step], after: Sequence[Step]) -> None:
         """Ticks the dispatcher, with the gateway's own periodic steps around each tick."""

@@ -104,6 +104,8 @@ class Exchange:
             handoff, handle = self._handles.pop(action.leg)
             self._context.release(action.via, handoff, handle, self.request.envelope)
         elif type(action) is m.Refuse and not self._over:
+            if action.error is not None:
+                raise action.error  # A policy's. It is logged, and fails this request alone.
             stands = self._error if action.reason is Refusal.FAILED else None
             self._send_error(stands or errors.refusal(action.reason, self.request.model))
         self._leave_if_settled()

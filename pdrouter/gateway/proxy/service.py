@@ -115,10 +115,10 @@ class ProxyService:
     def _fans_out(self, request: ClientRequest) -> bool:
         """For a request that no worker can take as it is. If not, the dispatcher says why."""
         dispatch = self.context.dispatch
-        several = request.api in CHUNKED_APIS and (request.sequences or 0) > 1
-        if several and dispatch.can_place(self._job_for(next(parts_of(request))[0])):
-            return True
         serving = [worker for worker in dispatch.workers.values() if worker.serves(request.model)]
+        several = request.api in CHUNKED_APIS and (request.sequences or 0) > 1
+        if several and dispatch.can_place(self._job_for(next(parts_of(request))[0]), soon=True):
+            return True
         if serving and not any(worker.spec.serves_whole for worker in serving):
             message = (
                 "This request cannot be split into a prefill and a decode, and no worker for its "

@@ -129,7 +129,7 @@ def test_tokens_are_counted_by_the_tokenizer_and_not_by_events(rig):
     assert_one_whole_answer(front.events(chat(**USAGE)), 8)
 
 
-def test_without_a_tokenizer_events_are_counted(rig):
+def test_without_a_tokenizer_the_answer_is_asked_for_again(rig):
     engines, front = fleet(rig)
     for engine in engines:
         engine.can_tokenize = False

@@ -6,8 +6,13 @@ import httpx
 import pytest
 import trustme
 
-from pdrouter.config.settings import Tls
+from pdrouter.config.settings import Settings, Tls
+from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.tenants.browsers import BrowserPolicy
+from tests.support.processes import Server
 from tests.support.rig import CHAT, chat, pool
+
+KEYS = ("old", "new")
 
 
 def bearer(key):
@@ -116,3 +121,67 @@ def test_cors_admits_only_the_named_origins(rig, origin):
     allowed = origin if "app" in origin else None
     assert preflight.headers.get("access-control-allow-origin") == allowed
     assert response.headers.get("access-control-allow-origin") == allowed
+
+
+@pytest.mark.parametrize("path", ["/admin/workers", "/admin/requests", "/admin/status"])
+def test_with_only_an_admin_key_the_fleet_is_not_shown_without_it(rig, path):
+    *_, front = rig.pair(admin_key="root")
+    assert front.http.get(path).status_code == 401
+    assert front.http.get(path, headers=bearer("root")).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"origin": "https://other.example"}, "origin_not_allowed"),
+        ({"origin": "null"}, "origin_not_allowed"),
+        ({"origin": "http://localhost:1", "host": "localhost:2"}, "origin_not_allowed"),
+        ({"host": "other.example:8000"}, "host_not_allowed"),
+        ({"host": "localhost.other.example"}, "host_not_allowed"),
+        ({"host": "other.example", "origin": "http://other.example"}, "host_not_allowed"),
+        ({"origin": "https://app.example"}, None),
+        ({"origin": "http://localhost:2", "host": "localhost:2"}, None),
+        ({"host": "[::1]:8000"}, None),
+        ({"host": "LLM.example.:8000"}, None),
+    ],
+)
+def test_with_no_key_other_sites_pages_are_refused(rig, headers, code):
+    options = {"cors_origins": ["https://app.example"], "allowed_hosts": ["llm.example"]}
+    *engines, front = rig.pair(**options)
+    for response in (
+        front.post(headers=headers),
+        front.http.get("/admin/workers", headers=headers),
+    ):
+        assert response.status_code == (403 if code else 200)
+        assert response.json().get("error", {}).get("code") == code
+    assert any(engine.served for engine in engines) == (code is None)
+    keyed = rig.pair(api_keys=["one"])[2]
+    assert keyed.post(headers=headers | bearer("one")).status_code == 200
+
+
+def test_off_loopback_any_name_serves_programs_but_not_a_page_that_took_it():
+    browsers, address = BrowserPolicy(Settings()), "192.0.2.1"
+    browsers.check({b"host": b"gateway.svc"}, address)
+    browsers.check({b"host": b"llm.example", b"origin": b"https://llm.example"}, address)
+    with pytest.raises(ApiError, match="origin_not_allowed"):
+        browsers.check({b"host": b"other.example", b"origin": b"http://other.example"}, address)
+
+
+def test_a_reload_applies_keys_and_targets_and_names_what_needs_a_restart(rig, tmp_path):
+    fleet = tmp_path / "fleet.yaml"
+    start = f"version: 1\nadmin_key: root\npools: [{{name: a, workers: [{rig.engine().url}]}}]\n"
+    fleet.write_text(start + "api_keys: [old]")
+    with Server("serve", "--config", fleet) as server:
+        http = httpx.Client(base_url=server.url, headers=bearer("root"), timeout=60)
+
+        def statuses():
+            return [http.post(CHAT, json=chat(), headers=bearer(k)).status_code for k in KEYS]
+
+        assert statuses() == [200, 401]
+        fleet.write_text(start + "api_keys: [new]\ntargets: {ttft_seconds: 2}\npolicy: random")
+        assert http.post("/admin/reload").json()["needs_restart"] == ["policy"]
+        assert statuses() == [401, 200]
+        assert http.get("/admin/status").json()["ttft"]["target_ms"] == 2000
+        fleet.write_text(start)
+        assert http.post("/admin/reload").status_code == 400
+        assert statuses() == [401, 200]

@@ -1,0 +1,99 @@
+"""A continued stream is right, or ends with an error."""
+
+import pytest
+
+from pdrouter.gateway.proxy.migration import continuation
+from tests.gateway.proxy.test_streams import ROLE, USAGE, assert_one_whole_answer, fleet
+from tests.support.mock_engine import Call, chunk, sse
+from tests.support.rig import answer, chat, text_in
+
+STATEFUL = [{"presence_penalty": 1.5}, {"frequency_penalty": 0.5}, {"seed": 7}]
+
+
+def last_body(engines):
+    return engines[2].served[-1].body
+
+
+def assert_ends_in_an_error(front, events, sent, cause):
+    assert text_in(events) == sent
+    assert cause in events[-1]["error"]["message"]
+    assert front.metric("worker_breaker_open") == 0
+    front.assert_idle()
+
+
+@pytest.mark.parametrize("fields", STATEFUL)
+@pytest.mark.parametrize("tokens_per_event", [1, 3])
+def test_what_a_longer_prompt_would_change_is_asked_for_again(rig, fields, tokens_per_event):
+    engines, front = fleet(rig)
+    engines[1].once(lambda call: call.serve(5))
+    engines[2].tokens_per_event = tokens_per_event
+    body = chat(**fields, **USAGE)
+    assert_one_whole_answer(front.events(body), 8)
+    assert last_body(engines).items() >= body.items()
+    front.assert_idle()
+
+
+@pytest.mark.parametrize("fields", STATEFUL)
+@pytest.mark.parametrize("sent", [answer(2) + " odd", answer(8) + " and"], ids=["other", "shorter"])
+def test_if_that_gives_other_text_the_stream_ends_in_an_error(rig, fields, sent):
+    engines, front = fleet(rig)
+    engines[1].once(lambda call: call.stream([ROLE, chunk({"content": sent})], cut_after=2))
+    assert_ends_in_an_error(front, front.events(chat(**fields)), sent, next(iter(fields)))
+
+
+def test_a_greedy_answer_that_is_read_back_in_other_tokens_is_asked_for_again(rig):
+    engines, front = fleet(rig)
+    sent = [ROLE, chunk({"content": answer(1)}), chunk({"content": answer(2)[4:6]})]
+    engines[1].once(lambda call: call.stream([*sent, chunk({"content": answer(2)[6:7]})], 4))
+    assert_one_whole_answer(front.events(chat(temperature=0, **USAGE)), 8)
+
+
+def test_a_greedy_answer_that_is_read_back_as_it_was_written_goes_on_at_once(rig):
+    engines, front = fleet(rig)
+    engines[1].once(lambda call: call.serve(4))
+    assert_one_whole_answer(front.events(chat(temperature=0, seed=1, **USAGE)), 8)
+    assert last_body(engines)["max_tokens"] == 5
+
+
+def test_a_greedy_answer_that_its_engine_does_not_repeat_goes_on_from_the_sent_text(rig):
+    engines, front = fleet(rig)
+    engines[1].once(lambda call: call.stream([ROLE, chunk({"content": " odd one"})], 2))
+    events = front.events(chat(temperature=0, **USAGE))
+    rest = answer(6, "<user>Tell me about herons.\n<assistant> odd one")
+    assert_one_whole_answer(events, 8, " odd one" + rest)
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_a_template_that_opens_a_new_turn_never_starts_the_answer_again(rig, monkeypatch, repeats):
+    prompts = Call.prompts
+
+    def as_gpt_oss(call):
+        call.body.pop("continue_final_message", None)
+        return prompts(call)
+
+    monkeypatch.setattr(Call, "prompts", as_gpt_oss)
+    engines, front = fleet(rig)
+    if repeats:
+        engines[1].once(lambda call: call.serve(4))
+        assert_one_whole_answer(front.events(chat(**USAGE)), 8)
+    else:
+        engines[1].once(lambda call: call.stream([ROLE, chunk({"content": " odd one"})], 2))
+        assert_ends_in_an_error(front, front.events(chat()), " odd one", "chat template")
+
+
+def test_text_offsets_go_on(rig):
+    engines, front = fleet(rig)
+    engines[1].once(lambda call: call.serve(2))
+    rest = {"index": 0, "text": " a", "logprobs": {"text_offset": [0]}, "finish_reason": "stop"}
+    engines[2].behaviour = lambda call: call.stream([sse({"choices": [rest]})])
+    events = front.events({"model": "m", "prompt": "red fox"}, "/v1/completions")
+    assert events[-2]["choices"][0]["logprobs"]["text_offset"] == [8]
+
+
+def test_an_unforeseen_error_ends_the_stream_and_is_logged(rig, monkeypatch, caplog):
+    engines, front = fleet(rig)
+    monkeypatch.setattr(continuation, "_extended", lambda *_: 1 / 0)
+    engines[1].once(lambda call: call.serve(3))
+    assert_ends_in_an_error(front, front.events(chat()), answer(2), "The gateway failed")
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
