@@ -1,6 +1,7 @@
 """What a router costs: pdrouter beside vllm-router, and beside no router.
 
     python -m bench.relay_cost [--only CASE] [--routers A,B] [--peer PATH] [--json]
+    python -m bench.relay_cost --baseline DIR [--only CASE] [--rounds N]
 
 Each case starts a fresh router on one core, in split placement. Mock vLLM servers and the clients
 share this process and another core. The routers take turns, in an order that reverses each round,
@@ -11,6 +12,10 @@ pdrouter has its defaults, but no start-up probe of worker pairs and longer limi
 vllm-router has round_robin, because its default, cache_aware, sends each prompt to every worker to
 be tokenized and so costs it far more. `vllm-router-default` is that one. A policy costs nothing for
 a token, so it runs only in the prompt-1k, prompt-100k and latency cases.
+
+With `--baseline`, pdrouter is compared with another checkout of itself. In the `kv-events` cases
+the prefill pool has `kv_events` and a publisher that stays silent, so each prompt is tokenized by a
+worker and looked up.
 
 `token_delay` runs from the upstream's write of a token to the client's read of it, and `token_gap`
 from one read to the next. An `added_` figure is less that of the run with no router. Memory is the
@@ -26,6 +31,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from bench.harness import command, loads, routers
@@ -48,7 +54,8 @@ class Case:
     title: str
     load: Callable[..., Awaitable[Figures]]
     workers: int = 2  # Of each role.
-    baseline: bool = False  # Whether it says anything with no router.
+    runs_bare: bool = False  # Whether it says anything with no router.
+    kv_events: bool = False
 
 
 def _streams(count: int) -> Case:
@@ -74,18 +81,22 @@ CASES = {
     "peak": Case(
         "256 answers of 500 tokens, each token sent when the last arrived, so none can merge",
         partial(loads.peak, pace_ms=LOCKSTEP),
-        baseline=True,
+        runs_bare=True,
     ),
     "flood": Case(
         "256 answers of 500 tokens, offered at up to 128,000 tokens/s; routers may merge them",
         partial(loads.peak, pace_ms=2),
-        baseline=True,
+        runs_bare=True,
     ),
     "latency": Case(
         "Poisson arrivals at half of vllm-router's peak, or at --load; a token every 10 ms",
         loads.latency,
-        baseline=True,
+        runs_bare=True,
     ),
+}
+CASES |= {
+    f"{name}-kv-events": replace(CASES[name], title=f"{name}, with KV events", kv_events=True)
+    for name in ("answers", "prompt-1k")
 }
 TENFOLD = {
     "streams, 410 to 4,096": ("streams-410", "streams-4096", "cpu_us_per_token"),
@@ -97,7 +108,7 @@ TENFOLD = {
 
 async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
     allow_open_files(OPEN_FILES)
-    launcher = replace(launcher, core=split_cores())
+    launcher = replace(launcher, core=split_cores(), baseline=args.baseline)
     names = set(args.only or CASES)
     if "latency" in names and args.load is None:
         if Router.PEER not in args.routers:
@@ -119,8 +130,9 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
 
 
 async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: Launcher) -> Report:
-    runs = {Router.NONE: case.baseline, Router.PEER_DEFAULT: name in DEFAULT_POLICY_CASES}
+    runs = {Router.NONE: case.runs_bare, Router.PEER_DEFAULT: name in DEFAULT_POLICY_CASES}
     order = [router for router in args.routers if runs.get(router, True)]
+    order = [router for router in order if not (case.kv_events and router.is_peer)]
     rounds: dict[Router, list[Figures]] = {router: [] for router in order}
     failures: Counter[str] = Counter()
     for _ in range(args.rounds or (1 if args.only else 2)):
@@ -128,7 +140,7 @@ async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: L
             command.progress(f"{name}: {router}")
             gc.collect()
             gc.disable()  # A pause here would be timed as the router's.
-            async with rig_for(launcher, router, case.workers) as rig:
+            async with rig_for(launcher, router, case.workers, kv_events=case.kv_events) as rig:
                 await rig.warm_up(loads.scaled(WARM_UP_REQUESTS, args.size))
                 rounds[router].append(await case.load(rig, args.size))
                 failures.update({f"{router} {kind}": n for kind, n in rig.tally.failures.items()})
@@ -137,11 +149,11 @@ async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: L
         router: {key: median(run[key] for run in own) for key in own[0]}
         for router, own in rounds.items()
     }
-    _subtract_baseline(figures)
+    _subtract_bare(figures)
     return {
         "title": case.title,
         "figures": figures,
-        "ratios": _ratios(figures, Router.PEER),
+        "ratios": _ratios(figures, Router.BASELINE if args.baseline else Router.PEER),
         "ratios_to_default": _ratios(figures, Router.PEER_DEFAULT),
         "notes": list(_limits(figures)) if name in ("peak", "flood") else [],
         "failures": dict(failures),
@@ -149,7 +161,7 @@ async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: L
     }
 
 
-def _subtract_baseline(figures: dict[Router, Figures]) -> None:
+def _subtract_bare(figures: dict[Router, Figures]) -> None:
     times = {key: ms for key, ms in figures.get(Router.NONE, {}).items() if key.endswith("_ms")}
     for router in figures.keys() - {Router.NONE}:
         figures[router] |= {f"added_{key}": figures[router][key] - ms for key, ms in times.items()}
@@ -200,13 +212,23 @@ def render(report: Report) -> Iterator[str]:
         yield from command.table([["", *next(iter(tenfold.values()))], *rows])
 
 
+class _Baseline(argparse.Action):
+    def __call__(self, parser: object, args: argparse.Namespace, value: str, _: object) -> None:
+        if not (Path(value) / "pdrouter").is_dir():
+            raise argparse.ArgumentError(self, f"{value} is no checkout of pdrouter")
+        args.baseline, args.routers = Path(value).resolve(), [Router.BASELINE, Router.PDROUTER]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    routers.add_arguments(parser, list(Router), routers.PEER_CHEAPEST_POLICY)
+    routers.add_arguments(
+        parser, [r for r in Router if r is not Router.BASELINE], routers.PEER_CHEAPEST_POLICY
+    )
     add = parser.add_argument
     add("--only", action="append", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    add("--baseline", action=_Baseline, metavar="DIR", help="a checkout to compare with")
     add("--rounds", type=positive_int, help="default: 2, or 1 with --only")
     add("--size", type=positive_float, default=1.0, help="scales the length of every case")
     add("--load", type=positive_float, metavar="TOKENS_PER_S", help="for the latency case")

@@ -8,11 +8,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import zmq
+
 from bench.harness.calls import Call, Calls
 from bench.harness.client import Client, Outcome, Tally
 from bench.harness.pacer import LOCKSTEP, Pacer
 from bench.harness.processes import BenchError, Child, wait_until
-from bench.harness.routers import Launcher, Router
+from bench.harness.routers import Launcher, Router, url_of
 from bench.harness.upstream import Connection, Worker
 from pdrouter.net import LOOPBACK
 
@@ -163,7 +165,11 @@ class Rig:
 
 @asynccontextmanager
 async def rig_for(
-    launcher: Launcher, router: Router, workers: int = 2, tune: Tuning | None = None
+    launcher: Launcher,
+    router: Router,
+    workers: int = 2,
+    tune: Tuning | None = None,
+    kv_events: bool = False,
 ) -> AsyncIterator[Rig]:
     """A fresh router before `workers` of each role. With none, clients call a decode worker."""
     async with AsyncExitStack() as stack:
@@ -173,16 +179,31 @@ async def rig_for(
         decode = [await rig.add_worker() for _ in range(workers)]
         rig.port = decode[0]
         if router is not Router.NONE:
-            flags = _pdrouter_flags(launcher) if router is Router.PDROUTER else []
+            pools = []
+            if kv_events:
+                pools, prefill = [_pool_with_events(prefill, stack)], []
+            flags = [] if router.is_peer else _pdrouter_flags(launcher, pools)
             started = launcher.start(router, prefill, decode, *flags)
             rig.router, rig.port = await stack.enter_async_context(started)
         yield rig
 
 
-def _pdrouter_flags(launcher: Launcher) -> list[str]:
+def _pool_with_events(workers: list[int], stack: AsyncExitStack) -> dict[str, object]:
+    context, ports = zmq.Context(), []
+    stack.callback(context.destroy, linger=0)
+    for worker in workers:
+        publisher = stack.enter_context(context.socket(zmq.PUB))
+        ports.append(
+            {"http_port": worker, "port": publisher.bind_to_random_port(f"tcp://{LOOPBACK}")}
+        )
+    urls = list(map(url_of, workers))
+    return {"name": "prefill", "role": "prefill", "workers": urls, "kv_events": {"ports": ports}}
+
+
+def _pdrouter_flags(launcher: Launcher, pools: list[dict[str, object]]) -> list[str]:
     # Streams are held silent or unread on purpose, and must stay open to be measured.
     held = launcher.limit_flags(
-        between_tokens_seconds=PATIENCE_SECONDS, client_seconds=PATIENCE_SECONDS
+        pools, between_tokens_seconds=PATIENCE_SECONDS, client_seconds=PATIENCE_SECONDS
     )
     # The probe of new pairs is a one-time cost, and a mock has no model for it to judge.
     return [*held, "--pair-probe", "off"]

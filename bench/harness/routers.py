@@ -12,6 +12,7 @@ from pathlib import Path
 from bench.harness.processes import Child
 from pdrouter.net import LOOPBACK, free_port
 
+ROOT = Path(__file__).parents[2]
 PEER_DEFAULT_POLICY = "cache_aware"
 # Its default sends each prompt to every worker to be tokenized, so this is the harder one to beat.
 PEER_CHEAPEST_POLICY = "round_robin"
@@ -22,6 +23,7 @@ class Router(StrEnum):
     PEER = "vllm-router"
     PEER_DEFAULT = "vllm-router-default"  # With its default policy, whatever `--peer-policy` is.
     PDROUTER = "pdrouter"
+    BASELINE = "baseline"  # Another checkout of pdrouter.
 
     @property
     def is_peer(self) -> bool:
@@ -34,6 +36,7 @@ class Launcher:
     peer: str | None = None
     peer_policy: str = PEER_DEFAULT_POLICY
     core: int | None = None
+    baseline: Path | None = None
 
     @asynccontextmanager
     async def start(
@@ -52,15 +55,17 @@ class Launcher:
         finally:
             child.kill()
 
-    def limit_flags(self, **limits: int) -> list[str]:
-        """The flags that change these limits of pdrouter's."""
+    def limit_flags(self, pools: Sequence[object] = (), **limits: int) -> list[str]:
+        """The flags that change these limits of pdrouter's, and add these pools."""
         config = self.logs / "fleet.yaml"
-        config.write_text(json.dumps({"version": 1, "limits": limits}))
+        config.write_text(json.dumps({"version": 1, "limits": limits, "pools": pools}))
         return ["--config", str(config)]
 
     def _command(self, router: Router) -> list[str]:
-        if router is Router.PDROUTER:
-            return [sys.executable, "-m", "pdrouter", "serve", "--placement", "split"]
+        if not router.is_peer:
+            checkout = self.baseline if router is Router.BASELINE else ROOT
+            python = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P"]
+            return [*python, "-m", "pdrouter", "serve", "--placement", "split"]
         return [
             str(self.peer),
             "--vllm-pd-disaggregation",

@@ -67,10 +67,10 @@ class Worker:
             handle = _HANDLE % (blocks, name, prompt_tokens)
         return _response(200, _ONE_TOKEN % (name, prompt_tokens, prompt_tokens + 1, handle))
 
-    def token_ids(self, call: Call) -> bytes:
+    def token_ids(self, call: Call, key: bytes) -> bytes:
         """vllm-router's cache_aware policy asks every worker for these, for every request."""
         first, rest = int(call.name[:7], 16), self._count_to(call.prompt_tokens - 1)
-        return _response(200, b'{"token_ids":[%d,%b]}' % (first, rest))
+        return _response(200, b'{"%b":[%d,%b]}' % (key, first, rest))
 
     def _count_to(self, last: int) -> bytes:
         if last not in self._numbers:
@@ -134,7 +134,9 @@ class Connection(asyncio.Protocol):
         if call is None or call.sent or not body.startswith(call.filler, start):
             return _response(400, b'{"error":{"message":"No client waits for this prompt."}}')
         if path.endswith(b"/render"):
-            return self._worker.token_ids(call)
+            return self._worker.token_ids(call, b"token_ids")
+        if path == b"/tokenize":
+            return self._worker.token_ids(call, b"tokens")
         fields = body[:mark] + body[start + len(call.filler) :]
         if b'"stream":true' not in fields:
             return self._worker.one_token(call.name, call.prompt_tokens, fields)

@@ -38,7 +38,9 @@ class Pacer:
             except StopIteration as stop:
                 result.set_result(stop.value)
             except Exception as error:
-                result.set_exception(error)
+                # This frame holds the result, so it would keep the job's data in a cycle.
+                below = error.__traceback__ and error.__traceback__.tb_next
+                result.set_exception(error.with_traceback(below))
             if result.done():
                 jobs.popleft()
             else:

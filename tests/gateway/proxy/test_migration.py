@@ -10,6 +10,14 @@ from tests.support.rig import answer, chat, text_in
 STATEFUL = [{"presence_penalty": 1.5}, {"frequency_penalty": 0.5}, {"seed": 7}]
 
 
+def cut_after(*texts):
+    async def behaviour(call):
+        await call._kv()
+        await call.stream([ROLE, *(chunk({"content": text}) for text in texts)], len(texts) + 1)
+
+    return behaviour
+
+
 def last_body(engines):
     return engines[2].served[-1].body
 
@@ -37,14 +45,13 @@ def test_what_a_longer_prompt_would_change_is_asked_for_again(rig, fields, token
 @pytest.mark.parametrize("sent", [answer(2) + " odd", answer(8) + " and"], ids=["other", "shorter"])
 def test_if_that_gives_other_text_the_stream_ends_in_an_error(rig, fields, sent):
     engines, front = fleet(rig)
-    engines[1].once(lambda call: call.stream([ROLE, chunk({"content": sent})], cut_after=2))
+    engines[1].once(cut_after(sent))
     assert_ends_in_an_error(front, front.events(chat(**fields)), sent, next(iter(fields)))
 
 
 def test_a_greedy_answer_that_is_read_back_in_other_tokens_is_asked_for_again(rig):
     engines, front = fleet(rig)
-    sent = [ROLE, chunk({"content": answer(1)}), chunk({"content": answer(2)[4:6]})]
-    engines[1].once(lambda call: call.stream([*sent, chunk({"content": answer(2)[6:7]})], 4))
+    engines[1].once(cut_after(answer(1), answer(2)[4:6], answer(2)[6:7]))
     assert_one_whole_answer(front.events(chat(temperature=0, **USAGE)), 8)
 
 
@@ -57,7 +64,7 @@ def test_a_greedy_answer_that_is_read_back_as_it_was_written_goes_on_at_once(rig
 
 def test_a_greedy_answer_that_its_engine_does_not_repeat_goes_on_from_the_sent_text(rig):
     engines, front = fleet(rig)
-    engines[1].once(lambda call: call.stream([ROLE, chunk({"content": " odd one"})], 2))
+    engines[1].once(cut_after(" odd one"))
     events = front.events(chat(temperature=0, **USAGE))
     rest = answer(6, "<user>Tell me about herons.\n<assistant> odd one")
     assert_one_whole_answer(events, 8, " odd one" + rest)
@@ -77,7 +84,7 @@ def test_a_template_that_opens_a_new_turn_never_starts_the_answer_again(rig, mon
         engines[1].once(lambda call: call.serve(4))
         assert_one_whole_answer(front.events(chat(**USAGE)), 8)
     else:
-        engines[1].once(lambda call: call.stream([ROLE, chunk({"content": " odd one"})], 2))
+        engines[1].once(cut_after(" odd one"))
         assert_ends_in_an_error(front, front.events(chat()), " odd one", "chat template")
 
 
