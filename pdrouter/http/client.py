@@ -8,6 +8,8 @@ import asyncio
 import errno
 import ssl
 from collections import deque
+from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -17,6 +19,7 @@ from pdrouter.http.errors import Failure, FetchFailed
 IDLE_SECONDS = 3.0  # vLLM and SGLang close idle connections after 5 s.
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 SOCKET_RETRY_SECONDS = 0.02
+TURN_SECONDS = 0.001
 OUR_SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS})
 
 
@@ -66,6 +69,7 @@ class Pool:
         self._connect_seconds = connect_seconds
         self.connections: set[Connection] = set()
         self._idle: deque[Connection] = deque()
+        self._steps: deque[Callable[[], None]] = deque()
 
     def call(
         self,
@@ -137,6 +141,24 @@ class Pool:
     def keep(self, connection: Connection) -> None:
         connection.idle_since = self.loop.time()
         self._idle.append(connection)
+
+    def book_turn(self, step: Callable[[], None]) -> None:
+        """All of a server's connections share a short time in each turn of the event loop."""
+        if not self._steps:
+            self.loop.call_soon(self._take_turn)
+        self._steps.append(step)
+
+    def _take_turn(self) -> None:
+        steps, end = self._steps, perf_counter() + TURN_SECONDS
+        try:
+            while steps and perf_counter() < end:
+                try:
+                    steps[0]()
+                finally:
+                    steps.popleft()
+        finally:
+            if steps:
+                self.loop.call_soon(self._take_turn)
 
     def close_idle(self, older_than: float) -> None:
         oldest = self.loop.time() - older_than

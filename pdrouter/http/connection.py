@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -13,7 +14,7 @@ from pdrouter.http.splice import CHUNK_END, Splice
 
 LINGER_SECONDS = 5.0
 MAX_HEAD_BYTES = 64 * 1024  # Trailers and other framing have the same limit.
-BYTES_PER_TURN = 64 * 1024  # Of the event loop, so that one server cannot hold up the others.
+SLICE_BYTES = 8 * 1024  # A longer read is parsed in turns, so that it holds up no other stream.
 IDLE_CLOSE_RACE_SECONDS = 0.25
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
@@ -35,20 +36,13 @@ class Owner(Protocol):
     connections: set["Connection"]
 
     def keep(self, connection: "Connection") -> None: ...
+    def book_turn(self, step: Callable[[], None]) -> None: ...
 
 
 class Call:
     """One request in flight."""
 
-    __slots__ = (
-        "bytes_per_turn",
-        "connecting",
-        "connection",
-        "listener",
-        "on_body",
-        "paused",
-        "splice",
-    )
+    __slots__ = ("connecting", "connection", "listener", "on_body", "paused", "splice")
 
     def __init__(self, listener: Listener) -> None:
         self.listener: Listener | None = listener
@@ -57,7 +51,6 @@ class Call:
         self.splice: Splice | None = None  # Takes over at the next end of a chunk.
         self.connection: Connection | None = None
         self.paused = False
-        self.bytes_per_turn = BYTES_PER_TURN
         self.connecting: asyncio.Task[None] | None = None
 
     def cancel(self) -> None:
@@ -127,7 +120,7 @@ class Connection(asyncio.Protocol):
         self._status = 0
         self._bytes_without_body = 0
         self._answered = False  # Whether any byte has come for this call.
-        self._unparsed = b""
+        self._unparsed: deque[bytes] = deque()
         self._turn_booked = False
         self._head_told = False
         self.complete = False
@@ -192,9 +185,9 @@ class Connection(asyncio.Protocol):
         if call is None:
             self.transport.abort()
             return False
-        if len(data) <= call.bytes_per_turn and not self._unparsed:
+        if len(data) <= SLICE_BYTES and not self._unparsed:
             return self._parse(call, data)
-        self._unparsed += data
+        self._unparsed += (data[at : at + SLICE_BYTES] for at in range(0, len(data), SLICE_BYTES))
         self.transport.pause_reading()
         self.read_on()
         return False
@@ -206,14 +199,13 @@ class Connection(asyncio.Protocol):
             self.transport.resume_reading()
         elif not self._turn_booked:
             self._turn_booked = True
-            self._pool.loop.call_soon(self._take_turn)
+            self._pool.book_turn(self._take_turn)
 
     def _take_turn(self) -> None:
         self._turn_booked = False
         if (call := self._call) is not None and not self.transport.is_closing():
-            data, self._unparsed = self._unparsed, self._unparsed[call.bytes_per_turn :]
             try:
-                self._parse(call, data[: call.bytes_per_turn])
+                self._parse(call, self._unparsed.popleft())
             except Exception:
                 self.transport.abort()  # As the event loop does when a read's callback raises.
                 raise
@@ -271,8 +263,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.connections.discard(self)
         if self._call is not None and self._unparsed and exc is None:  # TLS reads on to its end.
-            self._parse(self._call, self._unparsed)
-        self._unparsed = b""
+            self._parse(self._call, b"".join(self._unparsed))
+        self._unparsed.clear()
         self._parser = None  # It refers back to us; without it, no garbage collection is needed.
         call = self._call
         if call is None:

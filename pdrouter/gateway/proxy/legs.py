@@ -21,7 +21,6 @@ from pdrouter.http.sse import DONE
 from pdrouter.routing.types import Fault, Leg
 
 UNCOUNTED_BYTES = 64 * 1024  # Most replies are smaller, and need no share of the budget.
-EVENT_BYTES_PER_TURN = 8 * 1024  # Events cost far more to read than a body does.
 
 
 class Owner(Protocol):
@@ -169,7 +168,6 @@ class AnswerCall(LegCall):
         if status == 200 and headers.get(b"content-type", b"").startswith(b"text/event-stream"):
             self.relay = self._exchange.open_relay(self)
             self.call.on_body = self.relay.feed
-            self.call.bytes_per_turn = EVENT_BYTES_PER_TURN
 
     def on_end(self) -> None:
         self.on_holding(0)

@@ -32,7 +32,6 @@ class Relayed:
         self.protocol = connection = Connection(self)
         connection.transport = self
         self.call = Call(self)
-        self.call.bytes_per_turn = 1 << 30
         connection.send(self.call, b"")
 
     def read(self, *reads):
@@ -77,6 +76,9 @@ class Relayed:
     def on_end(self):
         self.ending = self.ending or "ended"
 
+    def book_turn(self, step):
+        step()
+
     def ignore(self, *_):
         pass
 
@@ -85,3 +87,4 @@ class Relayed:
 
     on_stream_broken = on_stream_error
     on_head = on_first_output = on_holding = abort = is_closing = ignore
+    pause_reading = resume_reading = ignore
