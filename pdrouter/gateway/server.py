@@ -105,10 +105,10 @@ class Gateway:
             raise UsageError(
                 "the file has no `api_keys` now. Only a restart opens a gateway to all."
             )
+        self._dispatch.tell(SloChanged(slo_of(settings.targets)))  # A plug-in may refuse them.
         self._settings = settings
         self._frontend.access.configure(settings)
         self._frontend.browsers.configure(settings)
-        self._dispatch.tell(SloChanged(slo_of(settings.targets)))
         self._membership.load(settings)
         log.info("reloaded the fleet file")
         unmet = [key for key, value in asdict(wanted).items() if value != getattr(settings, key)]

@@ -49,14 +49,14 @@ class Membership:
             else:
                 after[config.url] = replace(config, name=self._free_name(pool, entry, after))
         self._members[source] = after
+        for url, config in after.items():  # First, so that waiting requests always have a worker.
+            if config != before.get(url):
+                self._registry.put_server(config)
         staying = {config.name for config in after.values()}
         for old in before.values():
             if old.name not in staying:
                 log.info("worker %r at %s is leaving", old.name, old.url)
                 self._registry.set_intent(old.name, Intent.LEAVE)
-        for url, config in after.items():
-            if config != before.get(url):
-                self._registry.put_server(config)
 
     def add(self, pool_name: str, entry: WorkerEntry) -> str:
         """The new worker's name. Raises ValueError."""

@@ -39,13 +39,14 @@ def cut(pieces, data, label):
 @given(WORDS, st.data())
 def test_any_chunks_and_reads_give_the_same_stream(words, data):
     words = ["one", "two", "three", *words]
-    events = [chunk({"content": word}) for word in words] + END
+    events = [chunk({"content": word}) for word in words]
     chunks = [framed(piece) for piece in cut(events, data, "chunks")]
     bench = Relayed()
     for read in cut([HEAD, *chunks], data, "reads"):
         bench.protocol.data_received(read)
     bench.transcript.catch_up()
-    assert bench.received() == b"".join(events)
+    bench.read(*cut([framed(piece) for piece in cut(END, data, "end")], data, "last reads"))
+    assert bench.received() == b"".join(events + END)
     assert (bench.transcript.text, bench.relay.events) == ("".join(words), len(words) + 1)
 
 
