@@ -118,7 +118,7 @@ async def has_connector(pair: Pair, prompt: str, seconds: float) -> bool | None:
     except NoHandoff:
         return False
     except CallFailed as failure:
-        return False if failure.status == 400 else None
+        return False if failure.status in (400, 404) else None  # 404: it generates no text.
     await _release(other, handoff, handle)
     return True
 

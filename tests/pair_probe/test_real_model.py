@@ -1,8 +1,16 @@
-"""The probe against the real model. bench/kv_fidelity.py repeats it a hundred times."""
+"""The probe against the real model. bench/probe_accuracy.py repeats it a hundred times."""
 
 import pytest
 
-from tests.pair_probe.support import doctor_json, fleet_flags, placements, running, verdicts, worker
+from tests.pair_probe.support import (
+    doctor_json,
+    fleet_flags,
+    pair_verdicts,
+    placements,
+    running,
+    verdicts,
+    worker,
+)
 from tests.support.processes import Server, wait_until
 
 pytestmark = pytest.mark.timeout(900)
@@ -16,20 +24,20 @@ def fleet():
     with running(
         worker(*SMALL, "--kv-dtype", "fp8_e4m3fn", "--block-size", 16, "--kv-layout", "NHD"),
         worker(*SMALL, lie="encoding"),
-        worker(*SMALL, lie="scales"),
+        worker(*SMALL, "--kv-dtype", "fp8_e4m3fnuz", lie="scales"),
         worker(*SMALL, "--kv-dtype", "fp8_e4m3fnuz", "--block-size", 64, "--kv-layout", "HND"),
-    ) as (*prefill, decode):
-        yield fleet_flags(prefill, [decode])
+    ) as servers:
+        yield servers
 
 
-def test_doctor_passes_a_converting_pair_and_catches_both_lies(fleet):
-    report = doctor_json(*fleet)
-    assert list(verdicts(report).values()) == ["ok", "wrong", "wrong"]
-    assert report["pairs"][0]["format"] == "convertible"
+def test_doctor_catches_a_misstated_encoding(fleet):
+    _, encoding, _, decode = fleet
+    assert list(verdicts(doctor_json(*fleet_flags([encoding], [decode]))).values()) == ["wrong"]
 
 
-def test_the_gateway_keeps_traffic_off_both_liars(fleet):
-    with Server("serve", *fleet, "--prefill-policy", "round-robin") as gateway:
-        wait_until(lambda: gateway.metric("pdrouter_pairs_barred") == 2, 600, "two bars")
-        assert "'prefill-0' to 'decode-0': ok" in gateway.log
+def test_the_gateway_passes_a_converting_pair_and_keeps_off_scales_that_are_20_percent_off(fleet):
+    honest, _, scales, decode = fleet
+    flags = fleet_flags([honest, scales], [decode])
+    with Server("serve", *flags, "--prefill-policy", "round-robin") as gateway:
+        wait_until(lambda: pair_verdicts(gateway) == {"ok": 1, "wrong": 1}, 600, "two verdicts")
         assert {prefill for prefill, *_ in placements(gateway, 3)} == {"prefill-0"}

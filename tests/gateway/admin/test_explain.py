@@ -13,7 +13,7 @@ from pdrouter.routing.types import Forecast, Obstacle, Option, Phase
 from pdrouter.routing.worker import Worker
 from tests.gateway.proxy.test_failures import hang
 from tests.support.processes import wait_until
-from tests.support.rig import chat
+from tests.support.rig import chat, pool
 
 FORECAST = Forecast(
     ttft=100.0,
@@ -113,6 +113,13 @@ def test_they_take_a_key(rig):
     for path, status_with_key in (("/admin/requests", 200), ("/admin/requests/r", 404)):
         assert front.http.get(path).status_code == 401
         assert front.http.get(path, headers={"x-api-key": "k"}).status_code == status_with_key
+
+
+def test_a_whole_placement_shows_its_chosen_prefill(rig):
+    front = rig.gateway(pool("both", rig.engine(), rig.engine()))
+    worker = stream(front).headers["x-pdrouter-decode"]
+    chosen = [(c["worker"], c["phase"]) for c in explained(front)["candidates"] if c["chosen"]]
+    assert chosen == [(worker, "prefill"), (worker, "decode")]
 
 
 def test_the_command_explains_a_request(rig, foreseen, capsys):
