@@ -22,6 +22,7 @@ from pdrouter import net
 from pdrouter.host.cores import Share
 from pdrouter.local.supervisor import LocalWorker
 from pdrouter.measure.client import synthetic_prompts
+from pdrouter.output.columns import table
 from pdrouter.worker.settings import DEFAULT_MODEL
 
 TOLERANCE = 0.05
@@ -130,9 +131,15 @@ def main() -> None:
         print(json.dumps({"basis": "emulated", "rows": rows, "passed": passed}, indent=2))
     else:
         print("One emulated worker, measured by both tools.")
-        print(f"{'users':>5}  {'':14}{'pdrouter':>10}{'aiperf':>10}{'apart':>8}")
-        line = "{concurrency:>5}  {figure:14}{pdrouter:>10.1f}{aiperf:>10.1f}{difference:>+8.1%}"
-        print(*(line.format(**row) for row in rows), sep="\n")
+        figures = (
+            "{concurrency}",
+            "{figure}",
+            "{pdrouter:.1f}",
+            "{aiperf:.1f}",
+            "{difference:+.1%}",
+        )
+        cells = [[each.format(**row) for each in figures] for row in rows]
+        print(*table(("users", "", "pdrouter", "aiperf", "apart"), cells, 2), sep="\n")
     sys.exit(0 if passed else 1)
 
 

@@ -30,6 +30,7 @@ from pdrouter.planner.report import Report, describe, report_of
 from pdrouter.planner.search import plan
 from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
+from pdrouter.simulate.goodput import SESSION_SECONDS
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
@@ -111,6 +112,12 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(
             f"no arrangement serves {workload} within a TTFT of {inputs.ttft_seconds * 1000:g} "
             f"ms and a TPOT of {inputs.tpot_seconds * 1000:g} ms. Raise --ttft-ms or --tpot-ms."
+        )
+    has_sessions = any(request.follows is not None for request in inputs.requests)
+    if has_sessions and found.run_seconds < SESSION_SECONDS:
+        notes.append(
+            "The runs ended before sessions had built up, so each rate is too high. "
+            f"Pass --duration {SESSION_SECONDS:g}."
         )
     fleet = fleet_text(arrangement, inputs, engine)
     launch = launch_lines(arrangement, engine, args.checkpoint)

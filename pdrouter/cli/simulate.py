@@ -28,11 +28,11 @@ from pdrouter.measure.results.schema import (
 from pdrouter.measure.scenarios import simulation
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
+from pdrouter.simulate.goodput import SESSION_SECONDS
 from pdrouter.workloads import shaping
 from pdrouter.workloads.request import Request
 
 SEARCH_SECONDS = 120.0
-SESSION_SEARCH_SECONDS = 900.0  # Sessions overlap for minutes before their load is steady.
 MAX_CONCURRENCY = 65_536
 UNSETTLED = (
     "The load was still building when the run ended, so goodput is too high. Raise --duration."
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_float,
         metavar="S",
         help=f"repeat the workload up to this long; for --goodput, {SEARCH_SECONDS:g}, "
-        f"or {SESSION_SEARCH_SECONDS:g} with sessions",
+        f"or {SESSION_SECONDS:g} with sessions",
     )
     report.add_result_arguments(parser, cost=False)
 
@@ -161,7 +161,7 @@ def _run_one(
 
     if args.goodput:
         has_sessions = any(request.follows is not None for request in requests)
-        usual = SESSION_SEARCH_SECONDS if has_sessions else SEARCH_SECONDS
+        usual = SESSION_SECONDS if has_sessions else SEARCH_SECONDS
         return simulation.search(fleet, requests, args.duration or usual, show)
     if args.duration:
         rate = args.rate or shaping.rate_of(requests)

@@ -9,6 +9,7 @@ from pdrouter.workloads.request import Request, Timing
 
 WARM_UP_SHARE = 0.1
 REQUIRED_SHARE = 0.99
+SESSION_SECONDS = 900.0  # Sessions overlap for minutes before their load is steady.
 WIDEST_SEARCH = 4096.0  # Times the guess, either way.
 
 Meets = Callable[[Timing], bool]

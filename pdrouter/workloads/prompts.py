@@ -15,6 +15,7 @@ BYTES_PER_TOKEN = 4
 
 TEXT = ("prompt", "prompts", "text", "textinput", "question", "input", "instruction")
 OUTPUT = ("outputtokens", "maxtokens", "maxcompletiontokens", "outputlength")
+CODE_FENCE = re.compile(r"```\w{0,9}")  # Around a file that was copied from a page.
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -36,6 +37,8 @@ def read_prompts(path: Path) -> list[Prompt]:
             text, limit = first_of(values, TEXT) or _chat_text(values.get("messages")), None
             if not isinstance(text, str) or not text.strip():
                 raise BadLine(line, "it has no text under prompt, text or messages")
+            if CODE_FENCE.fullmatch(text):
+                continue
             if (stated := first_of(values, OUTPUT)) is not None:
                 try:
                     limit = token_count(stated, "output length", line, MAX_TOKENS) or 1

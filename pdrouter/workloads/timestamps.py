@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from dateutil import parser
 
@@ -68,7 +69,7 @@ def to_seconds(column: Column, unit: str | None, usual_unit: str | None, note: N
 
 
 def _numbers(column: Column, note: Note) -> list[float]:
-    """The whole column has one decimal mark: the point, unless a value rules that out."""
+    """The whole column has one decimal mark: the one that fits every value, or keeps more order."""
     marks, example = list(NUMBERS), None
     for index, value in enumerate(column.values):
         if isinstance(value, str):
@@ -76,9 +77,12 @@ def _numbers(column: Column, note: Note) -> list[float]:
             example = example or (value if "," in value or "." in value else None)
         if not marks:
             raise column.fault(index, "is not a number like those above it")
-    if example and len(marks) > 1:
-        note(f"The trace's time {example} is read as {_number(example, marks[0]):g}.")
-    return [_number(value, marks[0]) for value in column.values]
+    if not example or len(marks) == 1:
+        return [_number(value, marks[0]) for value in column.values]
+    readings = {mark: [_number(value, mark) for value in column.values] for mark in marks}
+    mark = min(marks, key=lambda mark: sum(a > b for a, b in pairwise(readings[mark])))
+    note(f"The trace's time {example} is read as {_number(example, mark):g}.")
+    return readings[mark]
 
 
 def _number(value: str | float, mark: str) -> float:

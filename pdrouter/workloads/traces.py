@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -41,7 +41,7 @@ def _parse(lines: Iterator[Line], time_unit: str | None, note: Note) -> list[Req
     usual_unit, ids = None, 0
     for line, values in _records(lines):
         time = first_of(values, TIME)
-        if isinstance(time, str) and time.startswith(("#", "```")):
+        if _is_comment(time, values):
             continue
         if time is None:
             raise BadLine(line, "the timestamp is missing")
@@ -83,6 +83,13 @@ def _records(lines: Iterator[Line]) -> Iterator[Record]:
             "GeneratedTokens"
         )
     return rows
+
+
+def _is_comment(time: object, values: Mapping[str, object]) -> bool:
+    """A spreadsheet's error, such as #REF! or ####, is a time that was lost."""
+    if not (isinstance(time, str) and time.startswith(("#", "```"))):
+        return False
+    return not (re.fullmatch(r"#[^\s\d]\S*", time) and first_of(values, OUTPUT))
 
 
 def _is_header(names: Sequence[str]) -> bool:

@@ -75,6 +75,11 @@ def test_a_plan_is_written_and_the_simulator_reads_it(tmp_path, capsys):
     assert run("simulate", f"--config {tmp_path}/fleet.yaml --requests 20 --rate 1") == 0
 
 
+def test_a_plan_says_when_its_runs_are_too_short_for_sessions(capsys):
+    assert run("plan", f"--workers h200=1 {QUICK} --workload agentic --json") == 0
+    assert "--duration 900" in json.loads(capsys.readouterr().out)["notes"][0]
+
+
 def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("Mine.yaml").write_text("version: 1\nstep_ms: 9\nprefill_token_ms: 0.1")

@@ -18,6 +18,7 @@ CODE = 'Mend "this":\n```\nx = 1  \n\n```'
         ("p.csv", 'My prompts\n\nID;PROMPT\n1;Why, then?\n;\n2;"Écris; vite"', TWO),
         ("p.csv", 'prompt\n"Why, then?"\nÉcris; vite', TWO),
         ("p.csv", "prompt\nWhy, then?\nÉcris; vite", TWO),
+        ("p.csv", "```csv\nprompt\nWhy, then?\nÉcris; vite\n```", TWO),
         ("p.txt", "Prompt\tMax tokens\nHello\t12", [Prompt("Hello", 12)]),
         ("p.csv", 'prompt,max_tokens\n"{}",\n'.format(CODE.replace('"', '""')), [Prompt(CODE)]),
         ("p.txt", 'Read this:\n{"a": 1}', [Prompt("Read this:"), Prompt('{"a": 1}')]),

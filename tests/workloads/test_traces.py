@@ -155,6 +155,7 @@ def test_gaps_survive_any_spelling_of_the_date(read, start, gaps_ms, date, clock
         (at_times("13/02/2024 10:00", "02/14/2024 10:00"), "line 3: the time '02/14/2024 10:00'"),
         (at_times("0.5", "1,5"), "line 3: the time '1,5' is not a number like those above"),
         (at_times("1", "1e999"), "line 3: the time '1e999'"),
+        (at_times("1", "#DIV/0!"), "line 3: the time '#DIV/0!'"),
         (at_times("1", "nan"), "line 3: the time 'nan'"),
         (at_times("2023-01-01 00:00", "2032-01-01 00:00"), "line 3: its time is over 366 days"),
         (MOONCAKE[:-9], "line 2: each line must be one whole JSON object"),
@@ -191,6 +192,12 @@ def test_a_guess_is_told(read, times, told):
     notes = []
     read(at_times(*times), note=notes.append)
     assert told in notes[0] if told else not notes
+
+
+@pytest.mark.parametrize("mark", ",.")
+def test_the_order_of_a_column_tells_thousands_from_decimals(read, mark):
+    assert [r.at for r in read(at_times("0", "500", f"1{mark}200"))] == [0, 500, 1200]
+    assert [r.at for r in read(at_times("0", f"1{mark}125", "2"))] == [0, 1.125, 2]
 
 
 def test_a_stated_unit_outranks_a_numbers_size(read):
