@@ -245,16 +245,17 @@ def test_which_hosts_are_this_machine(host, is_local):
 
 
 class Gateway(Scripted):
-    """Serves whole until its status has been read thrice, and then as its pair's verdict says."""
+    """Lists no pair, then a pending one. It serves whole until the verdict is `ok`."""
 
     def __init__(self, verdict, splits_load=True):
         super().__init__(self._serve_one, True, pages={"/admin/status": self._status})
-        self._verdicts, self._splits_load = ["pending"] * 3 + [verdict], splits_load
+        self._verdicts, self._splits_load = [None, None, "pending", verdict], splits_load
 
     def _status(self):
         self._verdicts = self._verdicts[1:] or self._verdicts
         routing = dict.fromkeys(("placement", "prefill_policy", "decode_policy"), "any")
-        return json.dumps(routing | {"pools": [], "pairs": {"verdicts": {self._verdicts[0]: 1}}})
+        verdicts = {verdict: 1} if (verdict := self._verdicts[0]) else {}
+        return json.dumps(routing | {"pools": [], "pairs": {"verdicts": verdicts}})
 
     def _serve_one(self, path, body):
         splits = self._verdicts == ["ok"] and (self._splits_load or tokens_of(body) == PROBE_TOKENS)

@@ -197,6 +197,12 @@ def test_emulated_pools_run_every_arm_and_leave_nothing(capsys):
     assert set(psutil.Process().children()) == before
 
 
+def test_a_sweep_of_a_gateway_that_has_just_started_is_all_split(capsys):
+    with Server("up", "--emulate=instant", "--placement=split", ready_path="/ready") as gateway:
+        result = result_of(capsys, f"sweep --url {gateway.url} --concurrency 1 --requests 4")
+    assert result["points"][0]["split_share"] == 1
+
+
 def test_a_fleet_with_a_worker_down_is_refused(url, closed_url, tmp_path, monkeypatch):
     monkeypatch.setattr("pdrouter.measure.vs_sum.arm_run.READY_SECONDS", 0.5)
     fleet = tmp_path / "fleet.yaml"

@@ -189,15 +189,16 @@ class Client:
 
     async def _await_pair_probe(self) -> GatewayStatus | None:
         """A gateway serves whole until its pairs pass, which is not what it will go on to do."""
-        deadline, told = monotonic() + PAIR_PROBE_SECONDS, False
+        deadline, was_pending = monotonic() + PAIR_PROBE_SECONDS, None
         while True:
             reply = await self.get(gateway_status.PATH, gateway_status.MAX_BYTES)
             status = gateway_status.read(reply)
-            if status is None or not status.pending_pairs or monotonic() > deadline:
+            # A worker's pairs are listed a moment after it is up, so one look is not enough.
+            if status is None or status.pending_pairs == was_pending == 0 or monotonic() > deadline:
                 break
-            if not told:
-                told = True
+            if status.pending_pairs and not was_pending:
                 log.info("waiting for the gateway to probe %d pairs", status.pending_pairs)
+            was_pending = status.pending_pairs
             await asyncio.sleep(POLL_SECONDS)
         if status is not None and status.unproven_pairs:
             self.warnings.append(
