@@ -58,7 +58,7 @@ class Subscriber:
                 ) as live:
                     was_connected = True
                     await self._follow(live)
-            except OSError as error:
+            except (OSError, UnicodeError) as error:  # The second is for a bad host name.
                 cause = str(error) or "it timed out"
             if was_connected:
                 log.warning("the KV events of worker %r have stopped: %s", self._name, cause)

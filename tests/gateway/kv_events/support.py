@@ -131,7 +131,7 @@ class FlakyPublisher:
 
     def _bind(self, kind, port):
         socket = self._context.socket(kind)
-        socket.linger = 0
+        socket.linger, socket.ipv6 = 0, "[" in str(port)
         socket.bind(port if isinstance(port, str) else f"tcp://127.0.0.1:{port}")
         return socket
 

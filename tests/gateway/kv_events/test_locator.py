@@ -17,7 +17,7 @@ from pdrouter.engines.base import Api
 from pdrouter.gateway.fleet.endpoint import Server
 from pdrouter.gateway.kv_events.facts import Sync
 from pdrouter.gateway.kv_events.locator import Locator
-from pdrouter.net import free_port
+from pdrouter.net import free_port, free_ports
 from tests.gateway.kv_events.support import FlakyPublisher, request_of, stored, until
 
 A = list(range(10_001))
@@ -102,6 +102,19 @@ async def test_events_and_replay_over_unix_sockets():
                 assert await held(locator, "m") == {"p-0": 10_000}
             finally:
                 await locator.close()
+
+
+@pytest.mark.parametrize(("host", "bound"), [("localhost", "127.0.0.1"), ("[::1]", "[::1]")])
+async def test_a_host_may_be_a_name_or_an_ipv6_address(host, bound):
+    locator, ports = Locator(), free_ports(2)
+    with closing(FlakyPublisher(*(f"tcp://{bound}:{port}" for port in ports))) as publisher:
+        publisher.send(stored(A))
+        locator.follow(Server(servers(f"{host}:81", kv_events=KvEvents(*ports))[0], 1))
+        try:
+            await until(lambda: locator.streams["p-0"].state == "synced")
+            assert await held(locator, "m") == {"p-0": 10_000}
+        finally:
+            await locator.close()
 
 
 async def test_only_generating_requests_for_a_followed_model_are_covered():
