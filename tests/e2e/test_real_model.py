@@ -17,9 +17,20 @@ pytestmark = pytest.mark.timeout(900)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
+def wait_for_pairs(up):
+    """Requests are served whole until the pair probe, if there is one, has passed."""
+
+    def verdicts():
+        return httpx.get(f"{up.url}/admin/status").json()["pairs"]["verdicts"].keys()
+
+    wait_until(lambda: "pending" not in verdicts(), 600, "the pair probe")
+    assert verdicts() <= {"ok"}
+
+
 @pytest.fixture(scope="module")
 def up():
     with Server("up", "--prefill=2", "--decode=2", ready_path="/ready") as server:
+        wait_for_pairs(server)
         yield server
 
 
@@ -38,13 +49,18 @@ def ask(client, messages, **options):
 
 
 def test_a_streamed_answer_is_sensible_and_its_kv_crossed(up, client):
+    def prompt_tokens(source):
+        name = "vllm:prompt_tokens_by_source_total"
+        decoders = [url for worker, url in workers(up).items() if worker.startswith("decode")]
+        return sum(metric(url, name, source=source) for url in decoders)
+
+    computed, received = prompt_tokens("local_compute"), prompt_tokens("external_kv_transfer")
     raw = ask(client, QUESTION, stream=True, max_tokens=20, stream_options={"include_usage": True})
     *pieces, last = raw.parse()
     assert "Paris" in "".join(piece.choices[0].delta.content or "" for piece in pieces)
+    assert prompt_tokens("local_compute") - computed == 1
+    assert prompt_tokens("external_kv_transfer") - received == last.usage.prompt_tokens - 1
     decode = workers(up)[raw.headers["x-pdrouter-decode"]]
-    assert metric(decode, "vllm:prompt_tokens_by_source_total", source="local_compute") == 1
-    received = metric(decode, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
-    assert received == last.usage.prompt_tokens - 1
     transport = "ucx" if sys.platform == "linux" else "tcp"
     assert metric(decode, "kvtransfer_bytes_total", transport=transport) > 0
 
@@ -93,6 +109,7 @@ def test_an_answer_outlives_its_decode_worker():
     story = [{"role": "user", "content": "Tell a short story about a lighthouse keeper."}]
     options = {"max_tokens": 60, "stream": True, "stream_options": {"include_usage": True}}
     with Server("up", "--kv-dtype=float32", ready_path="/ready") as up:
+        wait_for_pairs(up)
         client = openai.OpenAI(base_url=f"{up.url}/v1", api_key="none", max_retries=0)
         calm = list(ask(client, story, **options).parse())
         children = psutil.Process(up.process.pid).children()
