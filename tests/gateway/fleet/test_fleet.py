@@ -4,9 +4,11 @@ import json
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import httpx
 import pytest
+from msgspec import to_builtins
 
 from pdrouter.config.settings import DeclaredKv, PoolSettings, WorkerEntry
 from tests.gateway.proxy.test_failures import hang
@@ -123,21 +125,23 @@ def test_a_workers_name_stays_text_in_headers(rig):
 
 def test_a_worker_is_added_drained_and_given_another_role(rig):
     *_, front = rig.pair(admin_key="root")
+    numbers = iter(range(10**6))
 
     def change(name="extra", **fields):
         assert front.http.patch(f"/admin/workers/{name}", json=fields, headers=ADMIN).is_success
 
     def used(role):
-        return {front.post().headers[f"x-pdrouter-{role}"] for _ in range(4)}
+        bodies = [talk(number, f"{number}") for number in islice(numbers, 4)]  # No cache attracts.
+        return {front.post(body).headers.get(f"x-pdrouter-{role}") for body in bodies}
 
     new = {"pool": "decode", "url": rig.engine().url, "name": "extra"}
     assert front.http.post("/admin/workers", json=new, headers=ADMIN).status_code == 201
-    assert used("decode") == {"decode-0", "extra"}
+    wait_until(lambda: used("decode") == {"decode-0", "extra"})  # Once its pair is proven.
     change(draining=True)
     assert (used("decode"), front.workers()["extra"]["state"]) == ({"decode-0"}, "draining")
     change(draining=False, role="prefill")
     change("prefill-0", draining=True)
-    assert (used("prefill"), used("decode")) == ({"extra"}, {"decode-0"})
+    wait_until(lambda: (used("prefill"), used("decode")) == ({"extra"}, {"decode-0"}))
 
 
 def test_a_removed_worker_finishes_its_streams_and_never_comes_back(rig):
@@ -154,12 +158,18 @@ def test_a_removed_worker_finishes_its_streams_and_never_comes_back(rig):
     assert front.metric("streams_continued_total") == 0
 
 
-def test_no_request_fails_while_reloads_replace_and_rename_the_only_worker(rig, tmp_path):
-    old, new = rig.engine(), rig.engine()
+@pytest.mark.parametrize("role", ["both", "decode"], ids=["whole", "sglang-must-split"])
+def test_no_request_fails_while_reloads_replace_and_rename_the_only_worker(rig, tmp_path, role):
+    sglang_role, engine_name, others = None, "vllm", []
+    if role == "decode":
+        sglang_role, engine_name = role, "sglang"
+        others = [to_builtins(pool("prefill", rig.engine(sglang_role="prefill")))]
+    old, new = (rig.engine(sglang_role=sglang_role) for _ in range(2))
     fleet, done, replies = tmp_path / "fleet.yaml", threading.Event(), []
 
     def write(name, engine):
-        pools = [{"name": "all", "workers": [{"name": name, "url": engine.url}]}]
+        workers = [{"name": name, "url": engine.url}]
+        pools = [{"name": "all", "role": role, "engine": engine_name, "workers": workers}, *others]
         fleet.write_text(json.dumps({"version": 1, "pools": pools}))
 
     def send(url):
