@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdrouter.http.errors import Failure
-from pdrouter.http.sse import split_event
+from pdrouter.http.sse import EventSplitter, split_event
 from pdrouter.workloads.request import Timing
 
 MAX_EVENT_BYTES = 128 * 1024
@@ -92,7 +92,8 @@ class Stream:
         self._on_first_token = on_first_token
         self._keeps_text = keeps_text
         self._room = REPLY_BYTES + REPLY_BYTES_A_TOKEN * tokens
-        self._rest = b""
+        self._splitter = EventSplitter()
+        self._refusal = b""
         self._events = 0
         self._finished = False
         self._usage: _Usage | None = None
@@ -105,28 +106,25 @@ class Stream:
         self.timing.prefill = prefill[:MAX_NAME].decode(errors="replace")
 
     def on_body(self, data: bytes) -> None:
-        self._room -= len(data)
-        data = self._rest + data
         if self.status != 200:
-            self._rest = data[:MAX_REFUSAL_BYTES]
-            if len(data) > MAX_REFUSAL_BYTES:
+            self._refusal = (self._refusal + data)[:MAX_REFUSAL_BYTES]
+            if len(self._refusal) == MAX_REFUSAL_BYTES:
                 self.on_end()
             return
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n")
-        *events, self._rest = data.split(b"\n\n")
-        for event in events:
+        for event in self._splitter.feed(data):
             self._read(event)
-        if len(self._rest) > MAX_EVENT_BYTES or self._room < 0:
+        self._room -= len(data)
+        if len(self._splitter.partial) > MAX_EVENT_BYTES or self._room < 0:
             self.fail(TOO_LONG if self._events else NOT_A_STREAM)
 
     def on_end(self) -> None:
+        rest = bytes(self._splitter.partial).strip()
         if self.status != 200:
-            self.fail(f"HTTP {self.status}", self._rest.decode(errors="replace"))
+            self.fail(f"HTTP {self.status}", self._refusal.decode(errors="replace"))
         elif not self._events:
-            self.fail(NOT_A_STREAM if self._rest.strip()[:1] in (b"{", b"<") else CUT)
+            self.fail(NOT_A_STREAM if rest[:1] in (b"{", b"<") else CUT)
         else:
-            self._read(self._rest.strip())
+            self._read(rest)
             self._conclude()
 
     def on_failure(self, failure: Failure, detail: str) -> None:
