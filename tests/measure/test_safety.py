@@ -185,6 +185,18 @@ def test_a_sweep_is_not_resumed_on_another_endpoint(server, interrupt, change, f
     assert not any("resumed" in note for note in read_result(Path("out")).notes)
 
 
+def test_a_point_does_not_count_if_the_model_changed_under_it(server):
+    def script(path, body):
+        if len(server.bodies) == 3:
+            card(id="large-model")(server)
+        return whole_answer(body)
+
+    server.script = script
+    with pytest.raises(UsageError, match="stopped serving 'listed'"):
+        bench(f"sweep --url {server.url} {SWEEP} --out out")
+    assert [point.concurrency for point in read_result(Path("out")).points] == [1]
+
+
 def test_a_search_is_not_resumed_on_another_endpoint(server, interrupt):
     flags = "--scenario replay --search --rate 100 --ttft-ms 60000"
     interrupt(line := f"run --url {server.url} {SMALL} {flags} --out out", scenario, "attempt")

@@ -143,6 +143,13 @@ class Client:
             proven = status is None or not status.unproven_pairs
             self.splits = proven and second.timing.prefill != second.timing.decode
 
+    async def check_model(self) -> None:
+        """Raises UsageError if another model has taken its place. Not every server says 404."""
+        with contextlib.suppress(ValueError):
+            cards = read_cards(await self.get(MODELS_PATH, MAX_MODELS_BYTES))
+            if self.card and cards and all(card["id"] != self.model for card in cards):
+                raise UsageError(f"{self.url} stopped serving {self.model!r} during a run.")
+
     async def is_up(self) -> bool:
         try:
             reply = await self._fetch(MODELS_PATH, MAX_MODELS_BYTES)

@@ -71,6 +71,7 @@ class Live:
         idle_before, total_before = processor_ticks()
         outcome = self.runner.run(run)
         idle, total = processor_ticks()
+        self.runner.run(self.client.check_model())
         busy = idle - idle_before < (1 - BUSY_SHARE) * (total - total_before)
         if outcome.emulated and is_loopback(self.client.url) and busy:
             outcome.warnings.append(
