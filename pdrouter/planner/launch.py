@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 from pdrouter.config.settings import Limits
 from pdrouter.planner.arrangement import Arrangement
@@ -21,13 +22,7 @@ KEEP_ALIVE_SECONDS = 120
 # NIXL can lose a lease's renewals, and vLLM then decodes from reused blocks. So a lease outlasts
 # the longest that a gateway lets a request wait on its decode worker.
 LEASE_SECONDS = int(max(Limits().first_token_seconds, Limits().unstreamed_seconds)) + 60
-# SGLang reads no key from its environment, and other users can see a command line.
-SGLANG_KEY_FILE = (
-    "KEY_FOLDER=$(mktemp -d) || exit 1",
-    """trap 'rm -rf "$KEY_FOLDER"' EXIT""",
-    "trap 'exit 1' HUP INT TERM",
-    f"""printf 'api-key: |-\\n  %s\\n' "${KEY_VARIABLE}" >"$KEY_FOLDER/key.yaml" || exit 1""",
-)
+VLLM_MIDDLEWARE = Path(__file__).with_name("vllm_key.py")
 
 Variables = dict[str, object]
 
@@ -66,7 +61,8 @@ def launch_lines(
         settings = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
         # No line runs without its key, even when it is copied out of the script.
         if engine is Engine.VLLM:
-            line = [f'VLLM_API_KEY="${{{KEY_VARIABLE}:?}}"', *settings, shlex.join(words)]
+            path = 'PYTHONPATH="${KEY_FOLDER:?}${PYTHONPATH:+:$PYTHONPATH}"'
+            line = [f'VLLM_API_KEY="${{{KEY_VARIABLE}:?}}"', path, *settings, shlex.join(words)]
         else:
             line = [*settings, shlex.join(words), '--config "${KEY_FOLDER:?}/key.yaml"']
         lines.setdefault(slot.host, []).append(" ".join(line))
@@ -79,13 +75,24 @@ def launch_script(lines: dict[str, list[str]], engine: Engine) -> str:
         "#!/bin/sh",
         "# Starts one host's engines: sh launch.sh HOST",
         f': "${{{KEY_VARIABLE}:?set it to a secret, here and for the gateway}}"',
-        *(SGLANG_KEY_FILE if engine is Engine.SGLANG else ()),
+        "KEY_FOLDER=$(mktemp -d) || exit 1",
+        """trap 'rm -rf "$KEY_FOLDER"' EXIT""",
+        "trap 'exit 1' HUP INT TERM",
+        _key_file(engine),
         'case "$1" in',
     ]
     for host, commands in lines.items():
         script += [f"{shlex.quote(host)})", *(f"  {command} &" for command in commands), "  ;;"]
     usage = shlex.quote(f"Give one of these hosts: {' '.join(lines)}")
     return "\n".join([*script, "*)", f"  echo {usage} >&2", "  exit 2", "  ;;", "esac", "wait", ""])
+
+
+def _key_file(engine: Engine) -> str:
+    if engine is Engine.VLLM:
+        source = VLLM_MIDDLEWARE.read_text(encoding="utf-8")
+        return f"""cat >"$KEY_FOLDER/pdrouter_vllm_key.py" <<'END' || exit 1\n{source}END"""
+    # SGLang reads no key from its environment, and other users can see a command line.
+    return f"""printf 'api-key: |-\\n  %s\\n' "${KEY_VARIABLE}" >"$KEY_FOLDER/key.yaml" || exit 1"""
 
 
 def _devices(slot: WorkerSlot) -> Variables:
@@ -114,6 +121,7 @@ def _vllm(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
         f"--max-num-seqs={Machine.max_running}",
         f"--max-num-batched-tokens={Machine.prefill_budget}",
         "--enable-prompt-tokens-details",
+        "--middleware=pdrouter_vllm_key.RequireKey",
     ]
     if common.quantization:
         words.append(f"--quantization={common.quantization}")

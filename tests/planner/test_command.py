@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -151,6 +152,26 @@ def test_the_script_starts_one_hosts_engines_with_text_intact(launch, tmp_path):
     assert launch(Engine.VLLM, stand_in, host="elsewhere").returncode == 2
 
 
+ASK_THE_MIDDLEWARE = """
+import importlib, os, sys
+from starlette.responses import Response
+from starlette.testclient import TestClient
+
+[named] = [word.split("=")[1] for word in sys.argv if word.startswith("--middleware=")]
+module, name = named.split(".")
+client = TestClient(getattr(importlib.import_module(module), name)(Response()))
+keyed = {"authorization": "Bearer sesame"}
+for path, headers in (("/invocations", {}), ("/invocations", keyed), ("/health", {})):
+    print(client.post(path, headers=headers).status_code)
+"""
+
+
+def test_vllms_key_guards_every_route_that_runs_a_prompt(launch):
+    stand_in = shlex.join([sys.executable, "-c", ASK_THE_MIDDLEWARE]) + ' "$@"'
+    ended = launch(Engine.VLLM, stand_in, host="a.b", key="sesame")
+    assert ended.stdout.split() == ["401", "200", "200"], ended.stderr
+
+
 def test_sglang_gets_its_key_in_a_private_file_that_goes_with_it(launch):
     stand_in = 'for last; do :; done; echo "$last"; ls -ld "${last%/*}"; cat "$last"'
     path, listing, config = launch(Engine.SGLANG, stand_in, host="a.b").stdout.split("\n", 2)
@@ -178,7 +199,7 @@ def test_the_gateway_sends_the_scripts_key(split, tmp_path, monkeypatch):
 
 # The chart sets these for a pod, or for settings that a plan does not make.
 ONLY_IN_CHART = {"--shutdown-timeout", "--kv-events-config", "--device", "--attention-backend"}
-FOR_THE_KEY = {"--api-key", "--config"}
+FOR_THE_KEY = {"--api-key", "--config", "--middleware"}
 # These hold an engine to what was simulated, or are set elsewhere in the chart.
 ONLY_IN_PLAN = {
     *("--host", "--port", "--quantization"),

@@ -3,7 +3,7 @@ from itertools import combinations
 
 import pytest
 
-from pdrouter.measure.reports.folder import write_folder
+from pdrouter.measure.reports.folder import ResultFolder
 from tests.gateway.admin.browser import chromium, find_chromium
 from tests.measure.reports.results import results
 
@@ -25,7 +25,7 @@ def tab():
 @pytest.fixture
 def show(tab, tmp_path):
     def show(result):
-        write_folder(tmp_path, result)
+        ResultFolder(tmp_path, overwrite=True).write(result)
         tab.goto((tmp_path / "report.html").as_uri())
         return tab
 
