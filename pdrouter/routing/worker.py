@@ -168,7 +168,7 @@ class Worker:
     def cached_tokens(self, job: Job) -> int:
         """The last token is always computed."""
         if job.held is None or (exact := job.held.get(self.name)) is None:
-            held = self.prefixes.held_tokens(job.prefix_hashes, self._cache_tokens)
+            held = self.prefixes.longest_held(job.prefix_hashes, self._cache_tokens)[1]
         elif self.queued_tokens:  # Its events do not yet tell of the prompts in its line.
             held = max(exact, self.prefixes.held_tokens(job.prefix_hashes, self.queued_tokens - 1))
         else:

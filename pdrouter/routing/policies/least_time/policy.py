@@ -44,7 +44,8 @@ class LeastTime(Policy):
     def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
         if job.runs_model:
             self._stats.note_wait(first.latency.prompts.backlog(now))
-            self._packing.recent_sizes.append(first.uncached_tokens(job))
+            if self._stats.gateways > 1:
+                self._packing.recent_sizes.append(first.uncached_tokens(job))
             if len(fleet) > SUBSET_WORKERS:
                 self._note_home(job, first.name)
 
