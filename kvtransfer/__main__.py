@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 
 from kvtransfer import TRANSPORTS, KvTransferError
+from kvtransfer.memory import as_memory, missing_for_conversion
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
@@ -33,8 +33,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
-    if find_spec("numpy") is None:
-        print("kvtransfer: the benchmark needs numpy. Install the extra `ucx`", file=sys.stderr)
+    if missing := missing_for_conversion(as_memory(bytearray(1))):
+        print(f"kvtransfer: the benchmark needs {' and '.join(missing)}", file=sys.stderr)
         return 2
     from kvtransfer.bench.report import as_text, measure
 

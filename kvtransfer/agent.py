@@ -1,7 +1,6 @@
 """One pool's end of KV handoffs: it offers its own blocks and pulls those of others."""
 
 import asyncio
-import importlib.util
 import ipaddress
 import logging
 import math
@@ -17,9 +16,10 @@ from kvtransfer.errors import TransferFailed, TransportUnavailable
 from kvtransfer.format import KvFormat
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
 from kvtransfer.leases import Lease, Leases
-from kvtransfer.memory import as_memory
+from kvtransfer.memory import as_memory, missing_for_conversion
 from kvtransfer.messages import Grant, Release, Renew
-from kvtransfer.reader import MAX_PULLS, Reader, ReaderOptions, tell
+from kvtransfer.reader import MAX_PULLS, Reader, ReaderOptions
+from kvtransfer.renewal import GoOn, keep_alive, tell
 from kvtransfer.sender import MAX_CONNECTIONS, Sender
 from kvtransfer.transports import TRANSPORTS, start_transports
 from kvtransfer.transports.base import is_loopback
@@ -56,8 +56,8 @@ class KvAgent:
             raise ValueError("lease_seconds and stall_seconds must be finite and above 0")
         self.format = format
         self.transport_name = transport  # After `start`, what "auto" turned out to be.
-        self.converts = importlib.util.find_spec("numpy") is not None
         self._pool = as_memory(pool)
+        self.converts = not missing_for_conversion(self._pool)
         self._num_blocks, rest = divmod(self._pool.size, format.block_bytes)
         if rest:
             raise ValueError(
@@ -120,6 +120,8 @@ class KvAgent:
         log.info(
             "KV transport: %s, control port %s:%d", self.transport_name, self._host, self._port
         )
+        if missing := missing_for_conversion(self._pool):
+            log.warning("to convert KV of other formats, install %s", " and ".join(missing))
 
     async def close(self) -> None:
         """Fails running pulls and releases every lease."""
@@ -182,6 +184,12 @@ class KvAgent:
     async def renew(self, handle: Handle) -> None:
         """Restarts the lease's clock. Raises StaleHandle if it has ended."""
         await tell(handle, Renew, self._options.stall_seconds)
+
+    async def keep_alive(
+        self, handle: Handle, lease_seconds: float, go_on: GoOn | None = None
+    ) -> None:
+        """Renews the lease until it ends, this is cancelled, or `go_on` returns False."""
+        await keep_alive(handle, lease_seconds, self._options.stall_seconds, go_on)
 
     async def release(self, handle: Handle) -> None:
         """Gives a lease up unread. Harmless if it has ended, or if a pull has claimed it."""

@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
@@ -87,6 +88,22 @@ class HostMemory:
 
         return as_memory(numpy.empty(size, numpy.uint8))
 
+    def as_array(self) -> Any:
+        """Its bytes, as `kvtransfer.convert` takes them."""
+        return self.view
+
+
+class HostTensor(HostMemory):
+    """Converted by torch, so that an engine's environment needs no other library."""
+
+    def allocate(self, size: int) -> "Memory":
+        return as_memory(self.as_array().new_empty(size))
+
+    def as_array(self) -> Any:
+        import torch
+
+        return torch.frombuffer(self.view, dtype=torch.uint8)
+
 
 class DeviceMemory:
     """A flat uint8 torch tensor that the host cannot address."""
@@ -110,8 +127,16 @@ class DeviceMemory:
     def allocate(self, size: int) -> "Memory":
         return DeviceMemory(self.tensor.new_empty(size))
 
+    def as_array(self) -> Any:
+        return self.tensor
+
 
 Memory = HostMemory | DeviceMemory
+
+
+def missing_for_conversion(memory: Memory) -> list[str]:
+    needed = ["numpy"] if isinstance(memory, HostTensor | DeviceMemory) else ["numpy", "ml_dtypes"]
+    return [name for name in needed if find_spec(name) is None]
 
 
 def as_memory(pool: Any) -> Memory:
@@ -133,7 +158,7 @@ def _tensor_memory(tensor: Any) -> Memory:
 
     _require(tensor.is_contiguous() and tensor.numel() > 0)
     if tensor.device.type == "cpu":
-        return HostMemory(tensor, tensor.data_ptr(), tensor.nbytes)
+        return HostTensor(tensor, tensor.data_ptr(), tensor.nbytes)
     return DeviceMemory(tensor.view(-1).view(torch.uint8))
 
 

@@ -1,4 +1,7 @@
-"""Control messages: an 8-byte header (magic, version, body length), then one msgpack map.
+"""Control messages: an 8-byte header (magic, version, body length), then the body.
+
+The body is one msgpack map and its XXH3-64. A grant says what the blocks mean and where they lie,
+so a damaged one would give wrong KV from sound bytes.
 
 A reader opens one connection for each pull:
 
@@ -13,14 +16,16 @@ import struct
 from typing import Annotated
 
 import msgspec
+import xxhash
 
 from kvtransfer.errors import BadHandle, KvTransferError, StaleHandle, TransferFailed
 from kvtransfer.format import KvFormat
 
-VERSION = 1
+VERSION = 2
 MAX_BODY_BYTES = 4 << 20
 HEADER = struct.Struct(">3sBI")
 _MAGIC = b"KVT"
+_SUM_BYTES = 8
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -100,8 +105,12 @@ Message = Claim | Grant | Fetch | Checksum | Digest | Confirm | Renew | Release 
 
 
 def encode(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = seal(msgspec.msgpack.encode(message))
     return HEADER.pack(_MAGIC, VERSION, len(body)) + body
+
+
+def seal(packed: bytes) -> bytes:
+    return packed + xxhash.xxh3_64_digest(packed)
 
 
 def body_length(header: bytes) -> int:
@@ -118,8 +127,11 @@ def body_length(header: bytes) -> int:
 
 
 def decode(body: bytes) -> Message:
+    packed = body[:-_SUM_BYTES]
+    if seal(packed) != body:
+        raise TransferFailed("a control message failed its checksum")
     try:
-        message: Message = msgspec.msgpack.decode(body, type=Message)
+        message: Message = msgspec.msgpack.decode(packed, type=Message)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise TransferFailed(f"malformed control message: {str(error)[:200]}") from None
     return message

@@ -19,10 +19,11 @@ from kvtransfer.errors import (
 )
 from kvtransfer.format import Fit, KvFormat, negotiate
 from kvtransfer.handle import Handle, Transfer
-from kvtransfer.memory import HostMemory, Memory, checksum, merge_blocks, spans_of
-from kvtransfer.messages import Checksum, Claim, Confirm, Digest, Grant, Ok, Release, Renew
+from kvtransfer.memory import Memory, checksum, merge_blocks, spans_of
+from kvtransfer.messages import Checksum, Claim, Confirm, Digest, Grant, Ok, Release
+from kvtransfer.renewal import keep_alive, tell
 from kvtransfer.threads import run_to_end
-from kvtransfer.transports.base import Lane, Read, Transport
+from kvtransfer.transports.base import Lane, NoLane, Read, Transport
 
 log = logging.getLogger("kvtransfer")
 
@@ -40,12 +41,16 @@ class _Pull:
     handle: Handle
     channel: Channel
     grant: Grant
-    transport: Transport
+    transports: list[Transport]  # The one in use, then those to fall back on.
     lane: Lane = Lane.UNKNOWN
     bytes_moved: int = 0
     descriptors: int = 0
     converted: bool = False
     saturated: int = 0
+
+    @property
+    def transport(self) -> Transport:
+        return self.transports[0]
 
 
 @dataclass(frozen=True)
@@ -54,11 +59,6 @@ class ReaderOptions:
     require_rdma: bool
     checksums: bool
     stall_seconds: float
-
-
-async def tell(handle: Handle, kind: type[Renew | Release], stall_seconds: float) -> None:
-    with closing(await Channel.connect(handle.host, handle.port, stall_seconds)) as channel:
-        await channel.ask(kind(handle.engine_id, handle.lease), Ok)
 
 
 class Reader:
@@ -81,7 +81,7 @@ class Reader:
         # Kept for reuse, because a transport registers each buffer with its device once.
         self._idle_staging: list[Memory] = []
         self._farewells: set[asyncio.Task[None]] = set()
-        self._routes: dict[str, tuple[str, Lane]] = {}
+        self._routes: dict[str, tuple[Transport, Lane]] = {}  # By the sender's engine id.
 
     async def close(self) -> None:
         await asyncio.gather(*self._farewells, return_exceptions=True)
@@ -92,11 +92,11 @@ class Reader:
         started = time.perf_counter()
         async with self._claimed(handle, content) as (channel, grant):
             if into:
-                pull = _Pull(handle, channel, grant, self._choose(channel, grant))
+                pull = _Pull(handle, channel, grant, self._choose(channel, grant, handle.engine_id))
                 await self._fill(pull, into, skip_tokens)
                 self._announce(pull)
             else:
-                pull = _Pull(handle, channel, grant, self._transports[0])
+                pull = _Pull(handle, channel, grant, list(self._transports))
             # Had the lease ended meanwhile, the blocks might have held another prompt.
             await channel.ask(Confirm(), Ok)
         return Transfer(
@@ -130,7 +130,9 @@ class Reader:
             channel = await Channel.connect(handle.host, handle.port, self._options.stall_seconds)
             with closing(channel):  # Which also tells the sender to release a claimed lease.
                 grant = await channel.ask(claim, Grant)
-                heartbeat = asyncio.create_task(self._keep_alive(handle, grant.lease_seconds / 3))
+                heartbeat = asyncio.create_task(
+                    keep_alive(handle, grant.lease_seconds, channel.stall_seconds)
+                )
                 try:
                     yield channel, grant
                 except (BadHandle, IncompatibleKv, TransportUnavailable):
@@ -140,21 +142,18 @@ class Reader:
                 finally:
                     heartbeat.cancel()
 
-    async def _keep_alive(self, handle: Handle, interval: float) -> None:
-        while True:
-            await asyncio.sleep(max(interval, 0.01))
-            with suppress(KvTransferError):  # The pull finds out for itself.
-                await tell(handle, Renew, self._options.stall_seconds)
-
-    def _choose(self, channel: Channel, grant: Grant) -> Transport:
-        for transport in self._transports:
-            if transport.name in grant.transports:
-                return transport
-        ours = [transport.name for transport in self._transports]
-        raise TransportUnavailable(
-            f"{channel.peer} sends KV over {list(grant.transports)} and this side reads over "
-            f"{ours}. Give both the same transport"
-        )
+    def _choose(self, channel: Channel, grant: Grant, engine_id: str) -> list[Transport]:
+        """The transports to try, best first."""
+        shared = [transport for transport in self._transports if transport.name in grant.transports]
+        if not shared:
+            raise TransportUnavailable(
+                f"{channel.peer} sends KV over {list(grant.transports)} and this side reads over "
+                f"{[transport.name for transport in self._transports]}. "
+                "Give both the same transport"
+            )
+        # Finding out that there is no lane takes a connection, so it is done once for each sender.
+        known = self._routes.get(engine_id)
+        return shared[shared.index(known[0]) :] if known and known[0] in shared else shared
 
     async def _fill(self, pull: _Pull, into: Sequence[int], skip_tokens: int) -> None:
         source, handle = pull.grant.format, pull.handle
@@ -217,14 +216,10 @@ class Reader:
     ) -> int:
         from kvtransfer.convert import convert_blocks
 
-        staged, pool = (
-            memory.view if isinstance(memory, HostMemory) else memory.tensor
-            for memory in (staging, self._pool)
-        )
         return convert_blocks(
-            staged[: source.blocks_for(end) * source.block_bytes],
+            staging.as_array()[: source.blocks_for(end) * source.block_bytes],
             source,
-            pool,
+            self._pool.as_array(),
             self._format,
             destination_blocks=blocks,
             skip_tokens=start,
@@ -235,20 +230,28 @@ class Reader:
         handle, grant, count = pull.handle, pull.grant, len(blocks)
         size = grant.format.block_bytes
         pieces = merge_blocks(handle.block_ids[first : first + count], blocks, size)
-        read = Read(
-            channel=pull.channel,
-            engine_id=handle.engine_id,
-            address=grant.transports[pull.transport.name],
-            first=first,
-            count=count,
-            pieces=pieces,
-            into=memory,
-            require_rdma=self._options.require_rdma or grant.require_rdma,
-        )
-        pull.lane = await pull.transport.read(read)
+        while True:
+            read = Read(
+                channel=pull.channel,
+                engine_id=handle.engine_id,
+                address=grant.transports[pull.transport.name],
+                first=first,
+                count=count,
+                pieces=pieces,
+                into=memory,
+                require_rdma=self._options.require_rdma or grant.require_rdma,
+                has_fallback=len(pull.transports) > 1,
+            )
+            try:
+                pull.lane = await pull.transport.read(read)
+                break
+            except NoLane:
+                if not read.has_fallback:
+                    raise
+                del pull.transports[0]
         pull.bytes_moved += count * size
         pull.descriptors += len(pieces)
-        if self._options.checksums or grant.checksums:
+        if self._options.checksums or grant.checksums or not pull.lane.guards_its_bytes:
             await pull.channel.send(Checksum(first, count))
             work = partial(checksum, memory, spans_of(blocks, size))
             ours = await run_to_end(self._executor, work)
@@ -257,14 +260,17 @@ class Reader:
                 raise TransferFailed(f"the KV from {pull.channel.peer} failed its checksum")
 
     def _announce(self, pull: _Pull) -> None:
-        peer, route = pull.channel.peer, (pull.transport.name, pull.lane)
-        if self._routes.get(peer) == route:
+        engine_id, route = pull.handle.engine_id, (pull.transport, pull.lane)
+        if self._routes.get(engine_id) == route:
             return
         if len(self._routes) >= _MAX_REMEMBERED_ROUTES:
             self._routes.clear()
-        self._routes[peer] = route
+        self._routes[engine_id] = route
         best = self._transports[0]
+        news = f"KV from {pull.channel.peer} comes over {pull.transport.name}, lane {pull.lane}"
         if pull.transport is best:
-            log.info("KV from %s comes over %s, lane %s", peer, *route)
+            log.info("%s", news)
+        elif best.name in pull.grant.transports:
+            log.warning("%s: %s has no RDMA or shared-memory lane to it", news, best.name)
         else:
-            log.warning("KV from %s comes over %s, lane %s: it has no %s", peer, *route, best.name)
+            log.warning("%s: it has no %s", news, best.name)

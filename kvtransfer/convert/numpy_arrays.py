@@ -1,23 +1,20 @@
-"""Conversion in numpy. FP8 and bfloat16 are taken apart and put together bit by bit."""
+"""Conversion in numpy. FP8 goes through tables, which are faster than ml_dtypes' own casts."""
 
-from typing import NamedTuple
+from functools import cache
 
+import ml_dtypes
 import numpy as np
 
 from kvtransfer.convert.base import LARGEST, Array
 from kvtransfer.format import KvDtype
 
-
-class _Fp8(NamedTuple):
-    mantissa_bits: int
-    bias: int
-    nan: int
-
-
-_FP8 = {
-    KvDtype.FP8_E4M3FN: _Fp8(3, 7, 0x7F),
-    KvDtype.FP8_E4M3FNUZ: _Fp8(3, 8, 0x80),
-    KvDtype.FP8_E5M2: _Fp8(2, 15, 0x7E),
+_TYPES = {
+    KvDtype.FP8_E4M3FN: ml_dtypes.float8_e4m3fn,
+    KvDtype.FP8_E4M3FNUZ: ml_dtypes.float8_e4m3fnuz,
+    KvDtype.FP8_E5M2: ml_dtypes.float8_e5m2,
+    KvDtype.BFLOAT16: ml_dtypes.bfloat16,
+    KvDtype.FLOAT16: np.float16,
+    KvDtype.FLOAT32: np.float32,
 }
 _SIGN = 0x80
 
@@ -51,7 +48,7 @@ class NumpyArrays:
     def requantize(
         self, codes: Array, source: KvDtype, target: KvDtype, ratio: Array
     ) -> tuple[Array, int]:
-        if source in _FP8 and ratio.size * 256 <= codes.size:
+        if source.itemsize == 1 and ratio.size * 256 <= codes.size:
             return self._look_up(codes, source, target, ratio)
         result, clipped = _requantize(codes, source, target, ratio)
         return result, int(np.count_nonzero(clipped))
@@ -88,53 +85,27 @@ def _requantize(
 
 
 def _decode(codes: Array, dtype: KvDtype) -> Array:
-    if dtype in _FP8:
+    if dtype.itemsize == 1:
         return _fp8_values(dtype).take(codes)
-    if dtype is KvDtype.BFLOAT16:
-        return (codes.astype(np.uint32) << 16).view(np.float32)
-    return codes.view(f"f{dtype.itemsize}").astype(np.float32, copy=False)
-
-
-def _fp8_values(dtype: KvDtype) -> Array:
-    mantissa_bits, bias, _ = _FP8[dtype]
-    exponent, mantissa = np.divmod(np.arange(128), 1 << mantissa_bits)
-    significand = mantissa + np.where(exponent > 0, 1 << mantissa_bits, 0)
-    positive = significand * 2.0 ** (np.maximum(exponent, 1) - bias - mantissa_bits)
-    positive[positive > LARGEST[dtype]] = np.nan
-    if dtype is KvDtype.FP8_E5M2:
-        positive[0x7C] = np.inf
-    values = np.concatenate([positive, -positive]).astype(np.float32)
-    values[_FP8[dtype].nan] = np.nan
-    return values
+    return codes.view(_TYPES[dtype]).astype(np.float32, copy=False)
 
 
 def _encode(values: Array, dtype: KvDtype) -> Array:
     """`values` are float32, and within the range of `dtype` or NaN."""
-    if dtype in _FP8:
-        codes, nan = _encode_fp8(values, dtype), _FP8[dtype].nan
-    elif dtype is KvDtype.BFLOAT16:
-        codes, nan = _round_off(values.view(np.uint32), 16).astype(np.uint16), 0x7FC0
-    else:
-        return values.astype(f"f{dtype.itemsize}", copy=False).view(f"u{dtype.itemsize}")
-    codes[np.isnan(values)] = nan
-    return codes
+    if dtype.itemsize > 1:
+        return values.astype(_TYPES[dtype], copy=False).view(f"u{dtype.itemsize}")
+    # FP8 rounds well above the low 16 bits, so all that matters is whether any of them is set.
+    bits = values.view(np.uint32)
+    return _fp8_codes(dtype).take((bits | ((bits & 0xFFFF) + 0xFFFF)) >> 16)
 
 
-def _encode_fp8(values: Array, dtype: KvDtype) -> Array:
-    mantissa_bits, bias, nan = _FP8[dtype]
-    magnitude = np.abs(values)
-    rebias = np.uint32((127 - bias) << mantissa_bits)
-    normal = _round_off(magnitude.view(np.uint32), 23 - mantissa_bits) - rebias
-    # Below the smallest normal number, codes count steps of one fixed size.
-    steps = np.rint(magnitude * np.float32(2.0 ** (bias - 1 + mantissa_bits)))
-    is_subnormal = magnitude < np.float32(2.0 ** (1 - bias))
-    codes = np.where(is_subnormal, steps.astype(np.uint8), normal.astype(np.uint8))
-    negative = np.signbit(values)
-    if nan == _SIGN:  # Such a type has no minus zero.
-        negative &= codes != 0
-    return codes | (negative.view(np.uint8) * np.uint8(_SIGN))
+@cache
+def _fp8_values(dtype: KvDtype) -> Array:
+    return np.arange(256, dtype=np.uint8).view(_TYPES[dtype]).astype(np.float32)
 
 
-def _round_off(bits: Array, count: int) -> Array:
-    """Drops the low `count` bits, rounding to nearest and ties to even."""
-    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
+@cache
+def _fp8_codes(dtype: KvDtype) -> Array:
+    """By the high 16 bits of a float32."""
+    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    return values.astype(_TYPES[dtype]).view(np.uint8)

@@ -12,7 +12,7 @@ from kvtransfer.format import KvDtype
 class Method(Enum):
     COPY = auto()
     # The same bits are worth half as much in e4m3fnuz, which a doubled scale makes up for.
-    MEND = auto()
+    REINTERPRET = auto()
     REQUANTIZE = auto()
 
 
@@ -31,7 +31,7 @@ class Recoder:
         elif (source, target) == (KvDtype.FP8_E4M3FN, KvDtype.FP8_E4M3FNUZ) and (
             ratio == 0.5
         ).all():
-            self.method = Method.MEND
+            self.method = Method.REINTERPRET
         self._arrays, self._source, self._target = arrays, source, target
         self._ratio = arrays.from_numpy(ratio)
 
@@ -43,7 +43,7 @@ class Recoder:
         return out, 0
 
     def keep_bits(self, codes: Array, out: Array) -> None:
-        if self.method is Method.MEND:
+        if self.method is Method.REINTERPRET:
             self._arrays.fn_to_fnuz(codes, out)
         else:
             out[...] = codes

@@ -36,7 +36,9 @@ async def start_transports(
     else:
         # Keeping UCX to the loopback interface would also hide the RDMA devices from it.
         loopback = loopback and not require_rdma
-        best = NixlTransport("ucx" if name == "auto" else name, pool, executor, loopback=loopback)
+        # UCX's TCP port checks no token, so it is opened only for those who name `ucx`.
+        named = name != "auto"
+        best = NixlTransport(name if named else "ucx", pool, executor, loopback=loopback, tcp=named)
     may_fall_back = name == "auto" and not require_rdma
     try:
         await best.start()

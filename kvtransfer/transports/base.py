@@ -17,8 +17,23 @@ class Lane(StrEnum):
     RDMA = "rdma"
     DEVICE_IPC = "device_ipc"  # Between the GPUs of one machine.
     SHARED_MEMORY = "shared_memory"
+    SHARED_QUEUE = "shared_queue"  # UCX's messages in shared memory, which the peer must copy.
     TCP = "tcp"
     UNKNOWN = "unknown"
+
+    @property
+    def guards_its_bytes(self) -> bool:
+        """RDMA has a 32-bit CRC from end to end. TCP's own sum has 16 bits, and proxies redo it."""
+        return self not in (Lane.TCP, Lane.UNKNOWN)
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether the sender's process has to answer each READ."""
+        return self in (Lane.TCP, Lane.SHARED_QUEUE)
+
+
+class NoLane(TransportUnavailable):
+    """Raised before any byte moves, so another transport may take the read over."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,7 @@ class Read:
     pieces: Sequence[Piece]
     into: Memory
     require_rdma: bool
+    has_fallback: bool
 
     def accept(self, lane: Lane) -> None:
         if self.require_rdma and lane not in (Lane.RDMA, Lane.DEVICE_IPC):

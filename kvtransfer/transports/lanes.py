@@ -34,7 +34,7 @@ def lane_in(description: str, *, gpu_ends: int) -> Lane:
         if bulk and not unusable.get(lane) and not name.endswith("_copy"):
             ranked.append((int(bulk[1]), lane))
         elif "am" in uses.split():
-            ranked.append((float("inf"), lane))
+            ranked.append((float("inf"), Lane.SHARED_QUEUE if lane is Lane.SHARED_MEMORY else lane))
     return min(ranked)[1] if ranked else Lane.UNKNOWN
 
 

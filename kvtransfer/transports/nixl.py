@@ -1,7 +1,7 @@
 """One-sided transfers through NIXL, from the sender's registered pool straight into the reader's.
 
-The reader READs, except on UCX's TCP lane, where it asks the sender to WRITE. There UCX emulates a
-READ in the sender's process, and aborts that process if the reader goes away in the middle.
+The reader READs, except where UCX would emulate that in the sender's process, which it aborts if
+the reader goes away in the middle. There the reader asks the sender to WRITE.
 
 NIXL cannot cancel a transfer: a frozen peer that wakes up would write into blocks that have long
 been reused. So each peer gets a NIXL agent of its own, and a transfer that has to be abandoned
@@ -27,9 +27,15 @@ from kvtransfer.errors import KvTransferError, TransferFailed, TransportUnavaila
 from kvtransfer.memory import Memory, Span, cut
 from kvtransfer.messages import Fetch, Ok
 from kvtransfer.threads import run_to_end
-from kvtransfer.transports.base import Lane, Read, Transport, is_loopback
-from kvtransfer.transports.nixl_agent import NixlAddress, NixlAgent, Region, load_bindings
-from kvtransfer.transports.nixl_link import Link
+from kvtransfer.transports.base import Lane, NoLane, Read, Transport, is_loopback
+from kvtransfer.transports.nixl_agent import (
+    NixlAddress,
+    NixlAgent,
+    Region,
+    Unreachable,
+    load_bindings,
+)
+from kvtransfer.transports.nixl_link import NixlLink
 
 _T = TypeVar("_T")
 
@@ -49,15 +55,18 @@ class _Peer:
     """Transfers with one peer go one at a time, in order of arrival."""
 
     identity: str
-    link: Link
+    link: NixlLink
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     users: int = 0
     failed_at: float = float("-inf")
 
 
 class NixlTransport(Transport):
-    def __init__(self, name: str, pool: Memory, executor: Executor, *, loopback: bool) -> None:
+    def __init__(
+        self, name: str, pool: Memory, executor: Executor, *, loopback: bool, tcp: bool
+    ) -> None:
         self.name = name
+        self._tcp = tcp
         self._pool = pool
         self._executor = executor
         self._loopback = loopback
@@ -87,9 +96,9 @@ class NixlTransport(Transport):
         loopback = is_loopback(channel.peer_address) and not read.require_rdma
         async with self._link(f"from {channel.peer}", read.engine_id, channel, loopback) as link:
             source = msgspec.msgpack.decode(read.address, type=NixlAddress)
-            lane = await self._prepare(link, source, read.into)
+            lane = await self._usable_lane(link, source, read)
             read.accept(lane)
-            if lane is Lane.TCP:
+            if lane.is_emulated:
                 await self._be_written(link, read)
             else:
                 await self._run(partial(link.read, read.into, read.pieces, channel.stall_seconds))
@@ -108,11 +117,25 @@ class NixlTransport(Transport):
             await self._run(partial(link.write, self._pool, pieces, channel))
         await channel.send(Ok())
 
-    async def _prepare(self, link: Link, remote: NixlAddress, local: Memory) -> Lane:
+    async def _usable_lane(self, link: NixlLink, source: NixlAddress, read: Read) -> Lane:
+        try:
+            lane = await self._prepare(link, source, read.into)
+            if not (lane.is_emulated and read.has_fallback):
+                return lane
+        except Unreachable:
+            if self._tcp:  # TCP reaches any peer that is alive.
+                raise
+        await run_to_end(self._executor, link.close)
+        raise NoLane(
+            f"UCX has no RDMA or shared-memory lane to {read.channel.peer}. Check the RDMA "
+            "devices, UCX_TLS and UCX_NET_DEVICES, and give both sides the same transport"
+        )
+
+    async def _prepare(self, link: NixlLink, remote: NixlAddress, local: Memory) -> Lane:
         lane = link.lane_if_prepared(remote, local)
         return lane or await self._run(lambda _: link.prepare(remote, local))
 
-    async def _be_written(self, link: Link, read: Read) -> None:
+    async def _be_written(self, link: NixlLink, read: Read) -> None:
         agent, address = await self._run(lambda _: link.address_of(read.into))
         offsets = [offset for _, offset, _ in read.pieces]
         lengths = [length for _, _, length in read.pieces]
@@ -131,11 +154,11 @@ class NixlTransport(Transport):
     @asynccontextmanager
     async def _link(
         self, key: str, identity: str, channel: Channel, loopback: bool
-    ) -> AsyncIterator[Link]:
+    ) -> AsyncIterator[NixlLink]:
         """Lends the link to a peer, and takes it down if a transfer may still be under way."""
         if key not in self._peers:
             new_agent = partial(self._new_agent, serves=False, loopback=loopback)
-            self._peers[key] = _Peer(identity, Link(new_agent))
+            self._peers[key] = _Peer(identity, NixlLink(new_agent))
         self._peers.move_to_end(key)
         peer, queued_at = self._peers[key], time.monotonic()
         peer.users += 1
@@ -174,7 +197,9 @@ class NixlTransport(Transport):
             await run_to_end(self._executor, self._peers.pop(idle).link.close)
 
     def _new_agent(self, *, serves: bool, loopback: bool) -> NixlAgent:
-        return NixlAgent(load_bindings(), self.name.upper(), serves=serves, loopback=loopback)
+        return NixlAgent(
+            load_bindings(), self.name.upper(), serves=serves, loopback=loopback, tcp=self._tcp
+        )
 
     def _start_serving(self) -> None:
         self._server = self._new_agent(serves=True, loopback=self._loopback)

@@ -42,6 +42,10 @@ class Operation(Enum):
     WRITE = auto()
 
 
+class Unreachable(ConnectionError):
+    pass
+
+
 def load_bindings() -> ModuleType:
     faults = []
     for package in _PACKAGES:
@@ -57,7 +61,9 @@ def load_bindings() -> ModuleType:
 class NixlAgent:
     """One backend. `serves` starts the thread that answers peers."""
 
-    def __init__(self, nixl: ModuleType, backend: str, *, serves: bool, loopback: bool) -> None:
+    def __init__(
+        self, nixl: ModuleType, backend: str, *, serves: bool, loopback: bool, tcp: bool
+    ) -> None:
         self.name = secrets.token_hex(12)
         self._nixl = nixl
         self._requests: list[Any] = []
@@ -74,7 +80,9 @@ class NixlAgent:
                     f"this NIXL has no {backend} plugin, only {', '.join(plugins) or 'none'}. "
                     "Install a build that has it, or use another transport"
                 )
-            self._backends = [self._agent.createBackend(backend, _parameters(backend, loopback))]
+            self._backends = [
+                self._agent.createBackend(backend, _parameters(backend, loopback, tcp))
+            ]
         except BaseException:
             self.close()
             raise
@@ -92,7 +100,10 @@ class NixlAgent:
         return bytes(self._agent.getLocalMD())
 
     def connect(self, metadata: bytes) -> bytes:
-        return bytes(self._agent.loadRemoteMD(metadata))
+        try:
+            return bytes(self._agent.loadRemoteMD(metadata))
+        except self._nixl.nixlBackendError as error:
+            raise Unreachable(f"no lane reaches it: {error}") from None
 
     def has_registered(self, memory: Memory) -> bool:
         return memory in self._registered
@@ -143,11 +154,14 @@ class NixlAgent:
         return self._nixl.nixlXferDList(self._segment(region), entries)
 
 
-def _parameters(backend: str, loopback: bool) -> dict[str, str]:
+def _parameters(backend: str, loopback: bool, tcp: bool) -> dict[str, str]:
     if backend != "UCX":
         return {}
+    # NIXL lets a UCX_* variable override each of these.
+    config = ["POSIX_ERROR_HANDLING=y"]  # Or neighbours would need TCP for UCX's own messages.
+    if loopback:
+        config.append("NET_DEVICES=lo")
+    if not tcp:
+        config.append("TLS=^tcp")
     # A graceful close would wait for a peer that may be frozen.
-    parameters = {"ucx_ep_close_force": "true"}
-    if loopback:  # NIXL lets UCX_NET_DEVICES in the environment override this.
-        parameters["engine_config"] = "NET_DEVICES=lo"
-    return parameters
+    return {"ucx_ep_close_force": "true", "engine_config": ",".join(config)}

@@ -17,7 +17,7 @@ _BATCHES_IN_FLIGHT = 2
 _CANCEL_GRACE_SECONDS = 0.25
 
 
-class Link:
+class NixlLink:
     def __init__(self, new_agent: Callable[[], NixlAgent]) -> None:
         self.exposed = False  # Bytes may still be moving, until `close`.
         self._new_agent = new_agent

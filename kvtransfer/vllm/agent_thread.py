@@ -12,11 +12,9 @@ from kvtransfer.errors import KvTransferError
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
 
 _T = TypeVar("_T")
-_RENEWALS_PER_LEASE = 6
-_RENEWAL_SECONDS = (0.05, 60.0)
 
 
-class Courier:
+class AgentThread:
     """Call it from any one other thread. `prepare` runs first on the agent's."""
 
     def __init__(self, agent: KvAgent, prepare: Callable[[], None] = lambda: None) -> None:
@@ -61,26 +59,19 @@ class Courier:
 
     def keep_alive(self, handles: Sequence[Handle], lease_seconds: float) -> Future[None]:
         """Renews the leases until it is cancelled."""
-        shortest, longest = _RENEWAL_SECONDS
-        interval = min(max(lease_seconds / _RENEWALS_PER_LEASE, shortest), longest)
 
         async def renew() -> None:
-            while True:
-                await asyncio.sleep(interval)
-                await _tell(self._agent.renew, handles)
+            await asyncio.gather(*(self._agent.keep_alive(one, lease_seconds) for one in handles))
 
         return self._submit(renew())
 
     def release(self, handles: Sequence[Handle]) -> None:
-        self._submit(_tell(self._agent.release, handles))
+        async def release() -> None:
+            for handle in handles:
+                with suppress(KvTransferError):  # The lease expires instead.
+                    await self._agent.release(handle)
+
+        self._submit(release())
 
     def _submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-
-async def _tell(
-    call: Callable[[Handle], Coroutine[Any, Any, None]], handles: Sequence[Handle]
-) -> None:
-    for handle in handles:
-        with suppress(KvTransferError):  # The pull finds out, or else the lease expires.
-            await call(handle)

@@ -18,8 +18,8 @@ from kvtransfer.agent import KvAgent
 from kvtransfer.format import KvFormat, KvLayout
 from kvtransfer.handle import Handle
 from kvtransfer.vllm import metrics, support
-from kvtransfer.vllm.agent_thread import Courier
-from kvtransfer.vllm.metadata import Order, Report
+from kvtransfer.vllm.agent_thread import AgentThread
+from kvtransfer.vllm.metadata import Operation, Report
 from kvtransfer.vllm.options import read_options
 from kvtransfer.vllm.pages import WirePool, wire_format
 from kvtransfer.vllm.scheduler import Scheduler
@@ -29,8 +29,8 @@ _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPE
 
 
 @dataclass
-class _Orders(base.KVConnectorMetadata):  # type: ignore[misc]
-    orders: list[Order]
+class _Metadata(base.KVConnectorMetadata):  # type: ignore[misc]
+    operations: list[Operation]
 
 
 @dataclass
@@ -94,11 +94,13 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.admit(request.request_id, blocks.get_block_ids()[0], num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Orders:
+    def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         def blocks_of(request_id: str) -> Any:
             return self._kv_cache_manager.get_block_ids(request_id)[0]
 
-        return _Orders(self._scheduler.orders(scheduler_output.num_scheduled_tokens, blocks_of))
+        return _Metadata(
+            self._scheduler.build_metadata(scheduler_output.num_scheduled_tokens, blocks_of)
+        )
 
     def request_finished(
         self, request: Any, block_ids: list[int]
@@ -124,7 +126,7 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         device = torch.device("cpu") if on_host else tensors[0].device
         pool = WirePool(tensors, page, cache, wire, self._pool_blocks, device)
         rank = get_tensor_model_parallel_rank()
-        self._worker = Worker(pool, self._start_courier(pool, rank), rank, self._ranks)
+        self._worker = Worker(pool, self._start_agent(pool, rank), rank, self._ranks)
         size = pool.tensor.nbytes >> 20
         log.info("KV cache in %s; wire pool in %s, %d MiB", cache.dtype, wire.dtype, size)
 
@@ -154,7 +156,7 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
             scales=tuple(scales),
         )
 
-    def _start_courier(self, pool: WirePool, rank: int) -> Courier:
+    def _start_agent(self, pool: WirePool, rank: int) -> AgentThread:
         options, device = self._options, pool.tensor.device
         offset = self._vllm_config.parallel_config.data_parallel_index * self._ranks + rank
         agent = KvAgent(
@@ -170,13 +172,13 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
             stall_seconds=options.stall_seconds,
         )
         if device.type == "cpu":
-            return Courier(agent)
-        return Courier(agent, lambda: current_platform.set_device(device))
+            return AgentThread(agent)
+        return AgentThread(agent, lambda: current_platform.set_device(device))
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         """The one hook that every model runner calls after the forward pass, even of no tokens."""
         if self._worker is not None:
-            self._report = self._worker.step(self._get_connector_metadata().orders)
+            self._report = self._worker.step(self._get_connector_metadata().operations)
         report = self._report
         return base.KVConnectorTransferResults(report.sent, report.received, report.failed)
 

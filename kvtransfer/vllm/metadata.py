@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvtransfer.handle import Handle, Transfer
-from kvtransfer.vllm.params import Ticket
+from kvtransfer.params import RemoteKv
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Finish:
 
 @dataclass(frozen=True)
 class Expect:
-    """A request has come with a ticket: renew its leases while it waits."""
+    """A request has come with remote KV: renew its leases while it waits."""
 
     request_id: str
-    ticket: Ticket
+    remote: RemoteKv
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Fail:
     reason: str
 
 
-Order = Save | Withdraw | Finish | Expect | Abandon | Load | Fail
+Operation = Save | Withdraw | Finish | Expect | Abandon | Load | Fail
 
 
 @dataclass

@@ -10,8 +10,9 @@ from typing import Any
 
 from kvtransfer.errors import BadHandle
 from kvtransfer.handle import Handle
-from kvtransfer.vllm.metadata import Abandon, Expect, Fail, Finish, Load, Order, Save, Withdraw
-from kvtransfer.vllm.params import Ticket, prompt_digest, read_ticket, write_ticket
+from kvtransfer.params import RemoteKv, read_params, write_params
+from kvtransfer.vllm.digest import prompt_digest
+from kvtransfer.vllm.metadata import Abandon, Expect, Fail, Finish, Load, Operation, Save, Withdraw
 
 
 @dataclass
@@ -19,7 +20,7 @@ class _Prompt:
     request: Any
     num_tokens: int
     content: bytes
-    problem: str | None = None  # Why its ticket cannot be used.
+    problem: str | None = None  # Why its remote KV cannot be used.
 
 
 class Scheduler:
@@ -34,7 +35,7 @@ class Scheduler:
         # Short prompts may not keep taking the room that this one waits for.
         self._first_in_line: str | None = None
         self._replies: dict[str, dict[str, Any]] = {}
-        self._orders: list[Order] = []
+        self._operations: list[Operation] = []
 
     def arrive(self, request: Any) -> None:
         params = request.kv_transfer_params
@@ -48,14 +49,14 @@ class Scheduler:
 
     def _expect(self, request_id: str, params: Mapping[str, object]) -> str | None:
         try:
-            ticket = read_ticket(params)
+            remote = read_params(params)
         except BadHandle as error:
-            return str(error)
-        self._orders.append(Expect(request_id, ticket))
-        if len(ticket.handles) == self._ranks:
+            return f"kv_transfer_params are malformed: {error}"
+        self._operations.append(Expect(request_id, remote))
+        if len(remote.handles) == self._ranks:
             return None
         return (
-            f"cannot convert between unequal tensor-parallel widths: {len(ticket.handles)} at the "
+            f"cannot convert between unequal tensor-parallel widths: {len(remote.handles)} at the "
             f"source, {self._ranks} here. Give both the same --tensor-parallel-size"
         )
 
@@ -81,28 +82,28 @@ class Scheduler:
 
     def _load(self, request_id: str, prompt: _Prompt, blocks: Sequence[int], tokens: int) -> None:
         if not tokens:
-            self._orders.append(Abandon(request_id))
+            self._operations.append(Abandon(request_id))
         elif prompt.problem:
-            self._orders += [Abandon(request_id), Fail(request_id, prompt.problem)]
+            self._operations += [Abandon(request_id), Fail(request_id, prompt.problem)]
         else:
             self._reserve(request_id, tokens)
             skip = prompt.num_tokens - tokens
             into = blocks[skip // self._block_size : self._blocks_for(prompt.num_tokens)]
-            self._orders.append(Load(request_id, list(into), skip, prompt.content))
+            self._operations.append(Load(request_id, list(into), skip, prompt.content))
 
-    def orders(
+    def build_metadata(
         self, scheduled: Mapping[str, int], blocks_of: Callable[[str], Sequence[int]]
-    ) -> list[Order]:
+    ) -> list[Operation]:
         """For a step that computes `scheduled` more tokens of each request."""
         for request_id in scheduled.keys() & self._to_save.keys():
             prompt = self._to_save[request_id]
             if prompt.request.num_computed_tokens + scheduled[request_id] >= prompt.num_tokens:
                 del self._to_save[request_id]
                 blocks = list(blocks_of(request_id)[: self._blocks_for(prompt.num_tokens)])
-                self._orders.append(Save(request_id, blocks, prompt.num_tokens, prompt.content))
+                self._operations.append(Save(request_id, blocks, prompt.num_tokens, prompt.content))
                 self._replies[request_id] = {"do_remote_prefill": True}
-        orders, self._orders = self._orders, []
-        return orders
+        operations, self._operations = self._operations, []
+        return operations
 
     def finish(self, request_id: str, answered: bool) -> tuple[bool, dict[str, Any] | None]:
         """Whether vLLM must wait to hear that the request was sent, and the reply's params.
@@ -112,14 +113,14 @@ class Scheduler:
         """
         self._leave_line(request_id)
         if self._to_load.pop(request_id, None):
-            self._orders.append(Abandon(request_id))
+            self._operations.append(Abandon(request_id))
         if self._to_save.pop(request_id, None):
             self.done([request_id])
         if (reply := self._replies.get(request_id)) is None:
             return False, None
         if not answered:
-            self._orders.append(Withdraw(request_id))
-        self._orders.append(Finish(request_id))
+            self._operations.append(Withdraw(request_id))
+        self._operations.append(Finish(request_id))
         return True, reply if answered else None
 
     def offered(self, request_id: str, handles: Mapping[int, Handle | None]) -> None:
@@ -127,10 +128,10 @@ class Scheduler:
         reply = self._replies[request_id]
         found = tuple(handle for _, handle in sorted(handles.items()) if handle)
         if len(found) == self._ranks:
-            reply |= write_ticket(Ticket(found, self._lease_seconds))
+            reply |= write_params(RemoteKv(found, self._lease_seconds))
         else:
             reply.clear()
-            self._orders.append(Withdraw(request_id))
+            self._operations.append(Withdraw(request_id))
 
     def done(self, request_ids: Iterable[str]) -> None:
         """No worker uses the wire pool for these requests any more."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
-from kvtransfer.vllm.agent_thread import Courier
+from kvtransfer.vllm.agent_thread import AgentThread
 from kvtransfer.vllm.metadata import (
     Abandon,
     Expect,
     Fail,
     Finish,
     Load,
-    Order,
+    Operation,
     Report,
     Save,
     Withdraw,
@@ -37,9 +37,9 @@ class _Pull:
 
 
 class Worker:
-    def __init__(self, pool: WirePool, courier: Courier, rank: int, ranks: int) -> None:
+    def __init__(self, pool: WirePool, agent: AgentThread, rank: int, ranks: int) -> None:
         self._pool = pool
-        self._courier = courier
+        self._agent = agent
         self._rank, self._ranks = rank, ranks
         self._free = list(range(len(pool.tensor)))
         self._lent: dict[str, Handle] = {}
@@ -49,50 +49,53 @@ class Worker:
         self._pulls: dict[str, _Pull] = {}
 
     def close(self) -> None:
-        self._courier.close()
+        self._agent.close()
 
-    def step(self, orders: list[Order]) -> Report:
+    def step(self, operations: list[Operation]) -> Report:
         """Call it after the step's forward pass."""
         report = Report()
-        for order in orders:
-            self._obey(order, report)
+        for operation in operations:
+            self._perform(operation, report)
         self._collect_leases(report)
         self._collect_pulls(report)
         return report
 
-    def _obey(self, order: Order, report: Report) -> None:
-        match order:
+    def _perform(self, operation: Operation, report: Report) -> None:
+        match operation:
             case Save():
-                report.offered[order.request_id] = self._save(order)
+                report.offered[operation.request_id] = self._save(operation)
             case Withdraw(request_id) if request_id in self._lent:
-                self._courier.withdraw(self._lent[request_id])
+                self._agent.withdraw(self._lent[request_id])
             case Finish(request_id):
                 self._finished.add(request_id)
-            case Expect(request_id, ticket):
+            case Expect(request_id, remote):
                 # With unequal widths nothing is read, but each lease is still someone's to release.
-                handles = ticket.handles[self._rank :: self._ranks]
-                renewal = self._courier.keep_alive(handles, ticket.lease_seconds)
+                handles = remote.handles[self._rank :: self._ranks]
+                renewal = self._agent.keep_alive(handles, remote.lease_seconds)
                 self._expected[request_id] = _Expected(handles, renewal)
             case Abandon(request_id) if request_id in self._expected:
-                self._courier.release(self._stop_expecting(request_id))
+                self._agent.release(self._stop_expecting(request_id))
             case Load(request_id, blocks, skip_tokens, content):
                 (handle,), slots = self._stop_expecting(request_id), self._take(len(blocks))
-                outcome = self._courier.pull(handle, slots, content, skip_tokens)
+                outcome = self._agent.pull(handle, slots, content, skip_tokens)
                 self._pulls[request_id] = _Pull(slots, blocks, outcome)
             case Fail(request_id, reason):
                 _fail(report, request_id, reason)
 
-    def _save(self, order: Save) -> Handle | None:
-        request_id, slots = order.request_id, self._take(len(order.blocks))
+    def _save(self, operation: Save) -> Handle | None:
+        request_id, slots = operation.request_id, self._take(len(operation.blocks))
         try:
-            saturated = self._pool.fill(slots, order.blocks, order.num_tokens)
+            saturated = self._pool.fill(slots, operation.blocks, operation.num_tokens)
         except RuntimeError as error:  # No memory for the temporaries.
             log.error("cannot offer the KV of request %s: %s", request_id, error)
             self._free += slots
             return None
         _warn_of_clipping(request_id, saturated, "Raise wire_scale, or send a wider wire_dtype")
-        self._lent[request_id] = self._courier.offer(
-            slots, order.num_tokens, order.content, lambda how: self._ended.put((request_id, how))
+        self._lent[request_id] = self._agent.offer(
+            slots,
+            operation.num_tokens,
+            operation.content,
+            lambda how: self._ended.put((request_id, how)),
         )
         return self._lent[request_id]
 

@@ -2,21 +2,22 @@
 
 import argparse
 import os
-import re
 from dataclasses import fields
 from typing import Any
 
 from kvtransfer import TRANSPORTS, KvDtype, KvLayout
-from pdrouter.cli.arguments import port, positive_float, positive_int
+from pdrouter.cli.arguments import bounded, port, positive_float, positive_int, text
+from pdrouter.config.access import check_key
+from pdrouter.config.settings import BadSetting
 from pdrouter.errors import UsageError
 from pdrouter.host import numa
-from pdrouter.worker.settings import DEFAULT_MODEL, Settings
+from pdrouter.worker.settings import DEFAULT_MODEL, WorkerSettings
 
 KEY_VARIABLE = "PDROUTER_WORKER_API_KEY"
-MAX_BLOCK_SIZE = 4096
-MAX_THREADS = 1024
 DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 KV_DTYPE_ALIASES = DTYPE_ALIASES | {"fp8": "fp8_e4m3fn", "fp8_e4m3": "fp8_e4m3fn"}
+
+block_size = bounded(int, 1, 4096)
 
 
 def kv_dtype(text: str) -> KvDtype:
@@ -38,31 +39,17 @@ def dtype(text: str) -> str:
     return DTYPE_ALIASES.get(text.lower(), text.lower())
 
 
-def block_size(text: str) -> int:
-    return _at_most(MAX_BLOCK_SIZE, text)
-
-
-def threads(text: str) -> int:
-    return _at_most(MAX_THREADS, text)
-
-
-def _at_most(limit: int, text: str) -> int:
-    if (value := positive_int(text)) > limit:
-        raise argparse.ArgumentTypeError(f"{text} is over the limit of {limit}")
-    return value
-
-
 def add_engine_arguments(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     """The flags that all of a machine's workers can share."""
     group = parser.add_argument_group("engine")
     actions = []
 
-    def add(flag: str, text: str, **options: Any) -> None:
+    def add(flag: str, about: str, **options: Any) -> None:
         if "default" in options:
-            text += " (default: %(default)s)"
+            about += " (default: %(default)s)"
         if options.get("type") in (positive_int, block_size):
             options["metavar"] = "N"
-        actions.append(group.add_argument(flag, help=text, **options))
+        actions.append(group.add_argument(flag, help=about, **options))
 
     add("--model", "a Hugging Face name or a folder", default=DEFAULT_MODEL)
     add("--served-model-name", "the name that clients use (default: --model)", metavar="NAME")
@@ -92,7 +79,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> list[argparse.Actio
         default="fail",
     )
     add("--require-rdma", "refuse to move KV over anything but RDMA", action="store_true")
-    add("--kv-checksums", "verify KV after each transfer", action="store_true")
+    add("--kv-checksums", "verify KV on every lane, not only over TCP", action="store_true")
     return actions
 
 
@@ -118,14 +105,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what the worker is meant for; any role serves any request (default: both)",
     )
     add("--port", type=port, required=True, help="the HTTP port")
-    add("--host", default="127.0.0.1", help="where HTTP and KV listen (default: %(default)s)")
+    add(
+        "--host",
+        type=text,
+        default="127.0.0.1",
+        help="where HTTP and KV listen (default: %(default)s)",
+    )
     add("--api-key", metavar="KEY", help=f"what callers must send; or {KEY_VARIABLE}")
     add("--kv-port", type=port, metavar="PORT", help="where KV is offered (default: any free port)")
-    add("--kv-events-port", type=port, metavar="PORT", help="publish KV events here, over ZMQ")
+    add_one = parser.add_mutually_exclusive_group().add_argument
+    add_one(
+        "--kv-events-folder", type=text, metavar="DIR", help="publish KV events on sockets here"
+    )
+    add_one("--kv-events-port", type=port, metavar="PORT", help="or here, to whoever connects")
     add("--kv-replay-port", type=port, metavar="PORT", help="repeat missed KV events here")
     add("--advertise-host", metavar="HOST", help="where other workers reach this one")
-    add("--threads", type=threads, metavar="N", help="CPU threads for the model (default: all)")
-    add("--numa-node", type=int, metavar="N", help="keep its cores and memory on this node")
+    add(
+        "--threads",
+        type=bounded(int, 1, 1024),
+        metavar="N",
+        help="CPU threads for the model (default: all)",
+    )
+    add(
+        "--numa-node",
+        type=bounded(int, 0),
+        metavar="N",
+        help="keep its cores and memory on this node",
+    )
     add_engine_arguments(parser)
 
 
@@ -134,15 +140,18 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--kv-replay-port needs --kv-events-port.")
     if args.api_key is None and KEY_VARIABLE in os.environ:
         args.api_key = os.environ[KEY_VARIABLE].strip()
-    if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
-        raise UsageError(
-            f"the key in --api-key or {KEY_VARIABLE} must be printable ASCII with no spaces, "
-            "and not empty."
-        )
+    try:
+        check_key(args.api_key)
+    except BadSetting as error:
+        raise UsageError(f"--api-key or {KEY_VARIABLE}: {error}.") from None
     # Before any library starts a thread, since only later threads inherit it.
     if args.numa_node is not None and (cores := numa.pin_to_node(args.numa_node)):
         args.threads = args.threads or len(cores)
     from pdrouter.worker.server import serve
 
-    serve(Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}))
+    serve(
+        WorkerSettings(
+            **{field.name: getattr(args, field.name) for field in fields(WorkerSettings)}
+        )
+    )
     return 0

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -17,11 +18,11 @@ from pdrouter.errors import UsageError
 from pdrouter.worker.api.app import Api
 from pdrouter.worker.api.exchange import TransportProtocol
 from pdrouter.worker.engine.core import Engine
-from pdrouter.worker.engine.kv_connector import Link
+from pdrouter.worker.engine.kv_connector import KvConnector
 from pdrouter.worker.engine.metrics import Metrics
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.scheduler import CacheWatcher, Scheduler
-from pdrouter.worker.settings import Settings
+from pdrouter.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,10 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: WorkerSettings) -> None:
+    if settings.transport == "auto":
+        # System V segments are open to the user's group. NIXL's options can leave out only TCP.
+        os.environ.setdefault("UCX_TLS", "^tcp,sysv")
     with net.bind(settings.host, settings.port) as sock:
         model = _load(settings)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -62,7 +66,7 @@ def serve(settings: Settings) -> None:
             model.runner.close()
 
 
-def _load(settings: Settings) -> Model:
+def _load(settings: WorkerSettings) -> Model:
     if settings.emulate is not None:
         from pdrouter.worker.emulated.runner import load_emulated
 
@@ -76,20 +80,20 @@ def _load(settings: Settings) -> Model:
     return load_real(settings, folder)
 
 
-async def _serve(settings: Settings, model: Model, sock: socket.socket) -> None:
+async def _serve(settings: WorkerSettings, model: Model, sock: socket.socket) -> None:
     async with _publisher(settings, sock.getsockname()[0]) as watcher:
         await _serve_requests(settings, model, sock, watcher)
 
 
 @asynccontextmanager
-async def _publisher(settings: Settings, address: str) -> AsyncIterator[CacheWatcher | None]:
-    if settings.kv_events_port is None:
+async def _publisher(settings: WorkerSettings, address: str) -> AsyncIterator[CacheWatcher | None]:
+    endpoint, replay_endpoint = settings.event_endpoints(address)
+    if endpoint is None:
         yield None
         return
     from pdrouter.worker.engine.kv_events import Publisher
 
-    ports = (settings.kv_events_port, settings.kv_replay_port)
-    publisher = Publisher(address, *ports, settings.block_size)
+    publisher = Publisher(endpoint, replay_endpoint, settings.block_size)
     try:
         yield publisher
     finally:
@@ -97,7 +101,7 @@ async def _publisher(settings: Settings, address: str) -> AsyncIterator[CacheWat
 
 
 async def _serve_requests(
-    settings: Settings, model: Model, sock: socket.socket, watcher: CacheWatcher | None
+    settings: WorkerSettings, model: Model, sock: socket.socket, watcher: CacheWatcher | None
 ) -> None:
     agent = await _start_agent(settings, model)
     max_running = settings.max_num_seqs or model.max_running
@@ -110,8 +114,8 @@ async def _serve_requests(
         "profile": model.emulates.name if model.emulates else "",
     }
     metrics = Metrics(settings.served_name, scheduler, agent, about)
-    link = Link(agent, metrics, settings.kv_load_failure_policy == "recompute")
-    engine = Engine(scheduler, model.runner, link, metrics, settings.max_num_queued_reqs)
+    connector = KvConnector(agent, metrics, settings.kv_load_failure_policy == "recompute")
+    engine = Engine(scheduler, model.runner, connector, metrics, settings.max_num_queued_reqs)
     config = uvicorn.Config(
         Api(settings, model, engine, metrics),
         http=TransportProtocol,
@@ -134,10 +138,10 @@ async def _serve_requests(
     try:
         await Server(config, engine, ready_line).serve([sock])
     finally:
-        await link.close()
+        await connector.close()
 
 
-async def _start_agent(settings: Settings, model: Model) -> KvAgent:
+async def _start_agent(settings: WorkerSettings, model: Model) -> KvAgent:
     # An emulated block is a few bytes, not worth UCX's start-up time and memory.
     plain = model.emulates and settings.transport == "auto" and not settings.require_rdma
     try:

@@ -4,13 +4,19 @@ from dataclasses import dataclass, field
 
 from kvtransfer.format import KvDtype, KvLayout
 from pdrouter.errors import UsageError
+from pdrouter.net import authority
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_KV_BLOCKS = 1 << 22
 
 
+def socket_endpoints(folder: str, port: int | str) -> tuple[str, str]:
+    """Where the worker with this HTTP port publishes KV events, and replays them."""
+    return f"ipc://{folder}/events-{port}", f"ipc://{folder}/replay-{port}"
+
+
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     role: str
     host: str
     port: int
@@ -36,11 +42,19 @@ class Settings:
     kv_checksums: bool
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
+    kv_events_folder: str | None = None
     api_key: str | None = field(default=None, repr=False)
 
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    def event_endpoints(self, address: str) -> tuple[str | None, str | None]:
+        if self.kv_events_folder is not None:
+            return socket_endpoints(self.kv_events_folder, self.port)
+        ports = self.kv_events_port, self.kv_replay_port
+        live, replay = (f"tcp://{authority(address, port)}" if port else None for port in ports)
+        return live, replay
 
     def pool_blocks(self, default_tokens: int) -> int:
         tokens = max(default_tokens, self.max_model_len or 1)

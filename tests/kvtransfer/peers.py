@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import os
 import sys
 
 import numpy as np
@@ -39,9 +40,9 @@ class RemoteSender:
 
     async def _ask(self, blocks):
         self.process.stdin.write(b"%d\n" % blocks)
-        while not (line := await self.process.stdout.readline()).startswith(b"reply "):
-            assert line, "the sender has exited"  # Other lines are UCX's log.
-        return json.loads(line.removeprefix(b"reply "))
+        line = await asyncio.wait_for(self.process.stdout.readline(), 120)
+        assert line, "the sender has exited"
+        return json.loads(line)
 
     async def kill(self):
         if self.process.returncode is None:
@@ -55,7 +56,15 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+def own_stdout():
+    """UCX's threads log to standard output, and would cut into a reply. They get standard error."""
+    ours = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return ours
+
+
 async def _serve(transport, port, fill):
+    replies = own_stdout()
     agent = KvAgent(
         LARGE, large_pool(int(fill)), transport=transport, port=int(port), stall_seconds=60
     )
@@ -66,7 +75,7 @@ async def _serve(transport, port, fill):
             tokens = blocks * LARGE.block_size
             handle = agent.offer(range(blocks), tokens, content=CONTENT, on_end=lambda _: None)
             reply = dataclasses.asdict(handle)
-        print("reply", json.dumps(reply), flush=True)
+        print(json.dumps(reply), file=replies, flush=True)
     await agent.close()
 
 

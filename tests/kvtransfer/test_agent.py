@@ -6,7 +6,7 @@ import logging
 import socket
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 
 import numpy as np
@@ -27,9 +27,12 @@ from kvtransfer import (
 )
 from kvtransfer.channel import Channel
 from kvtransfer.memory import DeviceMemory
+from kvtransfer.transports.nixl import NixlTransport
+from kvtransfer.transports.nixl_agent import NixlAddress
 from kvtransfer.transports.tcp import TcpTransport
 from tests.kvtransfer import reference
 from tests.kvtransfer.peers import CONTENT, LARGE, LARGE_BLOCKS, large_pool, until
+from tests.kvtransfer.proxy import flip_at, proxy_to
 
 SMALL = KvFormat("m", 2, 2, 8, 4, "NHD", "fp8_e4m3fn")
 SOURCE = reference.random_pool(SMALL, 4)
@@ -45,6 +48,10 @@ def offer(agent, ends=None):
 
 def pull(agent, handle):
     return agent.pull(handle, range(4), content=CONTENT)
+
+
+def listening():
+    return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
 
 async def claim(handle):
@@ -89,14 +96,13 @@ async def test_a_slow_pull_keeps_its_lease(agents, monkeypatch):
     sender, ends = await agents(SMALL, SOURCE), []
     reader, renewals = await agents(SMALL, empty()), []
     real_renew, real_read = sender._leases.renew, TcpTransport.read
-    real_keep_alive = reader._reader._keep_alive
 
     async def read_slowly(*arguments):
         await until(lambda: len(renewals) > 4)
         return await real_read(*arguments)
 
     monkeypatch.setattr(sender._leases, "renew", lambda lease: renewals.append(real_renew(lease)))
-    monkeypatch.setattr(reader._reader, "_keep_alive", lambda h, s: real_keep_alive(h, s / 1000))
+    monkeypatch.setattr("kvtransfer.renewal.RENEWALS_PER_LEASE", 1000)
     monkeypatch.setattr(TcpTransport, "read", read_slowly)
     await pull(reader, offer(sender, ends))
     assert ends == [LeaseEnd.READ]
@@ -151,9 +157,10 @@ async def test_only_leased_blocks_can_be_fetched(agents):
     ("sent", "words"),
     [
         (b"GET / HT", "does not speak kvtransfer"),
-        (b"KVT\x02\x00\x00\x00\x00", "versions 2 and 1"),
-        (b"KVT\x01\xff\xff\xff\xff", "the limit is"),
-        (b"KVT\x01\x00\x00\x00\x01\xc1", "malformed"),
+        (b"KVT\x01\x00\x00\x00\x00", "versions 1 and 2"),
+        (b"KVT\x02\xff\xff\xff\xff", "the limit is"),
+        (b"KVT\x02\x00\x00\x00\x01\xc1", "checksum"),
+        (b"KVT\x02\x00\x00\x00\x09" + messages.seal(b"\xc1"), "malformed"),
         (messages.encode(messages.Fetch("tcp", 0, 1)), "needs a claimed lease"),
     ],
 )
@@ -165,6 +172,27 @@ async def test_bad_messages_are_refused_and_harm_nothing(agents, sent, words):
         with pytest.raises(TransferFailed, match=words):
             await channel.expect(messages.Ok)
     await pull(await agents(SMALL, empty()), handle)
+
+
+@pytest.mark.parametrize("direction", ["there", "back"])
+async def test_a_bit_flipped_anywhere_on_the_link_is_an_error(agents, direction):
+    """The sender's scales cross the link too, and the reader converts by them."""
+    sender = await agents(replace(SMALL, scales=(0.5, 2, 0.25, 4)), SOURCE)
+    patient, hasty = [await agents(SMALL, empty(), stall_seconds=wait) for wait in (60, 0.3)]
+    seen = bytearray()
+
+    async def pull_through(reader, change):
+        handle = offer(sender)
+        async with proxy_to(handle.port, **{direction: change}) as port:
+            await pull(reader, replace(handle, port=port))
+
+    with pytest.MonkeyPatch.context() as patch:  # A renewal would add bytes of its own.
+        patch.setattr("kvtransfer.renewal.FIRST_RENEWAL_SECONDS", 60)
+        await pull_through(patient, lambda data: seen.extend(data) or data)
+        assert (SOURCE.tobytes() in seen) == (direction == "back")
+        for position in range(0, len(seen), 5):  # A flipped length is waited for.
+            with pytest.raises(TransferFailed):
+                await pull_through(hasty, flip_at(position))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +225,7 @@ async def test_kinds_of_pool(agents, kind, change):
         "device": lambda array: DeviceMemory(torch.from_numpy(array)),
     }[kind]
     other, pool = replace(SMALL, **change), np.zeros_like(SOURCE)
-    sender = await agents(SMALL, wrap(SOURCE), checksums=True)
+    sender = await agents(SMALL, wrap(SOURCE))
     await pull(await agents(other, wrap(pool)), offer(sender))
     want, _ = reference.converted(reference.tokens_in(SOURCE, SMALL, range(4)), SMALL, other)
     reference.assert_same(reference.tokens_in(pool, other, range(4)), want)
@@ -226,6 +254,86 @@ async def test_only_auto_falls_back_and_it_says_so(agents, caplog, sends, reads,
         assert f"over {used}, lane {transfer.lane}" in caplog.text
         assert ("it has no ucx" in caplog.text) == ((sends, reads) == ("tcp", "auto"))
     assert sender.active_leases == 0
+
+
+async def test_auto_opens_no_port_but_its_own(agents):
+    before = listening()
+    sender, reader = [await agents(SMALL, pool, "auto") for pool in (SOURCE, empty())]
+    assert (await pull(reader, offer(sender))).transport == "ucx"
+    assert listening() - before == {offer(sender).port, offer(reader).port}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("tcp", "tcp"), ("posix", "posix"), ("tcp", "^tcp")],
+    ids=["tcp-lane", "no-bulk-lane", "no-lane"],
+)
+async def test_auto_takes_tcp_where_ucx_has_no_fast_lane(agents, monkeypatch, caplog, theirs, ours):
+    """With no lane in common, the two are as two hosts without RDMA."""
+    monkeypatch.setenv("UCX_TLS", theirs)
+    sender = await agents(SMALL, SOURCE, "auto")
+    monkeypatch.setenv("UCX_TLS", ours)
+    reader = await agents(SMALL, pool := empty(), "auto")
+    assert (sender.transport_name, reader.transport_name) == ("ucx", "ucx")
+    for _ in range(2):
+        pool[:] = empty()
+        assert (await pull(reader, offer(sender))).transport == "tcp"
+        assert pool == SOURCE.tobytes()
+        monkeypatch.setattr(reader._reader._transports[0], "read", None)  # It is not asked again.
+    assert caplog.text.count("ucx has no RDMA or shared-memory lane") == 1
+
+
+async def test_what_conversion_lacks_is_named_and_tensors_need_only_torch(
+    agents, monkeypatch, caplog
+):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    monkeypatch.setitem(sys.modules, "kvtransfer.convert.numpy_arrays", None)
+    sender, other = await agents(SMALL, torch.from_numpy(SOURCE)), replace(SMALL, dtype="fp8_e5m2")
+    tensor_reader = await agents(other, torch.zeros(len(SOURCE), dtype=torch.uint8))
+    assert (await pull(tensor_reader, offer(sender))).converted
+    assert "install" not in caplog.text
+    assert not (await agents(other, empty())).converts
+    assert "install ml_dtypes" in caplog.text
+
+
+async def test_a_bit_flipped_on_the_tcp_lane_of_ucx_is_an_error(agents, monkeypatch):
+    """The sender WRITEs to the port in the reader's UCX address, so that is made a proxy's."""
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    pool, armed = large_pool(0)[: LARGE.block_bytes], []
+    sender = await agents(LARGE, large_pool(7)[: LARGE.block_bytes], "ucx")
+    reader = await agents(LARGE, pool, "ucx")
+    before, real = listening(), NixlTransport._be_written
+
+    def damage(data):
+        return (
+            data.replace(b"\7" * 64, b"\7" * 63 + armed.pop(), 1)
+            if armed and b"\7" * 64 in data
+            else data
+        )
+
+    async def be_written(transport, link, read):
+        if "address_of" not in vars(link):
+            (port,) = listening() - before
+            proxy = await proxies.enter_async_context(proxy_to(port, there=damage))
+            name, address = link.address_of(read.into)
+            ours, theirs = (b"\x82" + number.to_bytes(2) for number in (port, proxy))
+            assert address.metadata.count(ours) == 1, (port, address.metadata.hex())
+            changed = NixlAddress(address.metadata.replace(ours, theirs), address.region)
+            link.address_of = lambda _: (name, changed)
+        await real(transport, link, read)
+
+    def pull_one():
+        handle = sender.offer([0], 16, content=CONTENT, on_end=lambda _: None)
+        return reader.pull(handle, [0], content=CONTENT)
+
+    monkeypatch.setattr(NixlTransport, "_be_written", be_written)
+    async with AsyncExitStack() as proxies:
+        assert (await pull_one()).lane == "tcp"
+        armed.append(b"\6")
+        with pytest.raises(TransferFailed, match="checksum"):
+            await pull_one()
+        assert np.count_nonzero(pool != 7) == 1
+        await asyncio.gather(reader.close(), sender.close())
 
 
 async def test_without_nixl(agents, monkeypatch, caplog):

@@ -41,6 +41,10 @@ def transport(request, monkeypatch):
     return name
 
 
+def over_tcp(transport):
+    return transport == "tcp" or os.environ.get("UCX_TLS") == "tcp"
+
+
 class Pair:
     def __init__(self, sender, reader, source, pool):
         self.sender, self.reader, self.source, self.pool = sender, reader, source, pool
@@ -109,9 +113,9 @@ async def test_blocks_arrive_merged_and_nothing_else_is_touched(pairs, transport
         assert (transfer.descriptors, transfer.converted) == (descriptors, False)
     assert (pair.ends, pair.sender.active_leases) == ([LeaseEnd.READ] * 5, 0)
     assert transfer.transport == transport
-    over_tcp = transport == "tcp" or os.environ.get("UCX_TLS") == "tcp"
-    # Where the kernel forbids reading another process's memory, UCX uses TCP by itself.
-    assert transfer.lane in ({"tcp"} if over_tcp else {"shared_memory", "tcp", "rdma"})
+    # Where the kernel forbids reading another process's memory, UCX uses messages by itself.
+    lanes = {"tcp"} if over_tcp(transport) else {"shared_memory", "shared_queue", "tcp", "rdma"}
+    assert transfer.lane in lanes
 
 
 async def test_concurrent_pulls_and_only_one_winner_for_a_handle(pairs):
@@ -163,8 +167,8 @@ async def test_a_lease_that_ends_during_the_read_voids_it(pairs):
     assert pair.ends == [LeaseEnd.RELEASED]
 
 
-async def test_checksums_catch_damage(pairs):
-    pair = await pairs(checksums=True)
+async def test_checksums_catch_damage(pairs, transport):
+    pair = await pairs(checksums=not over_tcp(transport))  # Which needs no asking.
     await pair.pull(pair.offer([5, 1, 2]), [0, 1, 7])
 
     async def flip_a_bit():

@@ -29,18 +29,18 @@ def every_code(dtype):
     return np.arange(256**dtype.itemsize).astype(f"i{dtype.itemsize}")
 
 
-@both_libraries
 @pytest.mark.parametrize("target", KvDtype)
 @pytest.mark.parametrize("source", KvDtype)
-def test_every_code_agrees_with_ml_dtypes(wrap, source, target):
+def test_numpy_torch_and_ml_dtypes_agree_on_every_code(source, target):
     codes = every_code(source)
     for scale in (1.0, 0.5, 2.0, 0.013, 37.7):
-        got, saturated = convert_values(wrap(codes), source, target, source_scale=scale)
         want, clipped = requantized(codes.view(TYPES[source]), target, scale)
         if source is target and scale == 1:
             want, clipped = codes.view(TYPES[source]), 0  # A copy keeps infinities too.
-        assert_same(as_numpy(got), want)
-        assert saturated == clipped
+        for array in (codes, torch.from_numpy(codes)):
+            got, saturated = convert_values(array, source, target, source_scale=scale)
+            assert_same(as_numpy(got), want)
+            assert saturated == clipped
 
 
 @both_libraries
@@ -56,7 +56,7 @@ def test_fn_to_fnuz_with_a_doubled_scale_is_exact(wrap):
 
 
 @pytest.mark.parametrize("nan", [0x7F, 0xFF])
-def test_either_nan_is_mended_on_its_own(nan):
+def test_either_nan_is_changed_on_its_own(nan):
     got, _ = convert_values(np.array([1, nan], np.uint8), FN, FNUZ, target_scale=2)
     assert got.tolist() == [1, 0x80]
 

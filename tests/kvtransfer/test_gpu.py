@@ -13,7 +13,7 @@ import torch
 from kvtransfer import Handle, KvAgent, KvDtype, KvFormat, KvLayout
 from kvtransfer.convert import convert_blocks
 from tests.kvtransfer import reference
-from tests.kvtransfer.peers import CONTENT
+from tests.kvtransfer.peers import CONTENT, own_stdout
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -43,7 +43,7 @@ def test_conversion_on_the_gpu_agrees_with_ml_dtypes(theirs, ours):
 
 
 @pytest.mark.parametrize("devices", ["cuda>cuda", "cuda>cpu", "cpu>cuda"])
-@pytest.mark.parametrize("transport", ["tcp", "ucx"])
+@pytest.mark.parametrize("transport", ["tcp", "ucx", "auto"])
 async def test_blocks_cross_between_processes(agents, transport, devices):
     theirs, ours = devices.split(">")
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
@@ -51,16 +51,20 @@ async def test_blocks_cross_between_processes(agents, transport, devices):
     sender = await asyncio.create_subprocess_exec(*command, **pipes)
     try:
         for destination in (SOURCE, OTHER):
-            while not (line := await sender.stdout.readline()).startswith(b"handle "):
-                assert line, "the sender has exited"
+            line = await sender.stdout.readline()
+            assert line, "the sender has exited"
             blocks = destination.blocks_for(TOKENS)
             pool = torch.zeros(blocks * destination.block_bytes, dtype=torch.uint8, device=ours)
             reader = await agents(destination, pool, transport, checksums=True)
-            handle = Handle(**json.loads(line.removeprefix(b"handle ")))
+            handle = Handle(**json.loads(line))
             transfer = await reader.pull(handle, range(blocks), content=CONTENT)
             print(devices, transfer)
             assert transfer.lane != "device_ipc" or theirs == ours
-            assert (transfer.transport, transfer.converted) == (transport, destination is OTHER)
+            assert transfer.converted == (destination is OTHER)
+            if transport == "auto":
+                assert transfer.transport == "tcp" or transfer.lane not in ("tcp", "shared_queue")
+            else:
+                assert transfer.transport == transport
             assert_converted(pool, destination, _held(), SOURCE, BLOCKS)
     finally:
         sender.stdin.close()
@@ -72,12 +76,13 @@ def _held():
 
 
 async def _serve(transport, device):
+    replies = own_stdout()
     pool = torch.from_numpy(_held()).to(device)
     agent = KvAgent(SOURCE, pool, transport=transport, lease_seconds=300, stall_seconds=60)
     await agent.start()
     for _ in range(2):
         handle = agent.offer(BLOCKS, TOKENS, content=CONTENT, on_end=lambda _: None)
-        print("handle", json.dumps(dataclasses.asdict(handle)), flush=True)
+        print(json.dumps(dataclasses.asdict(handle)), file=replies, flush=True)
     await asyncio.to_thread(sys.stdin.read)
     await agent.close()
 

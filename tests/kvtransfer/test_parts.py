@@ -15,24 +15,25 @@ from kvtransfer.transports.lanes import lane_in
 FORMAT = KvFormat("m", 1, 1, 8, 16, "HND", "fp8_e5m2", (0.1, 3))
 GRANT = messages.Grant(FORMAT, {"tcp": b""}, 30.0, require_rdma=False, checksums=True)
 GRANT_BODY = messages.encode(GRANT)[messages.HEADER.size :]
+PACKED = msgspec.msgpack.encode(GRANT)
 
 
 def test_a_message_round_trips_and_may_grow_fields():
     assert messages.body_length(messages.encode(GRANT)[:8]) == len(GRANT_BODY)
-    grown = msgspec.msgpack.encode({**msgspec.msgpack.decode(GRANT_BODY), "later": [1]})
+    grown = messages.seal(msgspec.msgpack.encode({**msgspec.msgpack.decode(PACKED), "later": [1]}))
     assert messages.decode(GRANT_BODY) == messages.decode(grown) == GRANT
 
 
-@given(st.integers(0, len(GRANT_BODY) - 1), st.binary(max_size=4), st.integers(0, 4))
-def test_damaged_messages_fail_in_one_way(at, inserted, dropped):
+@given(st.integers(0, len(PACKED) - 1), st.binary(max_size=4), st.integers(0, 4))
+def test_malformed_messages_fail_in_one_way(at, inserted, dropped):
     with suppress(TransferFailed):
-        decoded = messages.decode(GRANT_BODY[:at] + inserted + GRANT_BODY[at + dropped :])
+        decoded = messages.decode(messages.seal(PACKED[:at] + inserted + PACKED[at + dropped :]))
         assert isinstance(decoded, messages.Message)
 
 
 def test_deep_nesting_is_refused():
     with pytest.raises(TransferFailed, match="malformed"):
-        messages.decode(b"\x82\xa1x" + b"\x91" * 100_000 + b"\x00\xa4type\xa2ok")
+        messages.decode(messages.seal(b"\x82\xa1x" + b"\x91" * 100_000 + b"\x00\xa4type\xa2ok"))
 
 
 def byte_pairs(pieces):
@@ -59,7 +60,7 @@ def test_a_reader_cannot_cut_beyond_its_lease():
 
 
 def lanes(*rows):
-    """The TCP and CMA rows are as UCX prints them. The others follow that pattern."""
+    """The TCP, POSIX and CMA rows are as UCX prints them. The others follow that pattern."""
     return "\n".join(
         f"#   lane[{at}]:  {at}:{name}.0 md[1]   -> md[1]/x/sysdev[255] seg 4294967295 {uses}"
         for at, (name, uses) in enumerate(rows)
@@ -67,6 +68,7 @@ def lanes(*rows):
 
 
 TCP = ("tcp/lo", "am keepalive wireup")
+POSIX = ("posix/memory", "amo#0 am keepalive")
 CMA = ("cma/memory", "rma_bw#0")
 RC = ("rc_mlx5/mlx5_0:1", "am am_bw#0 rma_bw#1")
 IPC = ("cuda_ipc/cuda", "rma_bw#0")
@@ -77,6 +79,8 @@ IPC = ("cuda_ipc/cuda", "rma_bw#0")
     [
         (lanes(TCP), 0, "tcp"),
         (lanes(TCP, CMA), 0, "shared_memory"),
+        (lanes(POSIX, CMA), 0, "shared_memory"),
+        (lanes(POSIX, CMA), 1, "shared_queue"),
         (lanes(TCP, CMA), 2, "tcp"),
         (lanes(RC, ("tcp/eth0", "keepalive")), 0, "rdma"),
         (lanes(RC, CMA), 0, "shared_memory"),

@@ -8,6 +8,8 @@ import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
+from xxhash import xxh3_128_digest
 
 from kvtransfer import messages
 from tests.support.processes import Server, wait_until
@@ -60,6 +62,14 @@ class Worker(Server):
         sock.sendall(head.encode() + data)
         return sock
 
+    def metric(self, name, **labels):
+        """As the base class's, without the cost of a new client and of parsing every line."""
+        lines = [line for line in self.http.get("/metrics").iter_lines() if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))
+        samples = [sample for each in families for sample in each.samples if sample.name == name]
+        assert samples, f"{self.url} has no metric {name}"
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
     def prompt_tokens(self, source):
         return self.metric("vllm:prompt_tokens_by_source_total", source=source)
 
@@ -105,8 +115,11 @@ def read_frame(stream):
 
 
 @contextmanager
-def through_proxy(body, tamper):
-    """`body` with its KV routed over a TCP proxy, where `tamper` maps the blocks' bytes."""
+def through_proxy(body, tamper, hidden=False):
+    """`body` with its KV routed over a TCP proxy, where `tamper` maps the blocks' bytes.
+
+    With `hidden` the checksum is made to match, as if the sender had held those bytes.
+    """
     params = body["kv_transfer_params"]
 
     class Relay(socketserver.StreamRequestHandler):
@@ -116,15 +129,19 @@ def through_proxy(body, tamper):
                 self.relay(sender, sender.makefile("rb"))
 
         def relay(self, sender, replies):
+            blocks = b""
             while True:
                 frame, request = read_frame(self.rfile)
                 sender.sendall(frame)
                 frame, reply = read_frame(replies)
+                if hidden and isinstance(reply, messages.Digest):
+                    frame = messages.encode(messages.Digest(xxh3_128_digest(blocks)))
                 self.wfile.write(frame)
                 if isinstance(reply, messages.Grant):
                     block_bytes = reply.format.block_bytes
                 if isinstance(request, messages.Fetch):
-                    self.wfile.write(tamper(replies.read(request.count * block_bytes)))
+                    blocks = tamper(replies.read(request.count * block_bytes))
+                    self.wfile.write(blocks)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
         proxy.daemon_threads = True
@@ -133,6 +150,10 @@ def through_proxy(body, tamper):
             yield with_params(body, remote_port=proxy.server_address[1])
         finally:
             proxy.shutdown()
+
+
+def one_bit_flipped(blocks):
+    return bytes([blocks[0] ^ 0x80]) + blocks[1:]
 
 
 def zeroed(blocks):

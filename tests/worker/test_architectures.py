@@ -13,7 +13,7 @@ from pdrouter.errors import UsageError
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.engine.sampling import Sampling
 from pdrouter.worker.engine.scheduler import Scheduler, Sequence
-from pdrouter.worker.settings import Settings
+from pdrouter.worker.settings import WorkerSettings
 from pdrouter.worker.torch_runner.loading import load_real
 from tests.worker.support import uncached, workers
 
@@ -77,7 +77,9 @@ def load(folder, *flags):
     add_arguments(parser)
     common = "--port=1", f"--model={folder}", "--device=cpu", "--threads=1", "--kv-blocks=64"
     args = parser.parse_args([*common, *flags])
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    settings = WorkerSettings(
+        **{field.name: getattr(args, field.name) for field in fields(WorkerSettings)}
+    )
     return load_real(settings, fetch(settings.model))
 
 

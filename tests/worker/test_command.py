@@ -54,7 +54,7 @@ def test_engine_flags_round_trip(words):
     ("flags", "cause"),
     [
         (["--kv-dtype", "fp4"], "fp8_e5m2"),
-        (["--block-size", "0"], "1 or more"),
+        (["--block-size", "0"], "from 1 to 4096"),
         (["--emulate", "h201"], "h200"),
         (["--emulate", "instant", "--kv-blocks", 2, "--max-model-len", 33], "raise --kv-blocks"),
         (["--emulate", "instant", "--kv-blocks", 10**12], "over the limit"),

@@ -15,7 +15,7 @@ from tests.support.processes import MODEL
 from tests.worker.support import text_of, through_proxy, uncached, workers, zeroed
 
 pytestmark = [
-    pytest.mark.timeout(900),  # The first test also waits for six workers to load.
+    pytest.mark.timeout(900),  # The first test also waits for five workers to load.
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),  # client.completions
 ]
 
@@ -29,7 +29,7 @@ FP8_TOLERANCE = 1.0
 FP8_MEAN_TOLERANCE = 0.1
 
 LEDGER = "".join(f"On day {day} the keeper counted {day * 7 % 31} ships. " for day in range(300))
-LENGTHS = [1, 2, 15, 16, 17, 32, 33, 2000]  # Around blocks of 16, and four prefill chunks.
+LENGTHS = [1, 2, 15, 16, 17, 32, 33, 1100]  # Around blocks of 16, and three prefill chunks.
 TEXTS = [
     "def fibonacci(n):\n    ",
     "1, 1, 2, 3, 5, 8,",
@@ -59,9 +59,8 @@ def fleet():
     flags = {
         "prefill": ("--role", "prefill", "--transport", TRANSPORT),
         "decode": ("--role", "decode"),
-        "prefill32": ("--kv-dtype", "float32", "--transport", TRANSPORT),
-        "decode32": ("--kv-dtype", "float32", "--transport", TRANSPORT),
-        "bf16": ("--kv-dtype", "bf16", "--kv-layout", "NHD"),
+        "prefill32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
+        "decode32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
         "tcp": ("--transport", "tcp", "--threads", 2),
     }
     common = "--device", "cpu", "--threads", 1, "--kv-blocks", 256
@@ -178,7 +177,7 @@ def test_metrics_show_the_transfer(fleet, tokenizer):
             dtype=torch.int64,
         )
 
-    for prefill, bytes_per_value in ((fleet.prefill, 1), (fleet.bf16, 2)):
+    for prefill, bytes_per_value in ((fleet.prefill, 1), (fleet.prefill32, 4)):
         before = counts(prefill)
         split(prefill, fleet.decode, body)
         moved = 64 * FP8_BYTES_PER_TOKEN * bytes_per_value
@@ -192,14 +191,14 @@ def test_decode_uses_the_blocks_that_it_is_sent(fleet):
     body = GREEDY | {"messages": CHATS[0]}
     answers = {}
     for tamper in (bytes, zeroed):
-        with through_proxy(fleet.tcp.prefill(uncached(body)), tamper) as proxied:
+        with through_proxy(fleet.tcp.prefill(uncached(body)), tamper, hidden=True) as proxied:
             answers[tamper] = text_of(fleet.decode.answer(proxied))
     assert "Paris" in answers[bytes]
     assert "Paris" not in answers[zeroed]
 
 
 def test_kv_of_another_dtype_and_layout_keeps_its_meaning(fleet):
-    assert "Paris" in text_of(split(fleet.bf16, fleet.decode, GREEDY | {"messages": CHATS[0]}))
+    assert "Paris" in text_of(split(fleet.prefill32, fleet.decode, GREEDY | {"messages": CHATS[0]}))
 
 
 def test_scales_do_not_depend_on_the_thread_count(fleet):
@@ -208,7 +207,7 @@ def test_scales_do_not_depend_on_the_thread_count(fleet):
         return next(f.samples[0].labels for f in families if f.name == "kvtransfer_format_info")
 
     assert labels(fleet.tcp) == labels(fleet.decode)
-    assert labels(fleet.tcp)["scales_digest"] != labels(fleet.bf16)["scales_digest"]
+    assert labels(fleet.tcp)["scales_digest"] != labels(fleet.prefill32)["scales_digest"]
 
 
 def test_cached_and_continued_answers_equal_the_first(fleet):

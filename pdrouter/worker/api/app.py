@@ -30,7 +30,7 @@ from pdrouter.worker.engine.core import Engine
 from pdrouter.worker.engine.metrics import Metrics
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.errors import ApiError
-from pdrouter.worker.settings import Settings
+from pdrouter.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ MAX_REQUEST_ID = 256
 
 
 class Api:
-    def __init__(self, settings: Settings, model: Model, engine: Engine, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: WorkerSettings, model: Model, engine: Engine, metrics: Metrics
+    ) -> None:
         self._settings = settings
         self._model = model
         self._engine = engine
@@ -86,11 +88,11 @@ class Api:
 
     async def _release_stray_handle(self, exchange: Exchange) -> None:
         try:
-            ticket, _ = handoff.read_params(decode_fields(await exchange.body()).get(handoff.FIELD))
+            incoming, _ = handoff.read_legs(decode_fields(await exchange.body()).get(handoff.FIELD))
         except ApiError:
             return
-        if ticket:
-            self._engine.link.release(ticket)
+        if incoming:
+            self._engine.connector.release(incoming)
 
     async def _generate(
         self, body_kind: type[GenerationBody], reply_kind: type[Reply], exchange: Exchange
@@ -98,7 +100,7 @@ class Api:
         data = await exchange.body()
         fields = decode_fields(data)
         # Read before anything else can refuse the request, so that every exit gives it back.
-        ticket, holds_kv = handoff.read_params(fields.get(handoff.FIELD))
+        incoming, holds_kv = handoff.read_legs(fields.get(handoff.FIELD))
         try:
             self._check_model(fields)
             body = read_body(fields, body_kind)
@@ -113,10 +115,10 @@ class Api:
                     self._fingerprint,
                 )
                 delivery = Delivery(exchange, generation, reply, self._engine)
-                await delivery.run(ticket, holds_kv, self._settings.lease_seconds)
+                await delivery.run(incoming, holds_kv, self._settings.lease_seconds)
         finally:
-            if ticket:
-                self._engine.link.release(ticket)
+            if incoming:
+                self._engine.connector.release(incoming)
 
     async def _tokenize(self, exchange: Exchange) -> None:
         data = await exchange.body()

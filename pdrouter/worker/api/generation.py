@@ -7,13 +7,14 @@ from typing import Any
 
 from pdrouter.worker.api.bodies import MAX_CHOICES, GenerationBody
 from pdrouter.worker.api.prompts import check_token_ids
-from pdrouter.worker.engine.choice import Choice, Delta, Mailbox
+from pdrouter.worker.engine.choice import Choice, Delta, OutputQueue
 from pdrouter.worker.engine.core import Engine
-from pdrouter.worker.engine.handoff import FIELD, Ticket
+from pdrouter.worker.engine.handoff import FIELD, IncomingKv
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.sampling import Sampling
 from pdrouter.worker.engine.scheduler import Sequence
 from pdrouter.worker.engine.text import Detokenizer, StopStrings
+from pdrouter.worker.engine.tokens import SharedTokens
 from pdrouter.worker.errors import ApiError
 
 
@@ -33,9 +34,10 @@ class Generation:
         self.completion_tokens = 0
         self._model = model
         self._engine = engine
-        self._mailbox = Mailbox()
+        self._outputs = OutputQueue()
         self._sampling = _sampling(body, model)
         self._unfinished = len(prompts) * body.n
+        self._unsubmitted = 0
         self._arrived_at = time.monotonic()
         self.choices: dict[int, Choice] = {}
 
@@ -45,9 +47,9 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        ticket = self.choices[0].ticket
-        if ticket and ticket.cached_tokens is not None:
-            return min(ticket.cached_tokens, len(self.prompts[0]))
+        incoming = self.choices[0].incoming
+        if incoming and incoming.cached_tokens is not None:
+            return min(incoming.cached_tokens, len(self.prompts[0]))
         firsts = range(0, len(self.prompts) * self.body.n, self.body.n)
         return sum(self.choices[index].sequence.cached_tokens or 0 for index in firsts)
 
@@ -60,15 +62,16 @@ class Generation:
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
 
-    def start(self, ticket: Ticket | None, holds_kv: bool) -> None:
-        if (ticket or holds_kv) and len(self.prompts) > 1:
+    def start(self, incoming: IncomingKv | None, holds_kv: bool) -> None:
+        if (incoming or holds_kv) and len(self.prompts) > 1:
             raise ApiError(400, "a KV handle is for one prompt. Send each prompt alone.", FIELD)
-        self._engine.check_room(self._unfinished)
+        self._engine.reserve(self._unfinished)
+        self._unsubmitted = self._unfinished
         for number in range(len(self.prompts)):
-            self._submit(number * self.body.n, ticket, holds_kv)
+            self._submit(number * self.body.n, incoming, holds_kv)
 
     async def next_deltas(self) -> list[Delta]:
-        return await self._mailbox.take()
+        return await self._outputs.take()
 
     def note(self, delta: Delta) -> None:
         """Call once for each delta, in order."""
@@ -80,26 +83,35 @@ class Generation:
                 self._submit(index)
 
     def close(self, leased: bool) -> None:
+        self._engine.unreserve(self._unsubmitted)
         for choice in self.choices.values():
             if not (leased and choice.holds_kv):
                 self._engine.discard(choice)
 
-    def _submit(self, index: int, ticket: Ticket | None = None, holds_kv: bool = False) -> None:
+    def _submit(
+        self, index: int, incoming: IncomingKv | None = None, holds_kv: bool = False
+    ) -> None:
         body, model = self.body, self._model
         prompt = self.prompts[index // body.n]
         seed = secrets.randbits(64) if body.seed is None else body.seed + index % body.n
         sampling = replace(self._sampling, seed=seed)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
+        if first := self.choices.get(index - index % body.n):
+            hashes = first.sequence.hashes[: len(prompt) // model.kv_format.block_size]
+            sequence = Sequence(SharedTokens(prompt), sampling, first.sequence.salt, hashes=hashes)
+        else:
+            sequence = Sequence(list(prompt), sampling, body.cache_salt or "", incoming is not None)
+        self._unsubmitted -= 1
         self.choices[index] = Choice(
             index=index,
-            sequence=Sequence(list(prompt), sampling, body.cache_salt or "", ticket is not None),
-            mailbox=self._mailbox,
+            sequence=sequence,
+            outputs=self._outputs,
             max_tokens=body.token_limit or model.max_length - len(prompt),
             detokenizer=Detokenizer(model.tokenizer, prompt, body.skip_special_tokens),
             stops=StopStrings(stops, body.include_stop_str_in_output),
             silent_end_tokens=model.tokenizer.end_tokens,
             arrived_at=self._arrived_at,
-            ticket=ticket,
+            incoming=incoming,
             holds_kv=holds_kv,
         )
         self._engine.submit(self.choices[index])

@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,13 +11,36 @@ import msgspec
 from pdrouter.worker.api.generation import Generation
 from pdrouter.worker.engine.choice import Delta
 from pdrouter.worker.engine.model import Tokenizer
+from pdrouter.worker.errors import ApiError
 
 Json = dict[str, Any]
+MAX_REPLY_BYTES = 32 * 1024 * 1024
 DONE = b"data: [DONE]\n\n"
 
 
 def event(payload: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+@dataclass(slots=True)
+class _Collected:
+    """One choice so far. Its lists are JSON items, each after a comma."""
+
+    last: Delta
+    text: bytearray = field(default_factory=bytearray)
+    token_ids: bytearray = field(default_factory=bytearray)
+    logprobs: dict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
+
+
+def _extend(items: bytearray, more: list[Any]) -> int:
+    """Returns the bytes added."""
+    added = b"," + msgspec.json.encode(more)[1:-1]
+    items += added
+    return len(added)
+
+
+def _array(items: bytearray) -> msgspec.Raw:
+    return msgspec.Raw(b"".join((b"[", items[1:], b"]")))
 
 
 class Reply(ABC):
@@ -47,14 +71,38 @@ class Reply(ABC):
         self._running_usage = self._final_usage and bool(options and options.continuous_usage_stats)
         self._started: set[int] = set()
         self._characters: Counter[int] = Counter()
+        self._collected: dict[int, _Collected] = {}
+        self._bytes = 0
 
-    def whole(self, deltas: list[Delta], kv_transfer_params: Json | None) -> bytes:
-        by_choice: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            by_choice.setdefault(delta.index, []).append(delta)
+    def collect(self, delta: Delta) -> None:
+        """For a reply that is not streamed. It is encoded as it comes, so that its end is quick."""
+        if (own := self._collected.get(delta.index)) is None:
+            own = self._collected[delta.index] = _Collected(delta)
+            self._bytes += len(msgspec.json.encode(self._whole_text(delta.index, "")))
+        own.last = delta
+        own.text += (text := delta.text.encode())
+        self._bytes += len(text)
+        if self._body.return_token_ids:
+            self._bytes += _extend(own.token_ids, [delta.sample.token])
+        if self._body.alternatives is not None:
+            for name, items in self._logprobs(delta).items():
+                self._bytes += _extend(own.logprobs[name], items)
+        if self._bytes > MAX_REPLY_BYTES:
+            raise ApiError(
+                400,
+                f"the reply is over the limit of {MAX_REPLY_BYTES} bytes. "
+                "Stream it, or ask for fewer choices, tokens or log-probabilities.",
+            )
+
+    def whole(self, kv_transfer_params: Json | None) -> bytes:
         choices = [
-            self._choice(own, self._whole_text(index, "".join(delta.text for delta in own)))
-            for index, own in sorted(by_choice.items())
+            self._choice(
+                own.last,
+                self._whole_text(index, own.text.decode()),
+                {name: _array(items) for name, items in own.logprobs.items()} or None,
+                _array(own.token_ids),
+            )
+            for index, own in sorted(self._collected.items())
         ]
         tail = {"usage": self._generation.usage(), "kv_transfer_params": kv_transfer_params}
         return msgspec.json.encode(self._head | {"choices": choices} | self._prompt_ids() | tail)
@@ -63,7 +111,9 @@ class Reply(ABC):
         """One event for the token, after any that opens its choice."""
         first = delta.index not in self._started
         self._started.add(delta.index)
-        chunk = {**self._head, "choices": [self._choice([delta], self._chunk_text(delta, first))]}
+        logprobs = None if self._body.alternatives is None else self._logprobs(delta)
+        choice = self._choice(delta, self._chunk_text(delta, first), logprobs, [delta.sample.token])
+        chunk = {**self._head, "choices": [choice]}
         if self._running_usage:
             chunk["usage"] = self._generation.usage()
         if kv_transfer_params:
@@ -75,18 +125,12 @@ class Reply(ABC):
             return DONE
         return event({**self._head, "choices": [], "usage": self._generation.usage()}) + DONE
 
-    def _choice(self, deltas: list[Delta], text: Json) -> Json:
-        last = deltas[-1]
-        choice = {
-            "index": last.index,
-            **text,
-            "logprobs": None if self._body.alternatives is None else self._logprobs(deltas),
-            "finish_reason": last.finish,
-        }
+    def _choice(self, last: Delta, text: Json, logprobs: Json | None, token_ids: object) -> Json:
+        choice = {"index": last.index, **text, "logprobs": logprobs, "finish_reason": last.finish}
         if last.finish:
             choice["stop_reason"] = last.stop_reason
         if self._body.return_token_ids:
-            choice["token_ids"] = [delta.sample.token for delta in deltas]
+            choice["token_ids"] = token_ids
         return choice
 
     def _spelling(self, token: int) -> str:
@@ -108,7 +152,8 @@ class Reply(ABC):
     def _chunk_text(self, delta: Delta, first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: list[Delta]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json:
+        """Lists of one item, which a whole reply joins."""
 
 
 class ChatReply(Reply):
@@ -131,14 +176,10 @@ class ChatReply(Reply):
     def _chunk_text(self, delta: Delta, first: bool) -> Json:
         return {"delta": {"content": delta.text}}
 
-    def _logprobs(self, deltas: list[Delta]) -> Json:
-        return {
-            "content": [
-                self._entry(sample.token, sample.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in sample.alternatives]}
-                for sample in (delta.sample for delta in deltas)
-            ]
-        }
+    def _logprobs(self, delta: Delta) -> Json:
+        sample = delta.sample
+        others = {"top_logprobs": [self._entry(*other) for other in sample.alternatives]}
+        return {"content": [self._entry(sample.token, sample.logprob) | others]}
 
     def _entry(self, token: int, logprob: float) -> Json:
         text = self._spelling(token)
@@ -169,20 +210,14 @@ class CompletionReply(Reply):
             return sent
         return self._tokenizer.decode(self._generation.prompts[number], False)
 
-    def _logprobs(self, deltas: list[Delta]) -> Json:
-        samples = [delta.sample for delta in deltas]
-        tokens = [self._spelling(sample.token) for sample in samples]
-        index, offsets = deltas[0].index, []
-        for text in tokens:
-            offsets.append(self._characters[index])
-            self._characters[index] += len(text)
+    def _logprobs(self, delta: Delta) -> Json:
+        sample, offset = delta.sample, self._characters[delta.index]
+        text = self._spelling(sample.token)
+        self._characters[delta.index] += len(text)
+        others = {self._spelling(token): logprob for token, logprob in sample.alternatives}
         return {
-            "text_offset": offsets,
-            "token_logprobs": [sample.logprob for sample in samples],
-            "tokens": tokens,
-            "top_logprobs": [
-                {self._spelling(token): logprob for token, logprob in sample.alternatives}
-                | {text: sample.logprob}
-                for sample, text in zip(samples, tokens, strict=True)
-            ],
+            "text_offset": [offset],
+            "token_logprobs": [sample.logprob],
+            "tokens": [text],
+            "top_logprobs": [others | {text: sample.logprob}],
         }

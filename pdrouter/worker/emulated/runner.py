@@ -15,7 +15,7 @@ from pdrouter.worker.emulated.pool import HEAD_SIZE, ToyPool
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.sampling import Sample
 from pdrouter.worker.engine.scheduler import Chunk, Sequence
-from pdrouter.worker.settings import Settings
+from pdrouter.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _sample(sequence: Sequence, digest: int) -> Sample:
     return Sample(token, 0.0, ((token, 0.0),) if sampling.logprobs else ())
 
 
-def load_emulated(settings: Settings, profile_name: str) -> Model:
+def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
     profile = load_profile(profile_name)
     kv_format = KvFormat(
         model=f"emulated/{settings.model}",

@@ -1,14 +1,19 @@
-"""One answer in the making: its text, why it ends, and the mailbox that its request reads."""
+"""One answer in the making: its text, why it ends, and the queue that its request reads."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass
 from enum import StrEnum
 
-from pdrouter.worker.engine.handoff import Ticket
+from pdrouter.worker.engine.handoff import IncomingKv
 from pdrouter.worker.engine.sampling import Sample
 from pdrouter.worker.engine.scheduler import Sequence
 from pdrouter.worker.engine.text import Detokenizer, StopStrings
 from pdrouter.worker.errors import ApiError
+
+# An entry is a token, or an alternative to one.
+MAX_UNSENT_ENTRIES = 1 << 17
+ENTRIES_A_TURN = 512
 
 
 class Finish(StrEnum):
@@ -28,30 +33,49 @@ class Delta:
     finish: Finish | None = None
     stop_reason: str | int | None = None
 
+    @property
+    def entries(self) -> int:
+        return 1 + len(self.sample.alternatives)
 
-class Mailbox:
-    """The engine never waits for a reader. What piles up is bounded by the request's max_tokens."""
+
+class OutputQueue:
+    """The engine never waits for a reader, so one that falls too far behind gets an error."""
 
     def __init__(self) -> None:
-        self._deltas: list[Delta] = []
+        self._deltas: deque[Delta] = deque()
+        self._entries = 0
         self._error: ApiError | None = None
         self._news = asyncio.Event()
 
-    def put(self, delta: Delta) -> None:
+    def put(self, delta: Delta) -> bool:
+        """False once the request has failed."""
+        if self._entries >= MAX_UNSENT_ENTRIES:
+            behind = f"{MAX_UNSENT_ENTRIES} tokens and alternatives behind"
+            self.fail(ApiError(408, f"the client fell {behind}. Read the stream sooner."))
+        if self._error:
+            return False
         self._deltas.append(delta)
+        self._entries += delta.entries
         self._news.set()
+        return True
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
         self._news.set()
 
     async def take(self) -> list[Delta]:
+        """A turn's worth. Other requests have run since the last call."""
+        if self._deltas:
+            await asyncio.sleep(0)
         while not self._deltas:
             if self._error:
                 raise self._error
             self._news.clear()
             await self._news.wait()
-        deltas, self._deltas = self._deltas, []
+        deltas, rest = [], self._entries - ENTRIES_A_TURN
+        while self._deltas and self._entries > rest:
+            deltas.append(self._deltas.popleft())
+            self._entries -= deltas[-1].entries
         return deltas
 
 
@@ -59,13 +83,13 @@ class Mailbox:
 class Choice:
     index: int
     sequence: Sequence
-    mailbox: Mailbox
+    outputs: OutputQueue
     max_tokens: int
     detokenizer: Detokenizer
     stops: StopStrings
     silent_end_tokens: frozenset[int]  # The model's own; a request's stop tokens show their text.
     arrived_at: float
-    ticket: Ticket | None = None  # The prompt's KV is to be pulled from another worker.
+    incoming: IncomingKv | None = None  # The prompt's KV is to be pulled from another worker.
     holds_kv: bool = False  # The prompt's KV is to be offered to another worker.
     admitted_at: float | None = None
     first_token_at: float = 0.0

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvtransfer import Handle
 from pdrouter.worker.engine.choice import Choice, Finish
-from pdrouter.worker.engine.kv_connector import Link
+from pdrouter.worker.engine.kv_connector import KvConnector
 from pdrouter.worker.engine.metrics import Metrics
 from pdrouter.worker.engine.model import Runner
 from pdrouter.worker.engine.sampling import Sample
@@ -19,40 +19,55 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, link: Link, metrics: Metrics, max_queued: int
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        connector: KvConnector,
+        metrics: Metrics,
+        max_queued: int,
     ) -> None:
-        self.link = link
+        self.connector = connector
         self.failure: str | None = None  # Why nothing more will be served.
         self._scheduler = scheduler
         self._runner = runner
         self._metrics = metrics
         self._max_queued = max_queued
+        self._reserved = 0
         self._choices: dict[Sequence, Choice] = {}
         self._heartbeats: dict[Sequence, asyncio.Task[None]] = {}
         self._pulls: dict[Sequence, asyncio.Task[None]] = {}
         self._work = asyncio.Event()
         self._loop_task = asyncio.create_task(self._run())
 
-    def check_room(self, sequences: int) -> None:
+    def reserve(self, sequences: int) -> None:
+        """Takes places in the queue. `submit` uses one, and `unreserve` gives the rest back."""
         if self.failure:
             raise ApiError(503, self.failure)
-        if len(self._scheduler.waiting) + sequences > self._max_queued:
+        limit = f"--max-num-queued-reqs is {self._max_queued}"
+        if sequences > self._max_queued:
+            raise ApiError(400, f"{sequences} choices can never wait here: {limit}.", "n")
+        if len(self._scheduler.waiting) + self._reserved + sequences > self._max_queued:
             self._metrics.rejections.inc()
             raise ApiError(
-                503,
-                f"the queue is full (--max-num-queued-reqs is {self._max_queued}). "
-                "Try again later, or on another worker.",
+                503, f"the queue is full ({limit}). Try again later, or on another worker."
             )
+        self._reserved += sequences
+
+    def unreserve(self, sequences: int) -> None:
+        self._reserved -= sequences
 
     def submit(self, choice: Choice) -> None:
         """Whoever submits a choice calls `discard` on every exit, unless `offer` took it over."""
+        self._reserved -= 1
         if self.failure:
             raise ApiError(503, self.failure)
         sequence = choice.sequence
         self._choices[sequence] = choice
         self._scheduler.add(sequence)
-        if choice.ticket:
-            heartbeat = asyncio.create_task(self.link.keep_alive(choice.ticket, self._stalled))
+        if choice.incoming:
+            heartbeat = asyncio.create_task(
+                self.connector.keep_alive(choice.incoming, self._stalled)
+            )
             heartbeat.add_done_callback(partial(self._heartbeat_ended, choice))
             self._heartbeats[sequence] = heartbeat
         self._work.set()
@@ -69,7 +84,7 @@ class Engine:
 
     def offer(self, choice: Choice) -> Handle:
         """Lease a finished prefill's blocks. The end of the lease frees them."""
-        return self.link.offer(choice.sequence, partial(self._free, choice.sequence))
+        return self.connector.offer(choice.sequence, partial(self._free, choice.sequence))
 
     def stop(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -87,6 +102,8 @@ class Engine:
                     self._admitted(self._choices[sequence])
                 if plan.chunks:
                     self._deliver(plan.chunks, await self._runner.run(plan.chunks))
+                elif plan.admitted:
+                    await asyncio.sleep(0)  # There may be more to admit.
                 else:
                     await self._work.wait()
         except Exception as error:
@@ -106,15 +123,16 @@ class Engine:
                 del self._choices[sequence]
                 self._metrics.completed(choice, delta.finish)
                 (self._scheduler.hold if choice.holds_kv else self._scheduler.finish)(sequence)
-            choice.mailbox.put(delta)
+            if not choice.outputs.put(delta):
+                self.discard(choice, Finish.ERROR)
         self._metrics.generation_tokens.inc(len(samples))
 
     def _admitted(self, choice: Choice) -> None:
         sequence = choice.sequence
         choice.admitted_at = choice.admitted_at or time.monotonic()
-        if choice.ticket and sequence.phase is Phase.RECEIVING:
+        if choice.incoming and sequence.phase is Phase.RECEIVING:
             self._stop_heartbeat(sequence)
-            pull = asyncio.create_task(self.link.pull(choice.ticket, sequence))
+            pull = asyncio.create_task(self.connector.pull(choice.incoming, sequence))
             # A callback, not a `finally`: it runs even if the task is cancelled before it starts.
             pull.add_done_callback(partial(self._pull_ended, choice))
             self._pulls[sequence] = pull
@@ -126,7 +144,7 @@ class Engine:
         if sequence not in self._choices:
             self._free(sequence)
         elif error:
-            self._do_without_kv(choice, self.link.judge(error))
+            self._do_without_kv(choice, self.connector.judge(error))
         else:
             self._scheduler.received(sequence)
             self._work.set()
@@ -142,15 +160,15 @@ class Engine:
         if error is None:
             log.warning("Giving a handle back, as leases have filled this worker's own pool")
             self._metrics.recomputed_prompts.inc()
-        self._do_without_kv(choice, self.link.judge(error) if error else None)
+        self._do_without_kv(choice, self.connector.judge(error) if error else None)
 
     def _stop_heartbeat(self, sequence: Sequence) -> None:
         if heartbeat := self._heartbeats.pop(sequence, None):
             heartbeat.cancel()
 
     def _do_without_kv(self, choice: Choice, refusal: ApiError | None) -> None:
-        if choice.ticket:
-            self.link.release(choice.ticket)
+        if choice.incoming:
+            self.connector.release(choice.incoming)
         if refusal:
             self._fail(choice, refusal)
         else:
@@ -159,7 +177,7 @@ class Engine:
 
     def _fail(self, choice: Choice, error: ApiError) -> None:
         self.discard(choice, Finish.ERROR)
-        choice.mailbox.fail(error)
+        choice.outputs.fail(error)
 
     def _free(self, sequence: Sequence) -> None:
         self._scheduler.finish(sequence)

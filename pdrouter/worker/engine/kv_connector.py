@@ -13,19 +13,18 @@ from kvtransfer import (
     StaleHandle,
     TransferFailed,
 )
-from pdrouter.worker.engine.handoff import FIELD, Ticket, prompt_digest
+from kvtransfer.renewal import RENEWALS_PER_LEASE
+from pdrouter.worker.engine.handoff import FIELD, IncomingKv, prompt_digest
 from pdrouter.worker.engine.metrics import Metrics
 from pdrouter.worker.engine.scheduler import Sequence
 from pdrouter.worker.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-FIRST_RENEWAL_SECONDS = 0.1  # Soon, since an unknown part of the lease is already gone.
-RENEWALS_PER_LEASE = 4
 RELEASE_GRACE_SECONDS = 0.5
 
 
-class Link:
+class KvConnector:
     def __init__(self, agent: KvAgent, metrics: Metrics, always_recompute: bool) -> None:
         self._agent = agent
         self._metrics = metrics
@@ -45,35 +44,36 @@ class Link:
     def withdraw(self, handle: Handle) -> None:
         self._agent.withdraw(handle)
 
-    async def pull(self, ticket: Ticket, sequence: Sequence) -> None:
-        if ticket.handle.num_tokens != sequence.prompt_length:
+    async def pull(self, incoming: IncomingKv, sequence: Sequence) -> None:
+        if incoming.handle.num_tokens != sequence.prompt_length:
             raise BadHandle(
-                f"the handle is for another prompt: it has {ticket.handle.num_tokens} tokens "
+                f"the handle is for another prompt: it has {incoming.handle.num_tokens} tokens "
                 f"and this prompt has {sequence.prompt_length}"
             )
         skip = sequence.computed
         lacking = skip < sequence.prompt_length - 1
         into = sequence.blocks[skip // self._agent.format.block_size :] if lacking else []
-        ticket.spent = True
+        incoming.spent = True
         transfer = await self._agent.pull(
-            ticket.handle, into, content=prompt_digest(sequence), skip_tokens=skip
+            incoming.handle, into, content=prompt_digest(sequence), skip_tokens=skip
         )
         self._metrics.transferred(transfer)
 
-    async def keep_alive(self, ticket: Ticket, stalled: Callable[[], bool]) -> None:
+    async def keep_alive(self, incoming: IncomingKv, stalled: Callable[[], bool]) -> None:
         """Renew a waiting request's lease. Returns once `stalled` has held for a whole lease."""
-        await asyncio.sleep(FIRST_RENEWAL_SECONDS)
         stalls = 0
-        while stalls <= RENEWALS_PER_LEASE:
-            try:
-                await self._agent.renew(ticket.handle)
-            except StaleHandle:
-                ticket.spent = True
-                raise
-            except KvTransferError:
+
+        def go_on(failure: KvTransferError | None) -> bool:
+            nonlocal stalls
+            if isinstance(failure, StaleHandle):
+                incoming.spent = True
+                raise failure
+            if failure:
                 self._metrics.failed_notifications.inc()  # The pull will show if it matters.
             stalls = stalls + 1 if stalled() else 0
-            await asyncio.sleep(max(ticket.lease_seconds / RENEWALS_PER_LEASE, 0.05))
+            return stalls <= RENEWALS_PER_LEASE
+
+        await self._agent.keep_alive(incoming.handle, incoming.lease_seconds, go_on)
 
     def judge(self, error: BaseException) -> ApiError | None:
         """The error that a failed load gives its client, or None to compute the prompt here."""
@@ -87,11 +87,11 @@ class Link:
             500, f"cannot load the prompt's KV ({type(error).__name__}): {error}", FIELD
         )
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, incoming: IncomingKv) -> None:
         """Give back a handle that will not be pulled. Harmless if it is spent."""
-        if not ticket.spent:
-            ticket.spent = True
-            task = asyncio.create_task(self._release(ticket.handle))
+        if not incoming.spent:
+            incoming.spent = True
+            task = asyncio.create_task(self._release(incoming.handle))
             self._releases.add(task)
             task.add_done_callback(self._releases.discard)
 

@@ -11,7 +11,6 @@ import zmq
 import zmq.asyncio
 
 from pdrouter.errors import UsageError
-from pdrouter.net import authority
 from pdrouter.worker.engine.scheduler import Sequence
 
 REPLAY_BATCHES = 10_000
@@ -24,7 +23,7 @@ MAX_REQUEST_BYTES = 1024
 
 
 class Publisher:
-    def __init__(self, host: str, port: int, replay_port: int | None, block_size: int) -> None:
+    def __init__(self, endpoint: str, replay_endpoint: str | None, block_size: int) -> None:
         self._block_size = block_size
         self._loop = asyncio.get_running_loop()
         self._events: list[dict[str, Any]] = []
@@ -34,9 +33,9 @@ class Publisher:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._replaying: asyncio.Task[None] | None = None
         try:
-            self._live = self._bind(zmq.PUB, host, port, "--kv-events-port")
-            if replay_port is not None:
-                self._replay = self._bind(zmq.ROUTER, host, replay_port, "--kv-replay-port")
+            self._live = self._bind(zmq.PUB, endpoint, "--kv-events-port")
+            if replay_endpoint is not None:
+                self._replay = self._bind(zmq.ROUTER, replay_endpoint, "--kv-replay-port")
                 self._replaying = asyncio.create_task(self._serve_replays())
         except UsageError:
             self._context.destroy(linger=0)
@@ -103,20 +102,20 @@ class Publisher:
                     if sent % REPLIES_A_TURN == 0:
                         await asyncio.sleep(0)
 
-    def _bind(self, kind: int, host: str, port: int, flag: str) -> zmq.Socket[bytes]:
+    def _bind(self, kind: int, endpoint: str, flag: str) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
         socket.set(zmq.SNDHWM, REPLAY_BATCHES + 1)
         socket.set(zmq.MAXMSGSIZE, MAX_REQUEST_BYTES)
-        socket.set(zmq.IPV6, ":" in host)
+        socket.set(zmq.IPV6, endpoint.startswith("tcp://["))
         socket.set(zmq.LINGER, 0)
-        address = authority(host, port)
         try:
-            socket.bind(f"tcp://{address}")
+            socket.bind(endpoint)
         except zmq.ZMQError as error:
             socket.close()
+            flag = "--kv-events-folder" if endpoint.startswith("ipc") else flag
             reason = zmq.strerror(error.errno or 0)
             raise UsageError(
-                f"cannot listen on {address}: {reason}. Pass another {flag}."
+                f"cannot listen on {endpoint}: {reason}. Pass another {flag}."
             ) from None
         return socket
 

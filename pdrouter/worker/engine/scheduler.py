@@ -16,6 +16,11 @@ from typing import Protocol
 
 from pdrouter.worker.engine.blocks import BlockAllocator, chain_hash, root_hash
 from pdrouter.worker.engine.sampling import Sampling
+from pdrouter.worker.engine.tokens import SharedTokens
+
+# Even a cached prompt is walked block by block when it is admitted. So that a step stays short,
+# it admits no more once it has taken in this many tokens.
+ADMISSION_TOKENS = 1 << 17
 
 
 class Phase(Enum):
@@ -28,7 +33,7 @@ class Phase(Enum):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]
+    tokens: list[int] | SharedTokens
     sampling: Sampling = field(default_factory=Sampling)
     salt: str = ""
     expects_kv: bool = False
@@ -59,7 +64,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[Sequence] = field(default_factory=list)  # Those RECEIVING need a transfer.
 
@@ -105,8 +110,8 @@ class Scheduler:
         """The caller ends every sequence before it outgrows the whole pool."""
         self.waiting[sequence] = None
 
-    def plan(self) -> Plan:
-        plan = Plan()
+    def plan(self) -> SchedulerOutput:
+        plan = SchedulerOutput()
         self._grow_running()
         budget = self._prefill_budget
         for sequence in self.running:
@@ -170,11 +175,13 @@ class Scheduler:
         self.waiting.move_to_end(sequence, last=False)
         self.totals.preemptions += 1
 
-    def _admit_waiting(self, plan: Plan, budget: int) -> None:
+    def _admit_waiting(self, plan: SchedulerOutput, budget: int) -> None:
+        room = ADMISSION_TOKENS
         while self.waiting and len(self.running) + len(self.receiving) < self._max_running:
             sequence = next(iter(self.waiting))
-            if not (budget or sequence.expects_kv) or not self._reserve(sequence):
+            if room <= 0 or not (budget or sequence.expects_kv) or not self._reserve(sequence):
                 return
+            room -= len(sequence.tokens)
             del self.waiting[sequence]
             plan.admitted.append(sequence)
             if sequence.expects_kv:
@@ -208,7 +215,7 @@ class Scheduler:
         self.running[sequence] = None
 
     @staticmethod
-    def _add_chunk(plan: Plan, sequence: Sequence, budget: int) -> int:
+    def _add_chunk(plan: SchedulerOutput, sequence: Sequence, budget: int) -> int:
         """Returns how much of the prefill budget the chunk takes."""
         start, last = sequence.computed, len(sequence.tokens) - 1
         if start == last:

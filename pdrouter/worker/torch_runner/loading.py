@@ -12,7 +12,7 @@ from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
 from pdrouter.worker.checkpoint import unsupported
 from pdrouter.worker.engine.model import Model
-from pdrouter.worker.settings import Settings
+from pdrouter.worker.settings import WorkerSettings
 from pdrouter.worker.torch_runner import calibration, packing
 from pdrouter.worker.torch_runner.network import Network, Unsupported
 from pdrouter.worker.torch_runner.pool import PagedPool
@@ -30,7 +30,7 @@ GPU_POOL_TOKENS = 1 << 20
 GPU_POOL_SHARE = 0.25  # Of free memory, since several workers may share the device.
 
 
-def load_real(settings: Settings, folder: Path) -> Model:
+def load_real(settings: WorkerSettings, folder: Path) -> Model:
     device = _device(settings.device)
     threads = settings.threads or torch.get_num_threads()
     # Calibration then gives the same scales whatever --threads is. It also leaves the step thread
@@ -85,7 +85,7 @@ def _device(name: str) -> torch.device:
 
 
 def _read(
-    settings: Settings, folder: Path, device: torch.device
+    settings: WorkerSettings, folder: Path, device: torch.device
 ) -> tuple[Any, CheckpointTokenizer]:
     library: Any = transformers
     library.logging.set_verbosity_error()

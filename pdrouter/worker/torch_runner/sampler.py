@@ -41,7 +41,7 @@ def _adjusted(logits: Tensor, sequence: Sequence) -> Tensor:
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(sequence.tokens)
+        seen = torch.tensor(sequence.tokens[:])
         own = logits[seen]
         logits[seen] = torch.where(own > 0, own / penalty, own * penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.generated:

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 
 from kvtransfer import KvAgent
-from kvtransfer.vllm.agent_thread import Courier
+from kvtransfer.vllm.agent_thread import AgentThread
 from kvtransfer.vllm.scheduler import Scheduler
 from kvtransfer.vllm.worker import Worker
 from tests.support.processes import wait_until
@@ -42,7 +42,7 @@ class Engine:
                 lease_seconds=lease_seconds,
                 stall_seconds=60,
             )
-            self.workers.append(Worker(pool, Courier(agent), rank, len(caches)))
+            self.workers.append(Worker(pool, AgentThread(agent), rank, len(caches)))
         self.reports = []
 
     def close(self):
@@ -50,8 +50,8 @@ class Engine:
             worker.close()
 
     def step(self, scheduled=None, blocks=(), finish=lambda: None):
-        orders = self.scheduler.orders(scheduled or {}, lambda _: blocks)
-        reports = [worker.step(orders) for worker in self.workers]
+        operations = self.scheduler.build_metadata(scheduled or {}, lambda _: blocks)
+        reports = [worker.step(operations) for worker in self.workers]
         self.reports += reports
         outcome = finish()
         for key in reports[0].offered:

@@ -139,7 +139,7 @@ def test_a_prompt_is_saved_once_by_the_step_that_completes_it():
     scheduler.admit(request.request_id, BLOCKS, 0)
     saves = []
     for tokens in (18, 1, 1):
-        orders = scheduler.orders({request.request_id: tokens}, lambda _: BLOCKS)
-        saves.append([order.blocks for order in orders if isinstance(order, Save)])
+        operations = scheduler.build_metadata({request.request_id: tokens}, lambda _: BLOCKS)
+        saves.append([operation.blocks for operation in operations if isinstance(operation, Save)])
         request.num_computed_tokens += tokens
     assert saves == [[], [BLOCKS[:3]], []]

@@ -16,6 +16,7 @@ from tests.support.processes import wait_until
 from tests.worker.support import (
     HOLD,
     Worker,
+    one_bit_flipped,
     text_of,
     through_proxy,
     uncached,
@@ -56,7 +57,7 @@ def decode(fleet):
 
 @contextmanager
 def busy_worker(profile, *flags):
-    """A worker whose one seat is taken, and the socket that frees it on closing."""
+    """A worker whose one slot is taken, and the socket that frees it on closing."""
     with (
         Worker("--emulate", profile, "--max-num-seqs", 1, *flags) as worker,
         worker.send({"prompt": "x", "max_tokens": 100_000}) as occupant,
@@ -156,6 +157,7 @@ def test_several_prompts_cannot_be_held(prefill):
         {"remote_num_tokens": 0},
         {"remote_request_id": ""},
         {"do_remote_prefill": "yes"},
+        {"remote_lease_seconds": None},
     ],
 )
 def test_a_malformed_handle_is_a_400(prefill, decode, changes):
@@ -205,24 +207,25 @@ def test_a_dead_prefill_worker_is_recomputed(decode):
 def test_wrong_kv_gives_wrong_text(prefill, decode):
     with through_proxy(prefill.prefill(request()), bytes) as body:
         assert text_of(decode.answer(body)) == ANSWER
-    for tamper in (zeroed, lambda blocks: b"\0" + blocks[1:]):
-        with through_proxy(prefill.prefill(request()), tamper) as body:
+    for tamper in (zeroed, one_bit_flipped):
+        with through_proxy(prefill.prefill(request()), tamper, hidden=True) as body:
             assert text_of(decode.answer(body)) != ANSWER
 
 
-def test_damage_is_recomputed_with_checksums(prefill):
-    with (
-        Worker(*INSTANT, "--kv-checksums") as decode,
-        through_proxy(prefill.prefill(request()), zeroed) as body,
-    ):
+@pytest.mark.parametrize("tamper", [zeroed, one_bit_flipped])
+def test_damage_on_the_link_is_recomputed(prefill, decode, tamper):
+    computed = decode.prompt_tokens("local_compute")
+    with through_proxy(prefill.prefill(request()), tamper) as body:
         assert text_of(decode.answer(body)) == ANSWER
-        assert decode.prompt_tokens("local_compute") == TOKENS
+    assert decode.prompt_tokens("local_compute") - computed == TOKENS
 
 
 def test_a_pull_leaves_cached_blocks_alone(prefill, decode):
     cached = request()
     decode.answer(cached)
-    with through_proxy(prefill.prefill(cached | {"prompt": PROMPT * 2}), zeroed) as body:
+    with through_proxy(
+        prefill.prefill(cached | {"prompt": PROMPT * 2}), zeroed, hidden=True
+    ) as body:
         decode.answer(body)
     again = decode.answer(cached)
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
@@ -259,14 +262,15 @@ def test_another_model_is_incompatible(decode):
 
 
 def test_a_waiting_request_renews_its_lease(slow_profile):
-    lease = 3
     with (
-        Worker(*INSTANT, "--lease-seconds", lease) as prefill,
+        Worker(*INSTANT, "--lease-seconds", 3) as prefill,
         busy_worker(slow_profile) as (decode, occupant),
         ThreadPoolExecutor() as threads,
     ):
         reply = threads.submit(decode.answer, prefill.prefill(request()))
-        time.sleep(lease * 1.5)
+        decode.wait_for("vllm:num_requests_waiting", 1)
+        prefill.prefill(request())  # A later lease, which nobody renews.
+        prefill.wait_for("vllm:nixl_num_kv_expired_reqs_total", 1)
         occupant.close()
         assert text_of(reply.result()) == ANSWER
         assert decode.prompt_tokens("external_kv_transfer") == TOKENS - 1
@@ -277,6 +281,7 @@ def test_a_full_queue_and_a_leaving_client_release_their_handles(prefill, slow_p
         with decode.send(prefill.prefill(request())):
             decode.wait_for("vllm:num_requests_waiting", 1)
             assert decode.post(prefill.prefill(request())).status_code == 503
+            assert decode.post(prefill.prefill(request(n=2))).status_code == 400
             prefill.wait_for("kvtransfer_leases", 1)
         prefill.wait_idle()
 
