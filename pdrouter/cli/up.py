@@ -3,56 +3,65 @@
 import argparse
 import asyncio
 import json
+import logging
+import os
+import secrets
 import shlex
 import signal
 import socket
+import tempfile
 from collections.abc import Sequence
 
 import uvloop
+from msgspec.structs import replace
 
 from pdrouter import net
-from pdrouter.cli import arguments
+from pdrouter.cli import arguments, fleet_flags
 from pdrouter.cli.serve import warn_if_open
-from pdrouter.cli.worker import add_engine_arguments, engine_flags
-from pdrouter.config.kv_events import EventPorts, KvEvents
-from pdrouter.config.settings import (
-    BadSetting,
-    Limits,
-    PairProbe,
-    PoolSettings,
-    Settings,
-    WorkerEntry,
-)
+from pdrouter.cli.worker import KEY_VARIABLE, add_engine_arguments, engine_flags
+from pdrouter.config.kv_events import KvEvents
+from pdrouter.config.settings import BadSetting, Limits, Settings, WorkerEntry
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
 from pdrouter.gateway.server import Gateway
 from pdrouter.host.cores import shares_of_this_machine
+from pdrouter.local.gateway import failed_pairs
 from pdrouter.local.supervisor import LocalWorker
 from pdrouter.routing.policies.simple import DEFAULT_POLICY, POLICIES
 from pdrouter.routing.types import Mode, Role
 from pdrouter.worker.checkpoint import fetch
+from pdrouter.worker.settings import socket_endpoints
 
-MAX_WORKERS_A_ROLE = 64
-PORTS_A_WORKER = 3  # HTTP, KV events and their replay.
 # No load balancer stands in front of a laptop, and its CPU can take minutes over a long prompt.
 LIMITS = Limits(drain_delay_seconds=0, drain_seconds=30, first_token_seconds=1800)
+AS_IN_SERVE = (
+    "host",
+    "port",
+    "placement",
+    "policy",
+    "api_key",
+    "admin_key",
+    "cors_origin",
+    "allowed_host",
+    "allow_anonymous",
+)
 
-
-def worker_count(text: str) -> int:
-    if not (text.isdecimal() and int(text) <= MAX_WORKERS_A_ROLE):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {MAX_WORKERS_A_ROLE}")
-    return int(text)
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--host", default=net.LOOPBACK, help="of the gateway (default: %(default)s)")
+    add, count, text = parser.add_argument, arguments.bounded(int, 0, 64), arguments.text
+    add("--host", type=text, default=net.LOOPBACK, help="of the gateway (default: %(default)s)")
     add("--port", type=arguments.port, default=8000, help="of the gateway (default: %(default)s)")
-    add("--prefill", type=worker_count, default=1, metavar="N", help="workers (default: 1)")
-    add("--decode", type=worker_count, default=1, metavar="N", help="workers (default: 1)")
+    add("--prefill", type=count, default=1, metavar="N", help="workers (default: 1)")
+    add("--decode", type=count, default=1, metavar="N", help="workers (default: 1)")
     add("--placement", type=Mode, choices=list(Mode), default=Mode.SPLIT, help="default: split")
     add("--policy", default=DEFAULT_POLICY, metavar="P", help=f"one of {', '.join(POLICIES)}")
-    add("--api-key", action="append", default=[], metavar="KEY", help="what clients must send")
+    add("--api-key", action="append", type=text, metavar="KEY", help="or PDROUTER_API_KEY")
+    add("--admin-key", type=text, metavar="KEY", help="or PDROUTER_ADMIN_KEY")
+    add("--cors-origin", action="append", metavar="ORIGIN", help="a site that may call the API")
+    add("--allowed-host", action="append", metavar="NAME", help="a name for a loopback gateway")
+    add("--allow-anonymous", action="store_true", help="serve whoever reaches --host")
     add(
         "--kv-events",
         action=argparse.BooleanOptionalAction,
@@ -63,26 +72,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     counts = {Role.PREFILL: args.prefill, Role.DECODE: args.decode}
-    if not any(counts.values()):
+    if not (total := sum(counts.values())):
         raise UsageError("--prefill and --decode cannot both be 0.")
-    shares = iter(shares_of_this_machine(sum(counts.values())))
-    flags = engine_flags(args)
-    publishes = max(counts.values()) > 1 if args.kv_events is None else args.kv_events
-    with net.bind(args.host, args.port) as listener:
-        free = iter(net.free_ports(PORTS_A_WORKER * sum(counts.values())))
-        fleet: dict[Role, list[LocalWorker]] = {role: [] for role in counts}
-        events: list[EventPorts] = []
-        for role, count in counts.items():
-            for index in range(count):
-                port, own = next(free), [f"--role={role}", *flags]
-                if publishes:
-                    events.append(ports := EventPorts(port, next(free), next(free)))
-                    own += [
-                        f"--kv-events-port={ports.port}",
-                        f"--kv-replay-port={ports.replay_port}",
-                    ]
-                fleet[role].append(LocalWorker(f"{role}-{index}", port, own, next(shares)))
-        settings = _settings(args, fleet, KvEvents(ports=events) if events else None)
+    key = os.environ.get(KEY_VARIABLE, secrets.token_hex(16)).strip()
+    flags, events = engine_flags(args), None
+    # KV events hold the prompts, so their sockets lie in a folder that only this user can enter.
+    with net.bind(args.host, args.port) as listener, tempfile.TemporaryDirectory() as folder:
+        if max(counts.values()) > 1 if args.kv_events is None else args.kv_events:
+            flags.append(f"--kv-events-folder={folder}")
+            live, replay = socket_endpoints(folder, "{port}")
+            events = KvEvents(endpoint=live, replay_endpoint=replay)
+        ports, shares = iter(net.free_ports(total)), iter(shares_of_this_machine(total))
+        fleet = {
+            role: [
+                LocalWorker(
+                    f"{role}-{index}", next(ports), [f"--role={role}", *flags], next(shares), key
+                )
+                for index in range(count)
+            ]
+            for role, count in counts.items()
+        }
+        settings = _settings(args, fleet, key, events)
         warn_if_open(settings, listener)
         if args.emulate is None:
             fetch(args.model)  # Once, and not by every worker at the same time.
@@ -92,28 +102,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(
-    args: argparse.Namespace, fleet: dict[Role, list[LocalWorker]], events: KvEvents | None
+    args: argparse.Namespace,
+    fleet: dict[Role, list[LocalWorker]],
+    worker_key: str,
+    events: KvEvents | None,
 ) -> Settings:
+    """Those of `serve` in front of these workers, with its variables and its checks."""
+    parser = argparse.ArgumentParser()
+    fleet_flags.add_arguments(parser, listens=True)
+    serve = parser.parse_args(
+        [f"--{role}={worker.url}" for role, workers in fleet.items() for worker in workers]
+    )
+    vars(serve).update({name: getattr(args, name) for name in AS_IN_SERVE})
+    serve.worker_api_key = worker_key
+    settings = fleet_flags.settings_from(serve)
     pools = [
-        PoolSettings(
-            str(role),
-            [WorkerEntry(worker.url, worker.name) for worker in workers],
-            role,
+        replace(
+            pool,
+            workers=[WorkerEntry(worker.url, worker.name) for worker in fleet[pool.role]],
             lease_seconds=args.lease_seconds,
             kv_events=events,
         )
-        for role, workers in fleet.items()
+        for pool in settings.pools
     ]
-    settings = Settings(
-        pools=pools,
-        placement=args.placement,
-        policy=args.policy,
-        pair_probe=PairProbe.OFF,  # Every worker runs the same code with the same flags.
-        host=args.host,
-        port=args.port,
-        api_keys=args.api_key,
-        limits=LIMITS,
-    )
+    settings = replace(settings, pools=pools, limits=LIMITS)
     try:
         check(settings)
     except BadSetting as error:
@@ -131,7 +143,9 @@ async def _serve(settings: Settings, workers: list[LocalWorker], listener: socke
         tasks = [asyncio.create_task(worker.keep_running()) for worker in workers]
         gateway = Gateway(settings)
         gateway.obey_signals()
-        await gateway.serve(listener, lambda: _announce(settings, gateway.models))
+        listening = asyncio.Event()
+        tasks.append(asyncio.create_task(_announce_when_proven(settings, gateway, listening)))
+        await gateway.serve(listener, listening.set)
     except asyncio.CancelledError:
         pass  # Stopped while the workers were loading.
     finally:
@@ -141,9 +155,28 @@ async def _serve(settings: Settings, workers: list[LocalWorker], listener: socke
         await asyncio.gather(*(worker.stop() for worker in workers))
 
 
-def _announce(settings: Settings, models: Sequence[str]) -> None:
-    host = net.LOOPBACK if settings.host in ("0.0.0.0", "::") else settings.host
+async def _announce_when_proven(
+    settings: Settings, gateway: Gateway, listening: asyncio.Event
+) -> None:
+    """So that the user's first request is split."""
+    await listening.wait()
+    host = {"0.0.0.0": net.LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
     root = f"http://{net.authority(host, settings.port)}"
+    log.info("checking that KV crosses rightly between the workers")
+    try:
+        failures = await failed_pairs(
+            root, settings.admin_key or next(iter(settings.api_keys), None)
+        )
+    except UsageError as error:
+        failures = [str(error)]
+    for failure in failures:
+        log.error("%s", failure)
+    if failures:
+        log.error("requests are split only over pairs that have passed, and otherwise served whole")
+    _announce(settings, root, gateway.models)
+
+
+def _announce(settings: Settings, root: str, models: Sequence[str]) -> None:
     url = f"{root}/v1"
     body = {
         "model": models[0] if models else None,

@@ -14,7 +14,10 @@ from pdrouter import net
 from pdrouter.config.settings import FORMAT_VERSION, Settings, Tls
 from pdrouter.errors import UsageError
 from pdrouter.local.supervisor import POLL_SECONDS, LocalServer
+from pdrouter.pair_probe.findings import Verdict
 from pdrouter.routing.worker import Health
+
+PROBE_SECONDS = 300
 
 
 class LocalGateway:
@@ -65,6 +68,31 @@ class LocalGateway:
             if worker["state"] != Health.HEALTHY:
                 return f"the worker at {worker['url']} {worker['problem'] or 'is not healthy'}"
         return None if workers else "it has no workers"
+
+
+async def failed_pairs(url: str, key: str | None) -> list[str]:
+    """Waits until the gateway at `url` has probed every pair, and describes those that failed."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        async with (
+            asyncio.timeout(PROBE_SECONDS),
+            httpx.AsyncClient(headers=headers, trust_env=False, timeout=None) as client,
+        ):
+            while True:
+                reply = await client.get(f"{url}/admin/status")
+                pairs = reply.raise_for_status().json()["pairs"]
+                if Verdict.PENDING not in pairs["verdicts"]:
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+    except TimeoutError:
+        raise UsageError(f"the pair probe has not ended after {PROBE_SECONDS} s") from None
+    except httpx.HTTPError as error:
+        raise UsageError(f"cannot read the pair probe's verdicts: {error}") from None
+    return [
+        f"{pair['prefill']} to {pair['decode']} did not pass its probe ({pair['verdict']}): "
+        + ". ".join(filter(None, (pair["detail"], pair["remedy"])))
+        for pair in pairs["flagged"]
+    ]
 
 
 def _stated(value: Any) -> Any:

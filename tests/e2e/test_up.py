@@ -1,16 +1,19 @@
 """`pdrouter up` as a process manager. Emulated workers keep these quick."""
 
+import os
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from pdrouter.net import free_port
+from pdrouter.worker.emulated.language import expected_answer
 from tests.support.processes import PDROUTER, Server, wait_until
 
 EMULATED = ("up", "--emulate", "instant")
@@ -26,13 +29,66 @@ def all_gone(processes):
     return not any(map(alive, processes))
 
 
-def test_the_printed_curl_example_works():
+def test_the_printed_curl_example_is_split_at_once():
     with Server(*EMULATED) as up:
-        wait_until(lambda: "/dashboard" in up.log)
+        wait_until(lambda: "/dashboard" in up.log, 120)
+        assert up.log.index("probe of 'prefill-0' to 'decode-0': ok") < up.log.index("is ready")
         example = up.log[up.log.index("curl ") :].split("\n\n")[0].replace("\\\n", "")
         _, url, _, header, _, body = shlex.split(example)
         response = httpx.post(url, content=body, headers=[header.split(": ")])
     assert (response.status_code, response.headers["x-pdrouter-placement"]) == (200, "split")
+
+
+def test_a_pair_that_fails_its_probe_is_named_before_the_announcement(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if '--role=decode' in sys.orig_argv:\n"
+        "    from kvtransfer import KvAgent\n"
+        "    real = KvAgent.pull\n"
+        "    async def pull(self, *args, **options):\n"
+        "        transfer = await real(self, *args, **options)\n"
+        "        for block in args[1]:\n"
+        "            self._pool.view[block * self.format.block_bytes] ^= 0x80\n"
+        "        return transfer\n"
+        "    KvAgent.pull = pull\n"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with Server(*EMULATED, env={"PYTHONPATH": path}) as up:
+        wait_until(lambda: "/dashboard" in up.log, 120)
+        assert "prefill-0 to decode-0 did not pass" in up.log.partition("is ready")[0]
+        response = httpx.post(f"{up.url}/v1/completions", json={"prompt": "a"})
+    assert response.json()["choices"][0]["text"] == expected_answer("a", 16)
+
+
+def test_keys_come_from_the_environment_and_keep_other_users_from_the_workers():
+    keys = {"PDROUTER_API_KEY": "client", "PDROUTER_ADMIN_KEY": "admin"}
+    body = {"prompt": "a private prompt " * 20}
+    with Server(*EMULATED, "--prefill=2", env=keys) as up, httpx.Client() as http:
+
+        def post(url, key):
+            return http.post(url, json=body, headers={"authorization": f"Bearer {key}"})
+
+        wait_until(lambda: "/dashboard" in up.log, 120)
+        assert "did not pass" not in up.log
+        assert post(f"{up.url}/v1/completions", "none").status_code == 401
+        assert post(f"{up.url}/v1/completions", "client").headers["x-pdrouter-placement"] == "split"
+        assert post(f"{up.url}/admin/workers", "client").status_code == 401
+        assert post(f"{up.url}/admin/workers", "admin").status_code not in (401, 403)
+        for worker in psutil.Process(up.process.pid).children():
+            flags = dict(word.split("=", 1) for word in worker.cmdline() if "=" in word)
+            url = f"http://127.0.0.1:{flags['--port']}/v1/completions"
+            secret = worker.environ()["PDROUTER_WORKER_API_KEY"]
+            assert [post(url, key).status_code for key in ("none", "client", secret)] == [
+                401,
+                401,
+                200,
+            ]
+            assert secret not in " ".join(worker.cmdline()) + up.log
+            folder = Path(flags["--kv-events-folder"])
+            assert (folder.stat().st_mode & 0o077, len(list(folder.iterdir()))) == (0, 6)
+            # HTTP, and the KV port, where a lease's token is needed.
+            assert sum(each.status == "LISTEN" for each in worker.net_connections()) == 2
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
@@ -65,6 +121,20 @@ def refusal(*flags, command=PDROUTER):
     assert (ended.returncode, "Traceback" in ended.stderr) == (2, False), ended.stderr
     [message] = [line for line in ended.stderr.splitlines() if "error:" in line]
     return message
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "cause"),
+    [
+        (["--host=0.0.0.0"], None, "--allow-anonymous"),
+        ([], "PDROUTER_API_KEY", "not empty"),
+        ([], "PDROUTER_WORKER_API_KEY", "not empty"),
+    ],
+)
+def test_it_has_the_start_up_checks_of_serve(monkeypatch, flags, variable, cause):
+    if variable:
+        monkeypatch.setenv(variable, "")
+    assert cause in refusal(*EMULATED, f"--port={free_port()}", *flags)
 
 
 def test_a_busy_port_is_named():
