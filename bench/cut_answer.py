@@ -8,16 +8,15 @@ quarter of its KV has crossed. It needs root, `ip` and `tc`.
 """
 
 import argparse
+import asyncio
 import os
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 
+from bench.harness.processes import BenchError, pdrouter_at, wait_until
 from bench.shaped_link import READER, SENDER, run, shaped_link
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.settings import DEFAULT_MODEL
@@ -28,48 +27,45 @@ RECEIVED_BYTES = Path("/sys/class/net/kv0/statistics/rx_bytes")
 WAIT_SECONDS = 180
 
 
-def answer(salt: str) -> str:
+async def answer(client: httpx.AsyncClient, salt: str) -> str:
     messages = [{"role": "user", "content": f"{NOTES} What is this list about?"}]
     body = {"messages": messages, "max_tokens": 24, "temperature": 0, "cache_salt": salt}
-    reply = httpx.post(f"{GATEWAY}/v1/chat/completions", json=body, timeout=WAIT_SECONDS)
+    reply = await client.post(f"{GATEWAY}/v1/chat/completions", json=body)
     return str(reply.raise_for_status().json()["choices"][0]["message"]["content"])
 
 
-def start(stack: ExitStack, url: str, *words: str, namespace: str | None = None) -> None:
-    launcher = ["ip", "netns", "exec", namespace] if namespace else []
-    where = [f"--host={httpx.URL(url).host}", f"--port={httpx.URL(url).port}"]
-    process = stack.enter_context(
-        subprocess.Popen([*launcher, sys.executable, "-m", "pdrouter", *words, *where])
-    )
-    stack.callback(process.kill)
-    deadline = time.monotonic() + WAIT_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        try:
-            httpx.get(f"{url}/health")
-            return
-        except httpx.TransportError:
-            time.sleep(0.5)
-    sys.exit(f"{url} did not start")
+def received() -> int:
+    return int(RECEIVED_BYTES.read_text())
 
 
-def measure(transport: str, far_end: str) -> bool:
+async def measure(transport: str, far_end: str) -> bool:
     """Runs inside the near end's namespace."""
-    worker = ("worker", "--kv-dtype=float32", "--threads=1", f"--transport={transport}")
-    with ExitStack() as stack, ThreadPoolExecutor(1) as background:
-        start(stack, PREFILL, *worker, namespace=far_end)
-        start(stack, DECODE, *worker)
-        start(stack, GATEWAY, "serve", "--prefill", PREFILL, "--decode", DECODE, "--pair-probe=off")
-        before = int(RECEIVED_BYTES.read_text())
-        calm = answer("calm")
-        after = int(RECEIVED_BYTES.read_text())
-        disturbed = background.submit(answer, "cut")
-        while int(RECEIVED_BYTES.read_text()) < after + (after - before) / 4:
-            if disturbed.done():
-                sys.exit(f"the request ended before its KV crossed: {disturbed.result()!r}")
-            time.sleep(0.005)
+    worker = (
+        "worker",
+        "--kv-dtype=float32",
+        "--kv-blocks=512",
+        "--threads=1",
+        f"--transport={transport}",
+    )
+    # A probe's KV would be counted as the request's.
+    gateway = ("serve", "--prefill", PREFILL, "--decode", DECODE, "--pair-probe=off")
+    async with (
+        pdrouter_at(PREFILL, *worker, launcher=["ip", "netns", "exec", far_end]),
+        pdrouter_at(DECODE, *worker),
+        pdrouter_at(GATEWAY, *gateway),
+        httpx.AsyncClient(timeout=WAIT_SECONDS, trust_env=False) as client,
+    ):
+        before = received()
+        calm = await answer(client, "calm")
+        after = received()
+        disturbed = asyncio.create_task(answer(client, "cut"))
+        quarter = after + (after - before) / 4
+        await wait_until(lambda: received() >= quarter or disturbed.done(), WAIT_SECONDS, 0.005)
+        if disturbed.done():
+            raise BenchError(f"the request ended before its KV crossed: {disturbed.result()!r}")
         run(f"ip -n {far_end} link set kv0 down")
-        text = disturbed.result()
-        metrics = httpx.get(f"{DECODE}/metrics").text.splitlines()
+        text = await disturbed
+        metrics = (await client.get(f"{DECODE}/metrics")).text.splitlines()
     [recomputed] = [line for line in metrics if line.startswith("kvtransfer_recomputed_prompts")]
     print(f"Measured over {transport}, with {(after - before) / 1e6:.0f} MB of KV a request.")
     print(f"Undisturbed: {calm!r}\nLink cut:    {text!r}\n{recomputed}")
@@ -82,7 +78,7 @@ def main() -> int:
     parser.add_argument("--far-end", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.far_end:
-        return 0 if measure(options.transport, options.far_end) else 1
+        return 0 if asyncio.run(measure(options.transport, options.far_end)) else 1
     fetch(DEFAULT_MODEL)  # The namespaces have no way out.
     with shaped_link() as (far_end, near_end):
         command = ["ip", "netns", "exec", near_end, sys.executable, "-m", "bench.cut_answer"]

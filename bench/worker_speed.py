@@ -1,6 +1,6 @@
 """The built-in worker against transformers' `generate`, and what a handoff adds to TTFT.
 
-    python bench/worker_speed.py [--threads N] [--json]
+    python -m bench.worker_speed [--threads N] [--json]
 
 Everything is measured, on the CPU, with greedy sampling. Throughput counts output tokens over the
 whole call, prefill included, and is the median of the rounds. The two sides take turns, so that
@@ -11,25 +11,23 @@ and with nothing in its prefix cache; this script's client shares its cores.
 import argparse
 import asyncio
 import json
-import os
-import platform
-import socket
-import subprocess
 import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import httpx
-import psutil
 import torch
 import transformers
 
+from bench.harness.command import table
+from bench.harness.processes import Child, describe_machine, pdrouter_at
+from pdrouter.cli.arguments import positive_int
+from pdrouter.net import LOOPBACK, free_ports
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.settings import DEFAULT_MODEL
 
@@ -37,28 +35,6 @@ STREAMS = 16
 PROMPT_TOKENS = 32
 LONG_PROMPT_TOKENS = 1000
 TEXT = "The harbour town kept its records in a tall stone house, where clerk %d wrote all day. "
-
-
-@contextmanager
-def worker(model: str, threads: int) -> Iterator[tuple[str, psutil.Process]]:
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        port = sock.getsockname()[1]
-    flags = [f"--port={port}", f"--model={model}", f"--threads={threads}", "--device=cpu"]
-    process = subprocess.Popen([sys.executable, "-m", "pdrouter", "worker", *flags])
-    try:
-        while process.poll() is None:
-            try:
-                socket.create_connection(("127.0.0.1", port)).close()
-                break
-            except OSError:
-                time.sleep(0.2)
-        else:
-            sys.exit("the worker did not start")
-        yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
-    finally:
-        process.terminate()
-        process.wait()
 
 
 def request(prompt: list[int], tokens: int) -> dict[str, Any]:
@@ -91,7 +67,7 @@ def generate(model: Any, prompts: list[list[int]], tokens: int) -> None:
 
 async def throughput(
     client: httpx.AsyncClient,
-    served: tuple[str, psutil.Process],
+    served: tuple[str, Child],
     model: Any,
     prompts: list[list[int]],
     args: argparse.Namespace,
@@ -102,17 +78,17 @@ async def throughput(
     rates, costs = defaultdict(list), defaultdict(list)
 
     @contextmanager
-    def timed(name: str, tokens: int, spender: psutil.Process) -> Iterator[None]:
-        began, cpu = time.perf_counter(), sum(spender.cpu_times()[:2])
+    def timed(name: str, tokens: int, cpu_seconds: Callable[[], float]) -> Iterator[None]:
+        began, cpu = time.perf_counter(), cpu_seconds()
         yield
         rates[name].append(tokens / (time.perf_counter() - began))
-        costs[name].append((sum(spender.cpu_times()[:2]) - cpu) / tokens * 1000)
+        costs[name].append((cpu_seconds() - cpu) / tokens * 1000)
 
     for _ in range(args.rounds):
         for count in (1, STREAMS):
-            with timed(f"generate_{count}", count * args.tokens, psutil.Process()):
+            with timed(f"generate_{count}", count * args.tokens, time.process_time):
                 generate(model, prompts[:count], args.tokens)
-            with timed(f"worker_{count}", count * args.tokens, process):
+            with timed(f"worker_{count}", count * args.tokens, process.cpu_seconds):
                 bodies = [request(prompt, args.tokens) for prompt in prompts[:count]]
                 await asyncio.gather(*(stream(client, url, body) for body in bodies))
     return {
@@ -149,14 +125,8 @@ async def handoff(
 
 
 def hardware(threads: int) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return (
-        f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, {threads} threads, "
-        f"load {os.getloadavg()[0]:.1f} at the start; "
-        f"torch {torch.__version__}, transformers {transformers.__version__}"
-    )
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    return f"{describe_machine()}; {threads} threads, {versions}"
 
 
 async def measure(args: argparse.Namespace) -> dict[str, Any]:
@@ -169,29 +139,35 @@ async def measure(args: argparse.Namespace) -> dict[str, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     prompts = [tokenizer.encode(TEXT % number * 4)[:PROMPT_TOKENS] for number in range(STREAMS)]
     long_prompt = tokenizer.encode("".join(TEXT % n for n in range(100)))[:LONG_PROMPT_TOKENS]
-    async with httpx.AsyncClient(timeout=600, trust_env=False) as client:
-        with worker(args.model, args.threads) as first, worker(args.model, args.threads) as second:
-            return result | {
-                "throughput": await throughput(client, first, model, prompts, args),
-                "handoff": await handoff(client, first[0], second[0], long_prompt, args.rounds),
-            }
+    urls = [f"http://{LOOPBACK}:{port}" for port in free_ports(2)]
+    words = "worker", f"--model={args.model}", f"--threads={args.threads}", "--device=cpu"
+    async with (
+        httpx.AsyncClient(timeout=600, trust_env=False) as client,
+        pdrouter_at(urls[0], *words) as first,
+        pdrouter_at(urls[1], *words),
+    ):
+        return result | {
+            "throughput": await throughput(client, (urls[0], first), model, prompts, args),
+            "handoff": await handoff(client, *urls, long_prompt, args.rounds),
+        }
 
 
 def show(result: dict[str, Any], tokens: int) -> None:
     rows, legs = result["throughput"], result["handoff"]
     base = rows["generate_1"]["tokens_per_s"]
     print(f"Measured: {result['model']} in float32 on {result['hardware']}")
-    print(f"\n{PROMPT_TOKENS} tokens in, {tokens} out     tokens/s  x generate  CPU ms/token")
-    for name, label, target in (
-        ("generate_1", "generate, 1 prompt", ""),
-        ("worker_1", "worker, 1 stream", "target: 1x"),
-        (f"generate_{STREAMS}", f"generate, batch of {STREAMS}", ""),
-        (f"worker_{STREAMS}", f"worker, {STREAMS} streams", "target: 4x"),
+    lines = [[f"{PROMPT_TOKENS} tokens in, {tokens} out", "tokens/s", "x generate", "CPU ms/token"]]
+    for name, label in (
+        ("generate_1", "generate, 1 prompt"),
+        ("worker_1", "worker, 1 stream"),
+        (f"generate_{STREAMS}", f"generate, batch of {STREAMS}"),
+        (f"worker_{STREAMS}", f"worker, {STREAMS} streams"),
     ):
-        rate, cost = rows[name]["tokens_per_s"], rows[name]["cpu_ms_per_token"]
-        print(f"{label:24}{rate:9.1f}{rate / base:12.2f}{cost:14.1f}  {target}")
+        rate = rows[name]["tokens_per_s"]
+        lines.append([label, rate, rate / base, rows[name]["cpu_ms_per_token"]])
+    print("", *table(lines), sep="\n")
     whole, split, leg = legs["whole_ttft_ms"], legs["split_ttft_ms"], legs["decode_leg_ms"]
-    print(f"\nTTFT of a {LONG_PROMPT_TOKENS}-token prompt (target: the handoff adds under 10%)")
+    print(f"\nTTFT of a {LONG_PROMPT_TOKENS}-token prompt")
     print(f"whole {whole:.0f} ms, split {split:.0f} ms: {split / whole - 1:+.1%}")
     print(f"the decode leg alone (pull and one step) {leg:.0f} ms: {leg / whole:.1%} of whole")
     print(f"the first one, which also connects: {legs['first_decode_leg_ms']:.0f} ms")
@@ -201,9 +177,11 @@ def show(result: dict[str, Any], tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Speed of the built-in worker on the CPU.")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--tokens", type=int, default=64, help="output tokens in a request")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=positive_int, default=torch.get_num_threads())
+    parser.add_argument(
+        "--tokens", type=positive_int, default=64, help="output tokens in a request"
+    )
+    parser.add_argument("--rounds", type=positive_int, default=3)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     result = asyncio.run(measure(args))

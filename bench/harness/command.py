@@ -13,6 +13,8 @@ import uvloop
 
 from bench.harness.processes import BenchError, describe_machine
 from bench.harness.routers import Launcher, Router
+from pdrouter.output import columns
+from pdrouter.workloads import percentiles
 
 Report = dict[str, Any]  # Its "passed" decides the exit status.
 
@@ -51,13 +53,9 @@ def progress(text: str) -> None:
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """The first column is set to the left, and the others to the right."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in cells
-    ]
+    """The first row has the titles. The first column is set to the left, and the others right."""
+    titles, *cells = ([_cell(value) for value in row] for row in rows)
+    return columns.table(titles, cells, text_columns=1)
 
 
 def _cell(value: object) -> str:
@@ -71,4 +69,4 @@ def _cell(value: object) -> str:
 def percentile(values: Sequence[float], share: float) -> float:
     if not values:
         raise BenchError("nothing was timed. Give the run more time or load.")
-    return sorted(values)[min(len(values) - 1, int(share * len(values)))]
+    return percentiles.percentile(sorted(values), share)

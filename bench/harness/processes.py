@@ -8,8 +8,10 @@ import platform
 import resource
 import signal
 import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 import httpx
@@ -75,6 +77,19 @@ class Child:
 
     def _log_tail(self) -> str:
         return self.log.read_bytes()[-2000:].decode(errors="replace")
+
+
+@contextlib.asynccontextmanager
+async def pdrouter_at(url: str, *words: str, launcher: Sequence[str] = ()) -> AsyncIterator[Child]:
+    """`pdrouter WORDS`, once it answers at `url`. `launcher` is a command that executes it."""
+    where = [f"--host={httpx.URL(url).host}", f"--port={httpx.URL(url).port}"]
+    with tempfile.NamedTemporaryFile() as log:
+        child = Child([*launcher, sys.executable, "-m", "pdrouter", *words, *where], Path(log.name))
+        try:
+            await child.wait_ready(f"{url}/health")
+            yield child
+        finally:
+            child.kill()
 
 
 def _lower_limit(kind: int, most: int) -> None:
