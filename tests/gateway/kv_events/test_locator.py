@@ -104,8 +104,15 @@ async def test_events_and_replay_over_unix_sockets():
                 await locator.close()
 
 
-@pytest.mark.parametrize(("host", "bound"), [("localhost", "127.0.0.1"), ("[::1]", "[::1]")])
-async def test_a_host_may_be_a_name_or_an_ipv6_address(host, bound):
+@pytest.mark.parametrize(
+    ("host", "bound", "family"),
+    [("localhost", "127.0.0.1", socket.AF_INET), ("[::1]", "[::1]", socket.AF_INET6)],
+)
+async def test_a_host_may_be_a_name_or_an_ipv6_address(host, bound, family):
+    try:
+        socket.create_server((bound.strip("[]"), 0), family=family).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
     locator, ports = Locator(), free_ports(2)
     with closing(FlakyPublisher(*(f"tcp://{bound}:{port}" for port in ports))) as publisher:
         publisher.send(stored(A))
