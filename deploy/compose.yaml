@@ -6,6 +6,7 @@ x-pdrouter: &pdrouter
   build:
     context: ..
     dockerfile: deploy/Dockerfile
+  environment: [PDROUTER_WORKER_API_KEY] # Each key is passed on only if it is set.
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -15,7 +16,7 @@ services:
   gateway:
     <<: *pdrouter
     command: serve --config /etc/pdrouter/fleet.yaml --host 0.0.0.0 --log-format json --access-log
-    environment: [PDROUTER_API_KEY, PDROUTER_ADMIN_KEY] # Passed on only if they are set.
+    environment: [PDROUTER_API_KEY, PDROUTER_ADMIN_KEY, PDROUTER_WORKER_API_KEY]
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["./compose-fleet.yaml:/etc/pdrouter/fleet.yaml:ro"]
     healthcheck:

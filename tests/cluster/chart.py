@@ -20,7 +20,9 @@ class HelmError(Exception):
 
 
 def helm(*args, example=None, values=None, kubeconfig=os.devnull):
-    files = ["--values", ROOT / f"deploy/helm/examples/{example}.yaml"] if example else []
+    """`example` is an example's name, or the path of a values file."""
+    path = ROOT / f"deploy/helm/examples/{example}.yaml" if isinstance(example, str) else example
+    files = ["--values", path] if path else []
     done = subprocess.run(
         [TOOLS / "helm", *args, *files, "--values", "-", "--kubeconfig", kubeconfig],
         input=json.dumps(values or {}),

@@ -8,7 +8,10 @@ import httpx
 import pytest
 import yaml
 
+from pdrouter.cli.fleet_flags import settings_from
+from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
+from pdrouter.config.settings import Limits
 from tests.cluster.chart import (
     CHART,
     EXAMPLES,
@@ -25,6 +28,9 @@ from tests.support.processes import Server, free_port
 
 MIXED = "h200-mi350x"
 EVENTS = {"enabled": True, "settings": {"max_blocks": 4_000_000}}
+SECRET = {"name": "keys", "key": "k"}
+UNCHECKED = {"kv": {"checkCompatibility": False}}
+STORED = ROOT / "tests/cluster/stored"  # Values from the examples and manual of release 0.1.0.
 
 
 def decode(**values):
@@ -51,9 +57,9 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
     (tmp_path / "fleet.yaml").write_text(fleet_text(objects))
     templates = pod_templates(objects)
     spec = templates.pop("gateway")["spec"]
-    args, _ = launch(spec["containers"][0], "127.0.0.1")
+    args, env = launch(spec["containers"][0], "127.0.0.1")
     args = [word.replace("/etc/pdrouter", str(tmp_path)) for word in args]
-    with Server("serve", *args, "--host=127.0.0.1") as gateway:
+    with Server("serve", *args, "--host=127.0.0.1", env=env) as gateway:
         assert httpx.get(f"{gateway.url}/ready").status_code == 503
         assert [json.loads(line) for line in gateway.log.splitlines()]
     settings = fleet_file.load(tmp_path / "fleet.yaml")
@@ -68,7 +74,24 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        (decode(version="0.32.0"), '`version` is "0.33.0" and "0.32.0"'),
+        (decode(version="0.35.1"), '`version` is "0.35.0" and "0.35.1"'),
+        ({"poolDefaults": {"version": "0.33.0"}}, "decodes from reused blocks"),
+        ({"poolDefaults": {"version": "nightly"}}, "decodes from reused blocks"),
+        ({"poolDefaults": UNCHECKED} | decode(version="0.34.9"), "decodes from reused blocks"),
+        (decode(kv={"leaseSeconds": 30}), "`kv.leaseSeconds` is 360 and 30"),
+        (decode(kv={"leaseSeconds": 5}), "/kv/leaseSeconds"),
+        (decode(kv={"connector": "mooncake"}), "is for vLLM with NIXL"),
+        ({"keys": {"worker": SECRET}}, "would lend `keys.worker`"),
+        ({"keys": {"worker": SECRET, "admin": SECRET}}, "would lend `keys.worker`"),
+        ({"gateway": {"service": {"type": "LoadBalancer"}}}, "a LoadBalancer would open"),
+        ({"gateway": {"service": {"type": "NodePort"}}}, "a NodePort would open"),
+        ({"gateway": {"settings": {"allow_anonymous": True}}}, "/allow_anonymous"),
+        (decode(env={"VLLM_API_KEY": "own"}), "name that in `keys.worker`"),
+        (decode(extraArgs=["--api_key", "own"]), "name that in `keys.worker`"),
+        ({"keys": {"client": {"name": "", "key": ""}}}, "/keys/client/name"),
+        ({"keys": {"client": None}}, "client"),
+        ({"networkPolicy": {"enabled": None}}, "enabled"),
+        ({"poolDefaults": {"kv": {"checkCompatibility": None}}}, "checkCompatibility"),
         (decode(model="/models/gpt-oss", servedModelName="openai/gpt-oss-120b"), "`model` is"),
         (decode(attentionBackend="ROCM_AITER_FA"), "`attentionBackend` is"),
         ({"poolDefaults": {"attentionBackend": ""}}, "chooses its own attention backend"),
@@ -114,7 +137,108 @@ def test_the_gateway_listens_where_workers_publish_kv_events(example, tmp_path):
         assert re.search(rf'(replay_endpoint":"tcp://\*:|replay-port=){events.replay_port}', flags)
         assert admitted[-2:] == [{"port": events.port}, {"port": events.replay_port}]
         assert events.max_blocks == 4_000_000
-    assert "5557" not in str(render(example))
+    assert "5557" not in str([it for (kind, _), it in render(example).items() if kind != "Secret"])
+
+
+@pytest.fixture
+def started(tmp_path, monkeypatch):
+    """The settings with which the rendered gateway would start, and each pool's container."""
+
+    def started(objects):
+        containers = {
+            name: it["spec"]["containers"][0] for name, it in pod_templates(objects).items()
+        }
+        args, env = launch(containers.pop("gateway"), "")
+        (tmp_path / "fleet.yaml").write_text(fleet_text(objects))
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        args = [word.replace("/etc/pdrouter", str(tmp_path)) for word in args]
+        return settings_from(build_parser("serve").parse_args(["serve", *args])), containers
+
+    return started
+
+
+@pytest.mark.parametrize("example", ["emulated", "whole-request"])
+@pytest.mark.parametrize(
+    ("values", "key"),
+    [
+        ({}, "llm-worker-key/key"),
+        ({"keys": {"client": SECRET}}, "llm-worker-key/key"),
+        ({"keys": {"worker": SECRET}, "gateway": {"allowAnonymous": True}}, "keys/k"),
+        ({"keys": {"generateWorker": False}}, None),
+    ],
+)
+def test_every_engine_gets_the_key_that_the_gateway_sends(started, example, values, key):
+    objects = render(example, values)
+    settings, containers = started(objects)
+    assert (("Secret", "worker-key") in objects) == (key == "llm-worker-key/key")
+    for pool in settings.pools:
+        args, env = launch(containers[pool.name], "")
+        held = [value for name, value in env.items() if name.endswith("API_KEY")]
+        assert (pool.api_key, held) == (key, [key] if key else [])
+        assert not [word for word in args if "api-key" in word]
+
+
+@pytest.mark.parametrize(
+    ("values", "seconds"),
+    [
+        ({}, 360),
+        ({"poolDefaults": {"kv": {"leaseSeconds": 0}}}, Limits().first_token_seconds + 60),
+        (
+            {
+                "poolDefaults": {"kv": {"leaseSeconds": 0}},
+                "gateway": {"settings": {"limits": {"first_token_seconds": 900.5}}},
+            },
+            961,
+        ),
+        ({"poolDefaults": {"kv": {"leaseSeconds": 0, "nixlBackend": "UCX"}}}, None),
+    ],
+)
+def test_the_gateway_and_vllm_have_one_lease(started, values, seconds):
+    settings, containers = started(render(MIXED, values))
+    for pool in settings.pools:
+        args = containers[pool.name]["args"]
+        extra = json.loads(args[args.index("--kv-transfer-config") + 1])[
+            "kv_connector_extra_config"
+        ]
+        assert pool.lease_seconds == extra.get("kv_lease_duration") == seconds
+
+
+def test_the_gateway_and_built_in_workers_have_one_lease(started):
+    settings, containers = started(
+        render("emulated", {"poolDefaults": {"kv": {"leaseSeconds": 9}}})
+    )
+    for pool in settings.pools:
+        worker = build_parser("worker").parse_args(["worker", *containers[pool.name]["args"]])
+        assert pool.lease_seconds == worker.lease_seconds == 9
+
+
+@pytest.mark.parametrize(
+    "overlay", [None, *sorted(STORED.glob("overlay-*"))], ids=lambda it: it and it.stem
+)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("cpu-only", {}),
+        ("emulated", {}),
+        ("whole-request", {}),
+        (MIXED, {"poolDefaults": {"kv": {"nixlBackend": "UCX"}}}),  # As that manual offered.
+        (MIXED, {"poolDefaults": {"version": "0.35.0"}}),
+    ],
+)
+def test_stored_values_still_give_their_fleet(started, name, change, overlay):
+    written = yaml.safe_load((STORED / f"{name}.yaml").read_text())
+    more = ("--values", overlay) if overlay else ()
+    settings, containers = started(render(STORED / f"{name}.yaml", change, *more))
+    assert {pool.name: pool.role for pool in settings.pools} == {
+        pool: own.get("role", "both") for pool, own in written["pools"].items()
+    }
+    assert containers.keys() == written["pools"].keys()
+
+
+def test_the_stored_values_that_could_answer_wrongly_are_refused():
+    with pytest.raises(HelmError, match=r"Set `version` to 0\.35\.0"):
+        render(STORED / f"{MIXED}.yaml")
 
 
 def test_a_pools_false_and_zero_override_the_defaults():
@@ -176,8 +300,10 @@ def test_the_pages_values_render():
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
     overlays = [it for it in map(yaml.safe_load, blocks) if it.keys() & {"keys", "poolDefaults"}]
     assert overlays
+    plain = render(MIXED)
+    key = {name: it for name, it in plain.items() if name[0] == "Secret"}  # New each time.
     for values in overlays:
-        assert render(MIXED, values) != render(MIXED)
+        assert render(MIXED, values) | key != plain
 
 
 def test_compose_accepts_its_file():

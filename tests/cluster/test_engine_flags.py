@@ -6,19 +6,25 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 
 import pytest
 
 from pdrouter.engines.registry import find
-from tests.cluster import parse_flags
+from tests.cluster import call_vllm, parse_flags
 from tests.cluster.chart import ROOT, launch, pod_templates, render
 
 POD_IP = "192.0.2.7"
 PYTHONS = {"vllm": ROOT / ".venv-vllm/bin/python", "sglang": sys.executable}
-ENGINES = {"vllm serve": "vllm", "python3 -m sglang.launch_server": "sglang"}
-KEYS = {"keys": {"worker": {"name": "keys", "key": "worker"}}}
+KEYS = {"keys": {name: {"name": "keys", "key": name} for name in ("client", "worker")}}
+# Stands in for SGLang's entry point: it gives what the parser would get, and what `ps` shows.
+LAUNCH_SERVER = """import json, sys
+assert __name__ == "__main__"
+print(json.dumps([sys.argv[1:], open("/proc/self/cmdline").read()]))
+"""
 SGLANG = {"engine": "sglang", "version": "0.5.23", "attentionBackend": "triton"}
 SGLANG_ROCM = {"mi350x": {"image": {"tag": "v0.5.23-rocm"}}}
 NATIVE = {"attentionBackend": "", "kv": {"checkCompatibility": False}}
@@ -30,12 +36,18 @@ CASES = {
     "cpu-only": ("cpu-only", {}),
     "native-attention": ("h200-mi350x", {"poolDefaults": NATIVE}),
     "with-both": ("h200-mi350x", {"pools": SPARE}),
-    "vllm-mooncake": ("h200-mi350x", {"poolDefaults": {"kv": {"connector": "mooncake"}}}),
+    "vllm-mooncake": (
+        "h200-mi350x",
+        {"poolDefaults": {"kv": {"connector": "mooncake", "leaseSeconds": 0}}},
+    ),
     **{
         f"sglang-{connector}": (
             "h200-mi350x",
             KEYS
-            | {"poolDefaults": SGLANG | {"kv": {"connector": connector}}, "pools": SGLANG_ROCM},
+            | {
+                "poolDefaults": SGLANG | {"kv": {"connector": connector, "leaseSeconds": 0}},
+                "pools": SGLANG_ROCM,
+            },
         )
         for connector in ("nixl", "mooncake", "mori")
     },
@@ -57,12 +69,25 @@ def pools_of(example, values):
     del templates["gateway"]
     for template in templates.values():
         (container,) = template["spec"]["containers"]
-        engine = ENGINES[" ".join(container["command"])]
+        engine = "vllm" if container["command"] == ["vllm", "serve"] else "sglang"
         role, tag = (
             template["metadata"]["labels"]["pdrouter/role"],
             container["image"].split(":")[1],
         )
-        yield Pool(engine, role, tag, *launch(container, POD_IP))
+        words, env = launch(container, POD_IP)
+        if engine == "sglang":
+            words = as_sglang_gets_them([*container["command"], *words], env)
+        yield Pool(engine, role, tag, words, env)
+
+
+def as_sglang_gets_them(command, env):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sglang").mkdir()
+        Path(folder, "sglang/launch_server.py").write_text(LAUNCH_SERVER)
+        output = subprocess.check_output(command, executable=sys.executable, env=env, cwd=folder)
+    words, process_list = json.loads(output)
+    assert env["WORKER_API_KEY"] not in process_list
+    return words
 
 
 def bare_metal_pools():
@@ -152,7 +177,8 @@ def test_the_side_channel_is_on_the_pods_address(fleets, name):
 def test_the_mixed_vendor_example_moves_fp8_through_uccl(fleets):
     for pool in fleets["h200-mi350x"]:
         assert pool.args["kv_cache_dtype"] == "fp8"
-        assert pool.args["kv_transfer_config"]["kv_connector_extra_config"]["backends"] == ["UCCL"]
+        extra = pool.args["kv_transfer_config"]["kv_connector_extra_config"]
+        assert (extra["backends"], extra["kv_lease_duration"]) == (["UCCL"], 360)
         assert pool.env["VLLM_API_KEY"] == "keys/worker"
 
 
@@ -174,3 +200,23 @@ def test_pools_that_serve_whole_load_no_connector(fleets):
     for pool in fleets["whole-request"] + fleets["cpu-only"]:
         assert pool.args.get("kv_transfer_config") is None
         assert pool.args.get("disaggregation_mode", "null") == "null"
+
+
+def test_vllm_requires_the_key_on_every_route_but_health_and_metrics(tmp_path):
+    objects = render("cpu-only", {"poolDefaults": {"env": {"PYTHONPATH": "/own"}}})
+    spec = pod_templates(objects)["cpu"]["spec"]
+    words, env = launch(container := spec["containers"][0], POD_IP)
+    (volume,) = (it for it in spec["volumes"] if it.get("configMap") == {"name": "llm-worker"})
+    (mount,) = (it for it in container["volumeMounts"] if it["name"] == volume["name"])
+    assert env["PYTHONPATH"] == f"/own:{mount['mountPath']}"
+    for name, text in objects["ConfigMap", "worker"]["data"].items():
+        (tmp_path / name).write_text(text)
+    env |= {"PYTHONPATH": str(tmp_path), "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [PYTHONS["vllm"], "-B", call_vllm.__file__, *words]
+    assert json.loads(subprocess.check_output(command, env=os.environ | env)) == {
+        "/health": [200, 200],
+        "/metrics": [200, 200],
+        "/v1/completions": [401, 200],
+        "/invocations": [401, 200],
+        "/tokenize": [401, 200],
+    }

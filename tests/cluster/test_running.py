@@ -1,5 +1,6 @@
 """The chart's emulated example, running: real controllers, gateways and workers."""
 
+import base64
 import time
 
 import httpx
@@ -83,6 +84,19 @@ def test_the_gateway_knows_its_pods_and_requires_the_secrets_key(release):
         (role, role, "node-1") for role in ("decode", "decode", "prefill", "prefill")
     ]
     assert httpx.get(f"{url}/v1/models").status_code == 401
+
+
+def test_workers_require_the_charts_key_which_an_upgrade_keeps(release):
+    def key():
+        return release.plane.call("GET", f"{release.api}/secrets/{RELEASE}-worker-key")["data"]
+
+    before = key()
+    release.upgrade()
+    assert key() == before
+    own = {"authorization": f"Bearer {base64.b64decode(before['key']).decode()}"}
+    for worker in release.node.live("worker").values():
+        url = f"{worker.url}/v1/models"
+        assert [httpx.get(url, headers=shown).status_code for shown in ({}, own)] == [401, 200]
 
 
 def test_pods_join_and_leave_within_two_seconds(release):

@@ -12,6 +12,7 @@ import yaml
 from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
 from pdrouter.config.workers import members_of
+from pdrouter.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -62,8 +63,20 @@ def test_systemd_waits_for_the_gateway_to_drain():
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(DEPLOY / "systemd/pdrouter.service")
     assert parsed(unit["Service"]["ExecStart"].partition(" ")[2]).config.name == "fleet.yaml"
-    fleet = fleet_file.load(DEPLOY / "systemd/fleet.yaml")
+    keys = dict(re.findall(r"(\w+_KEY)=\$\((openssl)", PAGES["bare-metal.md"]))
+    fleet = fleet_file.load(DEPLOY / "systemd/fleet.yaml", keys)
     assert int(unit["Service"]["TimeoutStopSec"]) > time_to_stop(fleet)
+
+
+def test_the_unit_does_not_start_without_its_keys():
+    assert "\nEnvironmentFile=/" in (DEPLOY / "systemd/pdrouter.service").read_text()
+    with pytest.raises(UsageError, match="CLIENT_KEY is not set"):
+        fleet_file.load(DEPLOY / "systemd/fleet.yaml", {"WORKER_KEY": "k"})
+
+
+def test_compose_gives_the_worker_key_to_both_ends():
+    for name in ("gateway", "prefill", "decode"):
+        assert "PDROUTER_WORKER_API_KEY" in SERVICES[name]["environment"]
 
 
 @pytest.mark.parametrize("page", PAGES)

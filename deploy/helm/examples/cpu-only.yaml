@@ -1,7 +1,7 @@
 # vLLM on CPUs, serving whole requests. For a larger model, give each pod one NUMA node's cores.
 pools:
   cpu:
-    version: 0.33.0
+    version: 0.35.0
     accelerator: cpu
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     replicas: 2

@@ -8,13 +8,14 @@ gateway:
     targets: {ttft_seconds: 3, tpot_seconds: 0.08}
 
 poolDefaults:
-  version: 0.33.0
+  version: 0.35.0 # Earlier releases can decode from reused blocks over UCCL.
   model: openai/gpt-oss-120b
   attentionBackend: TRITON_ATTN # It runs on both vendors, so vLLM's compatibility check can stay on.
   kv:
     nixlBackend: UCCL
     dtype: fp8
     blockSize: 64
+    leaseSeconds: 360 # Above the longest wait in a decode worker: limits.first_token_seconds.
   replicas: 8
   resources: {cpu: 12, memory: 128Gi, rdma/roce: 1}
   reservedCores: 1
@@ -30,7 +31,7 @@ pools:
     resources: {nvidia.com/gpu: 1}
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H200}
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
-    drainSeconds: 60 # A prefill, and then the lease on its KV.
+    drainSeconds: 400 # A prefill, and then the lease on its KV.
   mi350x:
     role: decode
     accelerator: amd

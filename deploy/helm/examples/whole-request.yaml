@@ -24,7 +24,7 @@ pools:
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   amd:
     engine: vllm
-    version: 0.33.0
+    version: 0.35.0
     accelerator: amd
     resources: {amd.com/gpu: 1}
     tolerations: [{key: amd.com/gpu, operator: Exists}]

@@ -9,6 +9,8 @@ gateway:
   drainSeconds: 300
   # More of the fleet file, such as placement, policy, targets and limits.
   settings: {}
+  # With no keys.client: serve whoever reaches it, even with keys.worker or beyond the cluster.
+  allowAnonymous: false
   service:
     type: ClusterIP
     port: 8000
@@ -25,7 +27,8 @@ gateway:
 keys:
   client: {} # What clients send. Without one, whoever reaches the Service can use it.
   admin: {} # Allows changes through /admin.
-  worker: {} # What vLLM and SGLang require, and the gateway sends.
+  worker: {} # What the workers require, and the gateway sends.
+  generateWorker: true # With no keys.worker, the chart makes a key and keeps it across upgrades.
   huggingFace: {} # For gated models.
 
 # Pools by name. Each takes any key of poolDefaults, and maps are merged.
@@ -33,7 +36,7 @@ pools: {}
 
 poolDefaults:
   engine: vllm # Or sglang, or builtin for `pdrouter worker`.
-  version: "" # The engine's release, such as 0.33.0.
+  version: "" # The engine's release, such as 0.35.0.
   accelerator: nvidia # Or amd, or cpu.
   image:
     repository: "" # The engine's own image for the accelerator, unless given.
@@ -50,6 +53,9 @@ poolDefaults:
     dtype: auto # Or fp8, or fp8_e5m2.
     fp8Encoding: "" # For fp8 on AMD: fn for MI350X and later, fnuz for MI300X and MI325X.
     blockSize: 64
+    # How long a prefill worker holds unread KV, for the engine and the gateway alike. With 0, it
+    # is the engine's default, or over UCCL a minute more than limits.first_token_seconds.
+    leaseSeconds: 0
     checkCompatibility: true # vLLM's check of version, model and attention backend over NIXL.
   # Route by what each worker says that its cache holds.
   kvEvents:

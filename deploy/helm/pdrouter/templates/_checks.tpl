@@ -35,6 +35,10 @@
   {{- $problem = "for vLLM, `kv.connector` is nixl or mooncake" }}
 {{- else if and .handsOff (eq .kv.dtype "fp8") (not .kv.fp8Encoding) }}
   {{- $problem = "set `kv.fp8Encoding`: fn for MI350X and later, fnuz for MI300X and MI325X" }}
+{{- else if and .handsOff .overUccl (not (semverCompare ">=0.35" (regexFind "^[0-9]+\\.[0-9]+" .version | default "0.0"))) }}
+  {{- $problem = "over UCCL, vLLM before 0.35 loses leases under load and then decodes from reused blocks. Set `version` to 0.35.0 or later, or `kv.nixlBackend: UCX`" }}
+{{- else if and .kv.leaseSeconds (not (or (eq .engine "builtin") (eq (print .engine .kv.connector) "vllmnixl"))) }}
+  {{- $problem = "`kv.leaseSeconds` is for vLLM with NIXL, and for built-in workers" }}
 {{- else if and .reservedCores (le (int .resources.cpu) (int .reservedCores)) }}
   {{- $problem = "`resources.cpu` must be a whole number above `reservedCores`" }}
 {{- else if and (eq .autoscaling.kind "keda") (not .autoscaling.prometheusUrl) }}
@@ -44,6 +48,7 @@
 {{- end }}
 {{- $checked := "^--(host|port|model|model-path|served-model-name|block-size|page-size|kv-cache-dtype|attention-backend|kv-transfer-config|tensor-parallel-size|tp-size|disaggregation-mode)($|[=.])" }}
 {{- if .kvEvents.enabled }}{{ $checked = print $checked "|^--kv-(events|replay)-" }}{{ end }}
+{{- if .kv.leaseSeconds }}{{ $checked = print $checked "|^--lease-seconds" }}{{ end }}
 {{- range .extraArgs }}
   {{- if regexMatch $checked (toString . | replace "_" "-") }}
     {{- $problem = printf "the chart sets %s from a value of its own. Take it out of `extraArgs`" . }}
@@ -60,7 +65,7 @@
 {{- /* Built-in workers convert between formats. */}}
 {{- $same := ternary (list) (list "connector" "nixlBackend" "dtype" "blockSize") (eq $from.engine "builtin") }}
 {{- if and $same (eq $from.kv.dtype "fp8") }}{{ $same = append $same "fp8Encoding" }}{{ end }}
-{{- if $isVllmNixl }}{{ $same = append $same "checkCompatibility" }}{{ end }}
+{{- if $isVllmNixl }}{{ $same = concat $same (list "checkCompatibility" "leaseSeconds") }}{{ end }}
 {{- range $same }}
   {{- if ne (toString (get $from.kv .)) (toString (get $to.kv .)) }}
     {{- fail (printf "%s: `kv.%s` is %v and %v. Make them equal." $pair . (get $from.kv .) (get $to.kv .)) }}

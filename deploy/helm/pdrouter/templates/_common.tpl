@@ -64,6 +64,12 @@ fsGroupChangePolicy: OnRootMismatch
   {{- if and (eq $pool.kv.dtype "fp8") (ne $pool.accelerator "amd") }}
     {{- $_ := set $pool.kv "fp8Encoding" "fn" }}
   {{- end }}
+  {{- /* UCCL drops the message that renews leases once a few requests wait, so the first lease
+  must outlast the longest wait that the gateway allows a stream. */}}
+  {{- $_ := set $pool "overUccl" (eq (print $pool.engine $pool.kv.connector $pool.kv.nixlBackend) "vllmnixlUCCL") }}
+  {{- $longestWait := dig "limits" "first_token_seconds" 300 $.Values.gateway.settings }}
+  {{- $lease := ternary (add (ceil $longestWait | int) 60) 0 $pool.overUccl }}
+  {{- $_ := set $pool.kv "leaseSeconds" ($pool.kv.leaseSeconds | default $lease) }}
   {{- if ne $pool.role "both" }}
     {{- $splitModels = append $splitModels $pool.servedModelName }}
   {{- end }}

@@ -2,6 +2,7 @@
 
 {{- define "pdrouter.engine.vllm" -}}
 {{- $pool := .pool }}
+{{- $hasKey := include "pdrouter.workerKey" .root | fromJson }}
 {{- $suffix := get (dict "amd" "-rocm" "cpu" "-cpu") $pool.accelerator }}
 repository: vllm/vllm-openai{{ $suffix }}
 tag: v{{ $pool.version }}
@@ -15,6 +16,9 @@ args:
   - --block-size={{ $pool.kv.blockSize }}
   - --enable-prompt-tokens-details
   - --shutdown-timeout=20
+  {{- if $hasKey }}
+  - --middleware=pdrouter_vllm_key.RequireKey
+  {{- end }}
   {{- with $pool.attentionBackend }}
   - --attention-backend={{ . }}
   {{- end }}
@@ -36,6 +40,9 @@ env:
   VLLM_CPU_NUM_OF_RESERVED_CPU: {{ $pool.reservedCores }}
   {{- end }}
 keyVariable: VLLM_API_KEY
+{{- if $hasKey }}
+modulesPath: /etc/pdrouter
+{{- end }}
 {{- end }}
 
 {{- define "pdrouter.vllmTransfer" -}}
@@ -45,6 +52,9 @@ kv_connector: NixlConnector
 kv_connector_extra_config:
   backends: [{{ .kv.nixlBackend }}]
   enforce_handshake_compat: {{ .kv.checkCompatibility }}
+  {{- with .kv.leaseSeconds }}
+  kv_lease_duration: {{ . }}
+  {{- end }}
 {{- else }}
 kv_connector: MooncakeConnector
 {{- end }}
@@ -54,7 +64,18 @@ kv_connector: MooncakeConnector
 {{- $pool := .pool }}
 repository: lmsysorg/sglang
 tag: v{{ $pool.version }}
+{{- if include "pdrouter.workerKey" .root | fromJson }}
+{{- /* SGLang reads no key from the environment, and the node's process list shows arguments. */}}
+command:
+  - python3
+  - -c
+  - >-
+    import os, runpy, sys;
+    sys.argv.append("--api-key=" + os.environ["WORKER_API_KEY"].strip());
+    runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
+{{- else }}
 command: [python3, -m, sglang.launch_server]
+{{- end }}
 healthPath: /health
 readyPath: /ready
 args:
@@ -78,9 +99,6 @@ args:
   {{- if $pool.kvEvents.enabled }}
   - --kv-events-config
   - {{ include "pdrouter.eventsConfig" . | fromYaml | toJson | quote }}
-  {{- end }}
-  {{- if .root.Values.keys.worker }}
-  - --api-key=$(WORKER_API_KEY)
   {{- end }}
 env:
   SGLANG_HOST_IP: $(POD_IP)
@@ -111,5 +129,9 @@ args:
   - --kv-events-port={{ include "pdrouter.eventsPort" . }}
   - --kv-replay-port={{ include "pdrouter.replayPort" . }}
   {{- end }}
+  {{- with $pool.kv.leaseSeconds }}
+  - --lease-seconds={{ . }}
+  {{- end }}
 env: {}
+keyVariable: PDROUTER_WORKER_API_KEY
 {{- end }}

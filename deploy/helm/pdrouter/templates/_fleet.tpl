@@ -12,6 +12,7 @@
       {{- $_ := set $entry "kv" (dict "dtype" (print "fp8_e4m3" $pool.kv.fp8Encoding)) }}
     {{- end }}
   {{- end }}
+  {{- with $pool.kv.leaseSeconds }}{{ $_ := set $entry "lease_seconds" . }}{{ end }}
   {{- if $pool.kvEvents.enabled }}
     {{- if and (eq $.Values.listenAddress "::") (ne $pool.engine "builtin") }}
       {{- fail (printf "pool %s: %s publishes KV events on IPv4 only. Turn `kvEvents.enabled` off." $pool.name $pool.engine) }}
@@ -27,5 +28,9 @@
 {{- $defaults := dict "placement" $placement "kubernetes" (dict "selector" $selector "namespace" .Release.Namespace) }}
 {{- $limits := dict "drain_delay_seconds" $gateway.drainDelaySeconds "drain_seconds" $gateway.drainSeconds }}
 {{- $fixed := dict "version" 1 "pools" $pools "limits" $limits }}
+{{- /* pdrouter.checkAccess has judged this. */}}
+{{- if and (not .Values.keys.client) (include "pdrouter.workerKey" . | fromJson) }}
+  {{- $_ := set $fixed "allow_anonymous" true }}
+{{- end }}
 {{- mergeOverwrite $defaults (deepCopy $gateway.settings) $fixed | toYaml }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "pdrouter.checkAccess" . }}
 {{- $gateway := .Values.gateway }}
 {{- $port := include "pdrouter.port" . }}
 {{- $fleet := include "pdrouter.fleet" . }}
@@ -52,7 +53,7 @@ spec:
             - --log-format=json
             - --access-log
           {{- $keys := .Values.keys }}
-          {{- with include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_WORKER_API_KEY" $keys.worker) }}
+          {{- with include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
           ports:

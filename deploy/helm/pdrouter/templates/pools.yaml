@@ -54,8 +54,7 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            {{- $secrets := dict "HF_TOKEN" $.Values.keys.huggingFace }}
-            {{- with $engine.keyVariable }}{{ $_ := set $secrets . $.Values.keys.worker }}{{ end }}
+            {{- $secrets := dict "HF_TOKEN" $.Values.keys.huggingFace $engine.keyVariable (include "pdrouter.workerKey" $ | fromJson) }}
             {{- with include "pdrouter.secretEnv" $secrets }}{{ trim . | nindent 12 }}{{ end }}
             {{- /* The user has no entry in the image's passwd file, and torch asks for its name. */}}
             {{- $env := dict "HOME" "/home/engine" "USER" "engine" "HF_HOME" "/models" }}
@@ -63,7 +62,11 @@ spec:
             {{- $threads := div (sub $pool.resources.cpu $pool.reservedCores) $pool.tensorParallel }}
             {{- $_ := set $env "OMP_NUM_THREADS" (max 1 $threads) }}
             {{- end }}
-            {{- range $name, $value := mergeOverwrite $env $engine.env $pool.env }}
+            {{- $env = mergeOverwrite $env $engine.env $pool.env }}
+            {{- with $engine.modulesPath }}
+            {{- $_ := set $env "PYTHONPATH" (list $env.PYTHONPATH . | compact | join ":") }}
+            {{- end }}
+            {{- range $name, $value := $env }}
             {{- /* As JSON, a large number keeps its digits. */}}
             - {name: {{ quote $name }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}}
             {{- end }}
@@ -100,6 +103,9 @@ spec:
             - {name: home, mountPath: /home/engine}
             - {name: models, mountPath: /models}
             - {name: shared-memory, mountPath: /dev/shm}
+            {{- with $engine.modulesPath }}
+            - {name: pdrouter-modules, mountPath: {{ . }}, readOnly: true}
+            {{- end }}
             {{- range $pool.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -111,6 +117,9 @@ spec:
         - {name: models, emptyDir: {}}
         {{- end }}
         - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+        {{- if $engine.modulesPath }}
+        - {name: pdrouter-modules, configMap: {name: {{ $.Release.Name }}-worker}}
+        {{- end }}
         {{- range $pool.volumes }}
         - {{ toJson . }}
         {{- end }}

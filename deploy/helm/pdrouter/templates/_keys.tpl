@@ -1,0 +1,36 @@
+{{/* "true" if the chart makes the workers' key. */}}
+{{- define "pdrouter.generatesWorkerKey" -}}
+{{- $keys := .Values.keys }}
+{{- if and .Values.pools (not $keys.worker) (ne (toString $keys.generateWorker) "false") }}true{{ end }}
+{{- end }}
+
+{{/* The Secret entry that holds the workers' key, as JSON: {} if they have none. */}}
+{{- define "pdrouter.workerKey" -}}
+{{- if include "pdrouter.generatesWorkerKey" . }}
+  {{- dict "name" (print .Release.Name "-worker-key") "key" "key" | toJson }}
+{{- else }}
+  {{- ternary .Values.keys.worker dict (not (empty .Values.pools)) | toJson }}
+{{- end }}
+{{- end }}
+
+{{/* Refuses a gateway that checks no client, unless only the cluster reaches it and it lends no
+key of the operator's. */}}
+{{- define "pdrouter.checkAccess" -}}
+{{- $gateway := .Values.gateway }}
+{{- if not (or .Values.keys.client $gateway.allowAnonymous) }}
+  {{- $remedy := "Set `keys.client`, or `gateway.allowAnonymous: true`." }}
+  {{- if .Values.keys.worker }}
+    {{- fail (print "the gateway would lend `keys.worker` to whoever reaches it. " $remedy) }}
+  {{- else if ne $gateway.service.type "ClusterIP" }}
+    {{- fail (printf "a %s would open the gateway beyond the cluster, with no key. %s" $gateway.service.type $remedy) }}
+  {{- end }}
+{{- end }}
+{{- if include "pdrouter.workerKey" . | fromJson }}
+  {{- range $pool := include "pdrouter.pools" . | fromJson }}
+    {{- $given := print (join "\n" $pool.extraArgs | replace "_" "-") "\n" (keys $pool.env | join "\n") }}
+    {{- if regexMatch "(?m)^(--api-key($|=)|(VLLM|WORKER|PDROUTER_WORKER)_API_KEY$)" $given }}
+      {{- fail (printf "pool %s: a key in `env` or `extraArgs` is not the one that the gateway sends. Put it in a Secret, and name that in `keys.worker`." $pool.name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
