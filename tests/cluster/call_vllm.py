@@ -19,7 +19,7 @@ async def statuses():
 
     app = FastAPI()
     for path in PATHS:
-        app.add_api_route(path, lambda: {})
+        app.add_api_route(path, lambda: "ok")
     init_entrypoints_middleware(make_arg_parser(FlexibleArgumentParser()).parse_args(), app, ())
     keys = ("wrong", os.environ["VLLM_API_KEY"])
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://a") as client:
