@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pdrouter.cli import arguments, target_flags, vllm_router
 from pdrouter.config import fleet_file
-from pdrouter.config.access import check_exposure, check_reload
+from pdrouter.config.access import check_exposure
 from pdrouter.config.routing import policy_names
 from pdrouter.config.settings import (
     MAX_RANKS,
@@ -85,7 +85,10 @@ def add_arguments(parser: argparse.ArgumentParser, listens: bool = False) -> Non
     add("--prefill-policy", metavar="P", help="for the prefill worker alone")
     add("--decode-policy", metavar="P", help="for the decode or whole worker alone")
     add(
-        "--pair-probe", type=PairProbe, choices=list(PairProbe), help="check new pairs; default: on"
+        "--pair-probe",
+        type=PairProbe,
+        choices=list(PairProbe),
+        help="off trusts unproven pairs; default: on",
     )
 
     target_flags.add_arguments(parser)
@@ -161,7 +164,6 @@ def _check_access(settings: Settings, running: Settings | None) -> None:
     if running is not None:
         # These stay as they are until a restart.
         settings = replace(settings, host=running.host, tls=running.tls)
-        check_reload(running, settings)
     check_exposure(settings)
     vllm_router.check_validation(settings)
 

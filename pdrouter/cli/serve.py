@@ -5,9 +5,9 @@ import gc
 import ipaddress
 import logging
 import socket
+from functools import partial
 
 import uvloop
-from msgspec.structs import replace
 
 from pdrouter import logs, net
 from pdrouter.cli import fleet_flags
@@ -45,14 +45,7 @@ def warn_if_open(settings: Settings, listener: socket.socket) -> None:
 
 
 async def _serve(settings: Settings, args: argparse.Namespace, listener: socket.socket) -> None:
-    running = settings
-
-    def reread() -> Settings:
-        nonlocal running
-        reloaded = fleet_flags.settings_from(args, running)
-        running = replace(running, api_keys=reloaded.api_keys)
-        return reloaded
-
+    reread = partial(fleet_flags.settings_from, args, running=settings)
     gateway = Gateway(settings, reread if args.config else None)
     gateway.obey_signals()
     # Requests leave next to no cycles, and each collection delays every stream.

@@ -39,12 +39,3 @@ def check_exposure(settings: Settings) -> None:
             f"anyone who can reach {settings.host} could use the workers' key or certificate. "
             "Give clients a key with PDROUTER_API_KEY, or pass --allow-anonymous",
         )
-
-
-def check_reload(running: Settings, reloaded: Settings) -> None:
-    """A file that was cut short must not open a gateway."""
-    if checks_clients(running) and not (checks_clients(reloaded) or reloaded.allow_anonymous):
-        raise BadSetting(
-            ("api_keys",),
-            "a reload cannot take away the last API key. Restart, or set `allow_anonymous: true`",
-        )

@@ -142,5 +142,5 @@ def test_a_file_that_is_cut_short_does_not_open_the_gateway(rig, tmp_path):
     with Server("serve", "--config", path, "--admin-key", "root") as server:
         path.write_text(fleet)
         reply = httpx.post(f"{server.url}/admin/reload", headers={"x-api-key": "root"})
-        assert (reply.status_code, "the last API key" in reply.text) == (400, True)
+        assert (reply.status_code, "`api_keys`" in reply.text) == (400, True)
         assert httpx.get(f"{server.url}/v1/models").status_code == 401

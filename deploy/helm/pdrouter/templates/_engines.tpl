@@ -2,7 +2,6 @@
 
 {{- define "pdrouter.engine.vllm" -}}
 {{- $pool := .pool }}
-{{- $hasKey := include "pdrouter.workerKey" .root | fromJson }}
 {{- $suffix := get (dict "amd" "-rocm" "cpu" "-cpu") $pool.accelerator }}
 repository: vllm/vllm-openai{{ $suffix }}
 tag: v{{ $pool.version }}
@@ -16,9 +15,6 @@ args:
   - --block-size={{ $pool.kv.blockSize }}
   - --enable-prompt-tokens-details
   - --shutdown-timeout=20
-  {{- if $hasKey }}
-  - --middleware=pdrouter_vllm_key.RequireKey
-  {{- end }}
   {{- with $pool.attentionBackend }}
   - --attention-backend={{ . }}
   {{- end }}
@@ -40,7 +36,8 @@ env:
   VLLM_CPU_NUM_OF_RESERVED_CPU: {{ $pool.reservedCores }}
   {{- end }}
 keyVariable: VLLM_API_KEY
-{{- if $hasKey }}
+{{- if include "pdrouter.workerKey" .root | fromJson }}
+keyArgs: [--middleware=pdrouter_vllm_key.RequireKey]
 modulesPath: /etc/pdrouter
 {{- end }}
 {{- end }}

@@ -50,7 +50,7 @@ spec:
           image: "{{ $pool.image.repository | default $engine.repository }}:{{ $pool.image.tag | default $engine.tag }}"
           command: {{ toJson $engine.command }}
           {{- $shared := list (print "--served-model-name=" $pool.servedModelName) (print "--host=" $.Values.listenAddress) (print "--port=" $port) }}
-          args: {{- concat $engine.args $shared $pool.extraArgs | toYaml | nindent 12 }}
+          args: {{- concat $engine.args ($engine.keyArgs | default list) $shared $pool.extraArgs | toYaml | nindent 12 }}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
