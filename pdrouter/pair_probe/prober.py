@@ -136,11 +136,8 @@ class Prober:
         # What is due already waits for room, which the end of a probe will make.
         self.retry_at = min((at for at in retries if at > now), default=inf)
 
-    def tally(self) -> list[Tally]:
-        return [tally for section in self.sections.values() for tally in section.tally()]
-
-    def pairs(self, without: Collection[str]) -> Pairs:
-        """For routing. The workers `without` may come back as other processes."""
+    def snapshot(self, without: Collection[str]) -> tuple[Pairs, list[Tally]]:
+        """For routing, and for status. The workers `without` may come back as other processes."""
         groups: tuple[dict[str, Groups], dict[str, Groups]] = ({}, {})
         sections = self.sections.values()
         proven = (group for section in sections for group in section.verdicts.proven)
@@ -149,7 +146,7 @@ class Prober:
                 for name in group.members[side].difference(without):
                     groups[side][name] = groups[side].get(name, frozenset()) | {number}
         ejected = frozenset(names for section in sections for names in section.verdicts.exceptions)
-        tallies = self.tally()
+        tallies = [tally for section in sections for tally in section.tally()]
         wrong = [
             t for t in tallies if t.finding.verdict is Verdict.WRONG and t.names not in ejected
         ]
@@ -158,7 +155,7 @@ class Prober:
             or any(not s.verdicts.last_probe(names) for s in sections for names in s.running)
             or any(not self._connectors[name].tries for name in self._to_ask)
         )
-        return Pairs(ejected, pending, *groups, sum(tally.pairs for tally in wrong))
+        return Pairs(ejected, pending, *groups, sum(tally.pairs for tally in wrong)), tallies
 
     @property
     def _has_room(self) -> bool:

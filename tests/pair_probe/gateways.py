@@ -38,12 +38,5 @@ def pairs_of(front):
 
 
 def wait_for(front, **verdicts):
-    """Until status counts these, and routing has been told."""
-
-    def settled():
-        return pairs_of(front)["verdicts"] == verdicts and (
-            front.gateway._dispatch.pairs.pending == ("pending" in verdicts)
-            and front.metric("pairs_barred") == verdicts.get("wrong", 0)
-        )
-
-    wait_until(settled, 60, verdicts)
+    wait_until(lambda: pairs_of(front)["verdicts"] == verdicts, 60, verdicts)
+    assert front.metric("pairs_barred") == verdicts.get("wrong", 0)

@@ -15,7 +15,7 @@ from pdrouter.gateway.tasks import Tasks
 from pdrouter.pair_probe.findings import Finding, Verdict
 from pdrouter.pair_probe.pairs import ProbedWorker
 from pdrouter.pair_probe.prober import Prober
-from pdrouter.pair_probe.verdicts import Names
+from pdrouter.pair_probe.verdicts import Names, Tally
 from pdrouter.routing.events import PairsChanged
 from pdrouter.routing.pairs import NOTHING_PROVEN, Pairs
 from pdrouter.routing.worker import Health
@@ -40,6 +40,7 @@ class PairWatcher:
         self._identities: dict[str, object] = {}  # What each worker was when it was probed.
         self._down: set[str] = set()
         self._unreported = 0
+        self._tallies: list[Tally] = []
         self._update_at = inf
         self._wake = asyncio.Event()
         registry.on_put.append(lambda server: self._wake.set())
@@ -51,7 +52,10 @@ class PairWatcher:
             tasks.supervise(self._run)
 
     def verdicts(self) -> list[Json]:
-        """Each row names one pair, and counts in `pairs` those that share its verdict."""
+        """Each row names one pair, and counts in `pairs` those that share its verdict.
+
+        They are what routing was last told, so no pair is shown as passed before it is used.
+        """
         return [
             {
                 "prefill": names[0],
@@ -61,7 +65,7 @@ class PairWatcher:
                 "remedy": finding.remedy,
                 "pairs": pairs,
             }
-            for names, finding, pairs in self._prober.tally()
+            for names, finding, pairs in self._tallies
         ]
 
     async def _run(self) -> None:
@@ -77,6 +81,7 @@ class PairWatcher:
                         await self._wake.wait()
         except Exception:
             self._identities = dict.fromkeys(self._identities)  # A restart might go unseen.
+            self._tallies = []
             self._tell(NOTHING_PROVEN)
             raise
         finally:
@@ -92,7 +97,7 @@ class PairWatcher:
         if self._follow_fleet() or self._loop.time() >= min(self._update_at, self._prober.retry_at):
             self._update_at = inf
             self._prober.start_probes()
-            pairs = self._prober.pairs(without=self._down)
+            pairs, self._tallies = self._prober.snapshot(without=self._down)
             # A new worker's probe will start just after its first report.
             self._tell(replace(pairs, pending=pairs.pending or self._unreported > 0))
 

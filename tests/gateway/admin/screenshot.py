@@ -15,7 +15,8 @@ import httpx
 import yaml
 
 from tests.gateway.admin.browser import chromium
-from tests.support.processes import Server
+from tests.pair_probe.support import pair_verdicts
+from tests.support.processes import Server, wait_until
 
 IMAGE = Path(__file__).parents[3] / "docs/images/dashboard.png"
 MODEL = "llama-3.1-8b-emulated"
@@ -49,7 +50,9 @@ def emulated_fleet():
         ]
         targets = {"ttft_seconds": 0.5, "tpot_seconds": 0.02}
         yaml.safe_dump({"version": 1, "pools": pools, "targets": targets}, file)
-        yield stack.enter_context(Server("serve", "--config", file.name, ready_path="/ready"))
+        gateway = stack.enter_context(Server("serve", "--config", file.name, ready_path="/ready"))
+        wait_until(lambda: pair_verdicts(gateway).keys() == {"ok"}, 60, "the pair probe")
+        yield gateway
 
 
 @contextmanager
