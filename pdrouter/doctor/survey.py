@@ -78,7 +78,7 @@ async def _discover(server: ServerConfig, seconds: float) -> list[Peer]:
 
 async def _read_loads(server: ServerConfig, seconds: float) -> dict[int, Load]:
     try:
-        return server.dialect.read_load(await calls.get(server, server.dialect.load_path, seconds))
+        return server.dialect.read_load(await calls.get_load(server, seconds))
     except CallFailed:
         return {}
 

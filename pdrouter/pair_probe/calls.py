@@ -29,6 +29,11 @@ async def get(server: ServerConfig, path: str, seconds: float) -> bytes:
     return await _call(server, server.url, path, _authorization(server), None, seconds)
 
 
+async def get_load(server: ServerConfig, seconds: float) -> bytes:
+    path, limit = server.dialect.load_path, server.dialect.max_load_bytes
+    return await _call(server, server.url, path, _authorization(server), None, seconds, limit)
+
+
 async def get_elsewhere(server: ServerConfig, url: str, seconds: float) -> bytes:
     """From a side service of this server, which is not shown the key."""
     parts = urlsplit(url)
@@ -37,7 +42,7 @@ async def get_elsewhere(server: ServerConfig, url: str, seconds: float) -> bytes
 
 async def post(server: ServerConfig, path: str, message: Message, seconds: float) -> bytes:
     headers, body = message.headers | _authorization(server), msgspec.json.encode(message.body)
-    return await _call(server, server.url, path, headers, body, seconds)
+    return await _call(server, server.url, path, headers, body, seconds, MAX_ANSWER_BYTES)
 
 
 def _authorization(server: ServerConfig) -> dict[str, str]:
@@ -52,10 +57,11 @@ async def _call(
     headers: Mapping[str, str],
     body: bytes | None,
     seconds: float,
+    limit: int = MAX_REPLY_BYTES,
 ) -> bytes:
     """The body of a 200 reply. Calls are rare, so each has a connection of its own."""
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
-    pool, limit = Pool(url, server.tls, seconds), MAX_ANSWER_BYTES if body else MAX_REPLY_BYTES
+    pool = Pool(url, server.tls, seconds)
     try:
         reply = await pool.fetch(path, lines, body, seconds, limit)
     except FetchFailed as failure:

@@ -184,7 +184,7 @@ async def _counters(worker: ProbedWorker, seconds: float) -> TransferCounters | 
     if not worker.spec.serves_whole:
         return None
     try:
-        metrics = await calls.get(worker.server, worker.server.dialect.load_path, seconds)
+        metrics = await calls.get_load(worker.server, seconds)
     except CallFailed:
         return None
     return read_transfer_counters(metrics, worker.peer.rank)
