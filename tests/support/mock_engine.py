@@ -209,6 +209,7 @@ class MockEngine:
         self.probes = 0
         self.connections = 0
         self.behaviour = Call.serve  # For generating routes; replace it to misbehave.
+        self.hides_pair_probes = False  # If so, they are served as usual and not recorded.
         self.health = 200  # None to hang.
         self.metrics = ""
         self.api_key = None
@@ -294,6 +295,10 @@ class MockEngine:
         return True
 
     async def _post(self, call):
+        if self.hides_pair_probes and str(call.body.get("prompt")).startswith("List: "):
+            if self._authorized(call):
+                await call.serve()
+            return
         self.calls.append(call)
         self.open += 1
         try:

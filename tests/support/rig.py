@@ -9,9 +9,9 @@ import httpx
 import uvloop
 
 from pdrouter import net
-from pdrouter.config.settings import Limits, PairProbe, PoolSettings, Settings
+from pdrouter.config.settings import Limits, PoolSettings, Settings
 from pdrouter.gateway.server import Gateway
-from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.types import Role
 from pdrouter.worker.emulated.language import expected_answer
 from tests.support.mock_engine import Link, MockEngine
 from tests.support.processes import metric, wait_until
@@ -88,6 +88,16 @@ class Front:
     def wait_state(self, name, state):
         wait_until(lambda: self.workers()[name]["state"] == state, what=f"{name} to be {state}")
 
+    def wait_probed(self):
+        def verdicts():
+            return [row["verdict"] for row in self.gateway._pairs.verdicts()]
+
+        async def settled():
+            return not self.gateway._dispatch.pairs.pending and "pending" not in verdicts()
+
+        loop = self.gateway._listener.loop
+        wait_until(lambda: asyncio.run_coroutine_threadsafe(settled(), loop).result(60), 60)
+
     def assert_idle(self):
         wait_until(lambda: self.metric("requests_active") == 0, what="requests to end")
         assert self.metric("worker_inflight") == self.metric("kv_handles") == 0
@@ -125,15 +135,14 @@ class Rig:
         return engine
 
     def gateway(self, *pools, limits=(), **settings):
-        limits = Limits(
-            **{"probe_interval_seconds": 0.05, "drain_delay_seconds": 0, **dict(limits)}
-        )
-        if all(pool.role is not Role.BOTH for pool in pools):
-            settings.setdefault(
-                "placement", Mode.SPLIT
-            )  # Or a timed worker may keep a prompt whole.
-        settings = Settings(pools=list(pools), limits=limits, pair_probe=PairProbe.OFF, **settings)
-        return self.run(self._start(settings))
+        """With the shipped defaults, but for health checks that come sooner. It returns once the
+        pairs have been probed, and the engines keep those probes out of the test's way."""
+        limits = Limits(**{"probe_interval_seconds": 0.05, **dict(limits)})
+        for engine in self._engines:
+            engine.hides_pair_probes = True
+        front = self.run(self._start(Settings(pools=list(pools), limits=limits, **settings)))
+        front.wait_probed()
+        return front
 
     async def _start(self, settings):
         gateway, listening = Gateway(settings), asyncio.Event()
