@@ -8,7 +8,7 @@ import msgspec
 from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench.report import OVERWRITE_HELP
-from pdrouter.config.settings import BadSetting, Settings, policy_name
+from pdrouter.config.settings import BadSetting, Settings
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
 from pdrouter.files.write import check_target, write_whole
@@ -29,6 +29,7 @@ from pdrouter.planner.launch import Engine, launch_lines, launch_script
 from pdrouter.planner.report import Report, describe, report_of
 from pdrouter.planner.search import plan
 from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
+from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.simulate.goodput import SESSION_SECONDS
 from pdrouter.workloads.shaping import cut_to_context

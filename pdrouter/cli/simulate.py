@@ -14,7 +14,7 @@ from pdrouter.cli.arguments import bounded, positive_float
 from pdrouter.cli.bench import report
 from pdrouter.config import fleet_file
 from pdrouter.config.routing import check_routing
-from pdrouter.config.settings import BadSetting, Settings, policy_name
+from pdrouter.config.settings import BadSetting, Settings
 from pdrouter.errors import UsageError
 from pdrouter.measure.results import setup
 from pdrouter.measure.results.schema import (
@@ -26,6 +26,7 @@ from pdrouter.measure.results.schema import (
     Sweep,
 )
 from pdrouter.measure.scenarios import simulation
+from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.simulate.goodput import SESSION_SECONDS

@@ -12,9 +12,10 @@ import httpx
 import msgspec
 
 from pdrouter.cli.status_text import render, render_request
+from pdrouter.config.access import KEY
 from pdrouter.config.settings import MIB, Tls
 from pdrouter.config.tls import client_context
-from pdrouter.config.workers import KEY, normal_url
+from pdrouter.config.workers import normal_url
 from pdrouter.errors import UsageError
 from pdrouter.gateway.protocol.admin import (
     RECENT_REQUESTS,

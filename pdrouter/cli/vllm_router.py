@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from pdrouter.cli import arguments
 from pdrouter.config.access import checks_clients
-from pdrouter.config.settings import MAX_RANKS, MAX_SECONDS, Settings, policy_name
+from pdrouter.config.settings import MAX_RANKS, MAX_SECONDS, Settings
 from pdrouter.errors import UsageError
+from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Mode
 
 SECONDS = arguments.bounded(float, 0, MAX_SECONDS, above=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from kvtransfer.format import KvDtype, KvLayout
+from kvtransfer.format import KvClaim, KvDtype, KvLayout
 from pdrouter.config.kv_events import KvEvents
 from pdrouter.config.simulated import Simulated
 from pdrouter.files.yaml_file import NEVER_BLANK
@@ -60,6 +60,15 @@ class DeclaredKv(Section, frozen=True):
     block_size: Positive | None = None
     layout: KvLayout | None = None
     scales: Name | None = None  # Any label; pools pair only if theirs are equal.
+
+    @property
+    def claim(self) -> KvClaim:
+        return KvClaim(
+            dtype=self.dtype,
+            block_size=self.block_size,
+            layout=self.layout,
+            scales_digest=self.scales,
+        )
 
 
 class WorkerEntry(Section, frozen=True):
@@ -143,7 +152,3 @@ class BadSetting(ValueError):
     def __init__(self, path: tuple[str | int, ...], message: str) -> None:
         super().__init__(message)
         self.path = path
-
-
-def policy_name(spelling: str) -> str:
-    return spelling.strip().lower().replace("_", "-")

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import urlsplit
 
-from kvtransfer.format import KvClaim
-from pdrouter.config.access import KEY as KEY
 from pdrouter.config.access import check_key
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
@@ -48,16 +46,7 @@ class ServerConfig:
     def specs(self) -> list[WorkerSpec]:
         pool, able = self.pool, self.dialect.abilities
         ranks = pool.data_parallel_size
-        claim = (
-            None
-            if pool.kv is None
-            else KvClaim(
-                dtype=pool.kv.dtype,
-                block_size=pool.kv.block_size,
-                layout=pool.kv.layout,
-                scales_digest=pool.kv.scales,
-            )
-        )
+        claim = pool.kv.claim if pool.kv else None
         return [
             WorkerSpec(
                 name=self.name if ranks == 1 else f"{self.name}/dp{rank}",

@@ -1,6 +1,6 @@
 """The FastAPI application: every route that workers do not answer."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -25,7 +25,7 @@ def build_app(
     frontend: Frontend,
     membership: Membership,
     is_draining: Callable[[], bool],
-    reload_fleet: Callable[[], list[str]],
+    reload_fleet: Callable[[], Awaitable[list[str]]],
     pair_verdicts: Callable[[], list[Json]],
 ) -> ASGIApp:
     settings, context, access = membership.settings, frontend.context, frontend.access

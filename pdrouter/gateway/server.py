@@ -67,6 +67,7 @@ class Gateway:
         self._discovery = Discovery(cluster, self._membership) if cluster else None
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
+        self._reloading = asyncio.Lock()
         self._frontend = Frontend(proxy, locator, Access(settings), BrowserPolicy(settings))
         app = build_app(
             self._frontend,
@@ -94,12 +95,15 @@ class Gateway:
         self._stopping.set()
         self._hurry.set()
 
-    def reload(self) -> list[str]:
+    async def reload(self) -> list[str]:
         """Read the fleet file again, and name the changes that need a restart. A bad file raises
         UsageError and changes nothing."""
         if self._reread is None:
             raise UsageError("this gateway was started without --config.")
-        wanted = self._reread()
+        async with self._reloading:  # In turn, so that the newest file is the last applied.
+            return self._apply(await asyncio.to_thread(self._reread))
+
+    def _apply(self, wanted: Settings) -> list[str]:
         settings = replace(self._settings, **{key: getattr(wanted, key) for key in RELOADED})
         if self._settings.api_keys and not settings.api_keys:
             raise UsageError(
@@ -116,16 +120,18 @@ class Gateway:
             log.warning("these changes need a restart: %s", ", ".join(unmet))
         return unmet
 
-    def _reload_or_log(self) -> None:
+    async def _reload_or_log(self) -> None:
         try:
-            self.reload()
+            await self.reload()
         except UsageError as error:
             log.error("the fleet is unchanged: %s", error)
 
     def obey_signals(self) -> None:
-        hang_up = self._reload_or_log if self._reread else self.stop
+        def reload() -> None:
+            self._tasks.spawn(self._reload_or_log())
+
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, hang_up)
+        loop.add_signal_handler(signal.SIGHUP, reload if self._reread else self.stop)
         loop.add_signal_handler(signal.SIGTERM, self.drain)
         loop.add_signal_handler(signal.SIGINT, self.stop)
 

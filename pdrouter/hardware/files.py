@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import yaml
@@ -118,13 +118,3 @@ def read(path: Path, kind: type[Content], newest_version: int = 1, **defaults: o
         },
     )
     return YamlFile(path, form).read(kind, **defaults)
-
-
-class _Inventory(msgspec.Struct):
-    version: int
-    hardware: list[dict[str, str | list[str]]]
-
-
-def read_fields(path: Path, versions: tuple[int, ...]) -> dict[str, Any]:
-    """An inventory's fields, as text."""
-    return msgspec.structs.asdict(read(path, _Inventory, max(versions)))

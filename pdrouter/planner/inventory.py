@@ -76,8 +76,7 @@ class AcceleratorGroup:
 
 def read_entries(path: Path) -> list[Entry]:
     with files.explained("inventory", str(path), "use --gpus", "planner"):
-        fields = files.read_fields(path, versions=(1,))
-        entries = msgspec.convert(fields, _File, strict=False).hardware
+        entries = files.read(path, _File).hardware
     return [
         msgspec.structs.replace(
             entry,

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from kvtransfer.format import KvClaim
 from pdrouter.config.settings import PoolSettings, Settings, WorkerEntry
 from pdrouter.config.simulated import MAX_WORKERS, Simulated
 from pdrouter.config.workers import members_of
@@ -136,11 +135,8 @@ def _pool(pool: PoolSettings, entries: Sequence[WorkerEntry], profile: Profile) 
             f"pool {pool.name!r} has no workers. List some, or set `simulated.workers`."
         )
     usual = Machine("", profile)
-    if kv := pool.kv:
-        claim = KvClaim(
-            dtype=kv.dtype, block_size=kv.block_size, layout=kv.layout, scales_digest=kv.scales
-        )
-        usual = replace(usual, kv=claim)
+    if pool.kv:
+        usual = replace(usual, kv=pool.kv.claim)
     chip = profile.accelerator
     rated = chip.network_gbit_per_s * profile.gpus * LINK_EFFICIENCY if chip else None
     usual = replace(

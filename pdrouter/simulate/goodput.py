@@ -15,12 +15,6 @@ WIDEST_SEARCH = 4096.0  # Times the guess, either way.
 Meets = Callable[[Timing], bool]
 
 
-def attainment(setup: Setup, requests: Sequence[Request], meets: Meets) -> float:
-    """The share of requests that are answered within limits, leaving out the first tenth."""
-    counted = simulate(setup, requests)[int(len(requests) * WARM_UP_SHARE) :]
-    return sum(not timing.error and meets(timing) for timing in counted) / max(1, len(counted))
-
-
 class MissCounter:
     """Its `note` can end a run, as soon as too few requests can meet their limits."""
 
@@ -42,7 +36,7 @@ class MissCounter:
 def attains(
     setup: Setup, requests: Sequence[Request], meets: Meets, share: float = REQUIRED_SHARE
 ) -> bool:
-    """Whether `attainment` reaches `share`. The run ends as soon as it cannot."""
+    """Whether `share` of the requests meet their limits. The run ends as soon as they cannot."""
     misses = MissCounter(len(requests), meets, share)
     simulate(setup, requests, stop=misses.note)
     return not misses.too_many

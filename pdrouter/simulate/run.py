@@ -15,7 +15,7 @@ from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer
 from pdrouter.simulate.setup import Machine, Setup
-from pdrouter.workloads.request import BLOCK_TOKENS, UNFINISHED, Request, Stop, Timing
+from pdrouter.workloads.request import BLOCK_TOKENS, UNFINISHED, Request, Stop, Timing, sessions_of
 
 TOO_LONG: Final = "too_long"
 DIALECT: Final = "simulated"
@@ -134,13 +134,7 @@ class Simulation:
         self._calls: dict[int, Call] = {}  # Each running request's latest.
         self._left = len(requests)
         self._concurrency = concurrency
-        self._followers: dict[int, list[int]] = {}
-        self._openers: list[int] = []  # Those that follow no other, last first.
-        for index, request in enumerate(requests):
-            if request.follows is None:
-                self._openers.append(index)
-            else:
-                self._followers.setdefault(request.follows, []).append(index)
+        self._openers, self._followers = sessions_of(requests)  # The openers go last first.
         if concurrency is None:
             self._openers.sort(key=lambda index: requests[index].at)
         self._openers.reverse()

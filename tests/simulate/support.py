@@ -1,5 +1,7 @@
 from pdrouter.hardware.profile import Profile
 from pdrouter.routing.types import Role
+from pdrouter.simulate.goodput import WARM_UP_SHARE
+from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine
 
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "b": Role.BOTH}
@@ -16,3 +18,9 @@ def machine(name, slowness=1.0, **options):
     return Machine(
         name, options.pop("profile", None) or profile(slowness), ROLES[name[0]], **options
     )
+
+
+def attainment(setup, requests, meets):
+    """The share of requests that are answered within limits, leaving out the first tenth."""
+    counted = simulate(setup, requests)[int(len(requests) * WARM_UP_SHARE) :]
+    return sum(not timing.error and meets(timing) for timing in counted) / max(1, len(counted))

@@ -8,7 +8,7 @@ from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, Stated
 from pdrouter.routing.types import Mode
-from pdrouter.simulate.goodput import attainment, attains, highest_rate
+from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.links import LATENCY_SECONDS
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
@@ -16,7 +16,7 @@ from pdrouter.worker.emulated.runner import step_load
 from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request
-from tests.simulate.support import machine
+from tests.simulate.support import attainment, machine
 
 SMALL = Profile(2, step_ms=10, stated=Stated(kv_tokens=8000, kv_bytes_per_token=1000))
 

@@ -142,6 +142,8 @@ class Rig:
             engine.hides_pair_probes = True
         front = self.run(self._start(Settings(pools=list(pools), limits=limits, **settings)))
         front.wait_probed()
+        for engine in self._engines:
+            engine.calls[:] = engine.served  # Without the releases of the probes' handles.
         return front
 
     async def _start(self, settings):

@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 
 import msgspec
 
-from pdrouter.config.settings import Settings, policy_name
+from pdrouter.config.settings import Settings
 from pdrouter.gateway.admin.explain import decision, milliseconds
 from pdrouter.gateway.admin.workers import describe_workers
 from pdrouter.gateway.kv_events.locator import Locator
@@ -21,6 +21,7 @@ from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.telemetry.record import STAGES, Record
 from pdrouter.pair_probe.findings import Verdict
+from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Role
 from pdrouter.workloads.percentiles import percentile
 

@@ -1,6 +1,6 @@
 """Shows the fleet, and changes it for the holder of the admin key."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -31,7 +31,7 @@ def admin_routes(
     locator: Locator,
     membership: Membership,
     access: Access,
-    reload_fleet: Callable[[], list[str]],
+    reload_fleet: Callable[[], Awaitable[list[str]]],
 ) -> APIRouter:
     routes = APIRouter(prefix="/admin")
 
@@ -76,7 +76,7 @@ def admin_routes(
     async def reload(request: Request) -> Json:
         with _refusals():
             await admin_body(request)
-            needs_restart = reload_fleet()
+            needs_restart = await reload_fleet()
         return fleet() | {"needs_restart": needs_restart}
 
     return routes

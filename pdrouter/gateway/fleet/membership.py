@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 from itertools import count
 
 from pdrouter.config.settings import PoolSettings, Settings, WorkerEntry
-from pdrouter.config.workers import ServerConfig, members_of, normal_url, resolve
+from pdrouter.config.workers import ServerConfig, Servers, members_of, resolve
 from pdrouter.gateway.fleet.registry import Registry
 from pdrouter.routing.types import Intent, Role
 
@@ -37,9 +38,10 @@ class Membership:
         """Make these the source's servers. One that stays keeps its name, health and streams."""
         before = self._members[source]
         after: dict[str, ServerConfig] = {}
+        servers, names = Servers(self._listed(but=source)), _Names(self._registry.servers)
         for pool, entry in members:
             try:
-                config = resolve(pool, entry, self._listed(but=source) + list(after.values()))
+                config = servers.add(pool, entry)
             except ValueError as error:
                 log.warning("worker %r is left out: %s", entry.name or entry.url, error)
                 continue
@@ -47,7 +49,7 @@ class Membership:
             if old is not None and _is_same_server(old, config, entry):
                 after[config.url] = replace(config, name=old.name)
             else:
-                after[config.url] = replace(config, name=self._free_name(pool, entry, after))
+                after[config.url] = replace(config, name=names.take(pool, entry))
         self._members[source] = after
         for url, config in after.items():  # First, so that waiting requests always have a worker.
             if config != before.get(url):
@@ -65,8 +67,8 @@ class Membership:
             known = ", ".join(pool.name for pool in self.settings.pools)
             raise ValueError(f"there is no pool {pool_name[:128]!r}; the pools are {known}")
         config = resolve(pool, entry, self._listed())
-        config = replace(config, name=self._free_name(pool, entry, {}))
-        self._members[Source.FILE][normal_url(entry.url)] = config
+        config = replace(config, name=_Names(self._registry.servers).take(pool, entry))
+        self._members[Source.FILE][config.url] = config
         self._registry.put_server(config)
         return config.name
 
@@ -97,14 +99,20 @@ class Membership:
         groups = (members for source, members in self._members.items() if source is not but)
         return [config for members in groups for config in members.values()]
 
-    def _free_name(
-        self, pool: PoolSettings, entry: WorkerEntry, also: dict[str, ServerConfig]
-    ) -> str:
-        """A server that is leaving keeps its name until its last stream ends."""
-        taken = self._registry.servers.keys() | {config.name for config in also.values()}
-        if entry.name is not None and entry.name not in taken:
-            return entry.name
-        return next(n for i in count() if (n := f"{entry.name or pool.name}-{i}") not in taken)
+
+class _Names:
+    """A server that is leaving keeps its name until its last stream ends."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._numbers: dict[str, Iterator[int]] = defaultdict(count)  # Lower ones are taken.
+
+    def take(self, pool: PoolSettings, entry: WorkerEntry) -> str:
+        name, stem = entry.name, entry.name or pool.name
+        while name is None or name in self._taken:
+            name = f"{stem}-{next(self._numbers[stem])}"
+        self._taken.add(name)
+        return name
 
 
 def _is_same_server(old: ServerConfig, new: ServerConfig, entry: WorkerEntry) -> bool:

@@ -20,6 +20,7 @@ from pdrouter.http.splice import Splice
 from pdrouter.http.sse import DONE
 from pdrouter.routing.types import Fault, Leg
 
+MAX_PREFILL_BYTES = 16 * 1024 * 1024
 UNCOUNTED_BYTES = 64 * 1024  # Most replies are smaller, and need no share of the budget.
 
 
@@ -111,6 +112,12 @@ class LegCall:
 
 class PrefillCall(LegCall):
     handoff: Handoff
+
+    def on_body(self, data: bytes) -> None:
+        if len(self.body) + len(data) > MAX_PREFILL_BYTES:
+            self.on_fault(Fault.ERROR, f"sent a reply of over {MAX_PREFILL_BYTES} bytes")
+        else:
+            super().on_body(data)
 
     def on_end(self) -> None:
         self.on_holding(0)

@@ -120,11 +120,15 @@ class ProxyService:
         if several and dispatch.can_place(self._job_for(next(parts_of(request))[0]), soon=True):
             return True
         if serving and not any(worker.spec.serves_whole for worker in serving):
+            dialects = self.context.registry.dialects.values() if request.api.generates else ()
+            fields = (dialect.split_barred_by(request.api, request.body) for dialect in dialects)
+            field = next(filter(None, fields), None)
             message = (
-                "This request cannot be split into a prefill and a decode, and no worker for its "
-                "model can serve one whole. Add a worker with the role `both`."
+                f"{f'A request with `{field}`' if field else 'This request'} cannot be split into "
+                "a prefill and a decode, and no worker for its model can serve one whole. Add a "
+                "worker with the role `both`."
             )
-            raise ApiError(400, "needs_whole_worker", message)
+            raise ApiError(400, "needs_whole_worker", message, field)
         return False
 
 

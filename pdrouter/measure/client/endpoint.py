@@ -14,9 +14,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from pdrouter.config.access import KEY
 from pdrouter.config.settings import Tls
 from pdrouter.config.tls import client_context
-from pdrouter.config.workers import KEY, normal_url
+from pdrouter.config.workers import normal_url
 from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, Card, read_cards
 from pdrouter.errors import UsageError
 from pdrouter.http.client import Fetched, Pool

@@ -65,7 +65,7 @@ def test_a_servers_ranks_are_reported_as_one_worker(rig, told):
         f'vllm:num_requests_waiting{{engine="{rank}"}} 2\n'
         f'vllm:generation_tokens_total{{engine="{rank}"}} 30\n'
         f'vllm:prompt_tokens_by_source_total{{engine="{rank}",source="local_compute"}} 400\n'
-        f'vllm:cache_config_info{{engine="{rank}",block_size="16",num_gpu_blocks="10"}} 1\n'
+        f'vllm:cache_config_info{{engine="{rank}",kv_cache_size_tokens="160"}} 1\n'
         for rank in (0, 1)
     )
     rig.gateway(pool("both", engine))

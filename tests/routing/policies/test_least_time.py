@@ -9,13 +9,12 @@ from pdrouter.config.settings import Limits, Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.routing import events as m
 from pdrouter.routing.types import Job, Mode, Phase, Why
-from pdrouter.simulate.goodput import attainment
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.generators import generate, with_poisson_arrivals
 from pdrouter.workloads.request import Request
 from tests.routing.test_dispatcher import fleet
-from tests.simulate.support import machine
+from tests.simulate.support import attainment, machine
 
 TARGETS = Targets(2.0, 0.04, refuse_late=True)
 LLAMA = load_profile("h200:llama-3.1-70b:2")
