@@ -82,7 +82,8 @@ def test_what_only_the_prefill_computes_bars_a_split_by_name(api, field, value):
 def test_routed_experts_are_served_whole_or_refused(rig):
     prefill, decode, front = rig.pair(sglang=True)
     body = chat(return_routed_experts=True)
-    assert front.post(body).json()["error"]["code"] == "needs_whole_worker"
+    error = front.post(body).json()["error"]
+    assert (error["code"], error["param"]) == ("needs_whole_worker", "return_routed_experts")
     both = pool("both", rig.engine(), engine="sglang")
     front = rig.gateway(
         pool("prefill", prefill), pool("decode", decode), both, placement=Mode.SPLIT
