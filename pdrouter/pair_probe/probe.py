@@ -84,7 +84,7 @@ async def run_split(pair: Pair, body: Body, seconds: float) -> Run:
     began = time.monotonic()
     answer = await legs(pair, handoff, seconds)
     took = time.monotonic() - began
-    return Run(answer, took, before and await _received_since(before, decode, seconds))
+    return Run(answer, took, answer and before and await _received_since(before, decode, seconds))
 
 
 async def _in_turn(pair: Pair, handoff: Handoff, seconds: float) -> Answer | None:
