@@ -3,13 +3,31 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint test-vllm test-cluster test-monitoring bench-peer
+.PHONY: run test test-fast lint test-vllm test-cluster test-monitoring bench-peer
 
 run: $(VENV)/.run-installed
 	exec $(BIN)/pdrouter up $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Quick tests that together touch every package.
+FAST := $(addprefix tests/, \
+	cli/test_arguments.py cli/test_flags.py config deploy/test_files.py doctor/test_host.py \
+	e2e/test_up.py::test_the_printed_curl_example_is_split_at_once \
+	engines/test_vllm.py engines/test_sglang.py fuzz hardware host workloads \
+	gateway/admin/test_explain.py gateway/fleet/test_health.py gateway/fleet/kubernetes/test_pods.py \
+	gateway/frontend/test_connection.py gateway/kv_events/test_locator.py gateway/protocol \
+	gateway/proxy/test_requests.py gateway/proxy/test_migration.py gateway/telemetry \
+	kvtransfer/test_parts.py kvtransfer/test_format.py kvtransfer/vllm/test_handoff.py \
+	measure/test_load.py measure/test_scenarios.py measure/reports/test_files.py \
+	pair_probe/test_compare.py pair_probe/test_verdicts.py planner/test_command.py \
+	routing/test_dispatcher.py routing/test_placement.py routing/prefix simulate \
+	worker/engine/test_scheduler.py worker/test_torch_parts.py)
+
+test-fast: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet $(FAST) $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

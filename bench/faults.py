@@ -27,7 +27,6 @@ from bench.harness.processes import BenchError, allow_open_files
 from bench.harness.questions import Judgement, Question, Verdict, ask, questions
 from bench.harness.routers import Launcher, Router
 from pdrouter.cli.arguments import positive_float, positive_int
-from pdrouter.config.settings import Settings
 from pdrouter.routing.types import Role
 
 REST_SECONDS = 40  # Longer than a lease.
@@ -74,8 +73,6 @@ def passes(run: Report, faults: int) -> bool:
 async def _run(router: Router, args: argparse.Namespace, launcher: Launcher) -> Report:
     command.progress(f"{router}: about {args.requests / args.rate:.0f} s of requests")
     flags = _probe_flags(router, args.probe_seconds, launcher)
-    if router is Router.PDROUTER:  # The launcher would have it split every request.
-        flags.append(f"--placement={Settings().placement}")
     async with (
         emulated_fleet(launcher.logs / router, args.prefill, args.decode) as fleet,
         launcher.start(router, fleet.ports(Role.PREFILL), fleet.ports(Role.DECODE), *flags) as up,

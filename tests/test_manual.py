@@ -22,7 +22,7 @@ from pdrouter.config.settings import Limits, PoolSettings, Settings
 from tests.support.processes import PDROUTER, Server
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 WORKER_URL = re.compile(r"http://(10\.\d+\.\d+\.\d+|127\.0\.0\.1):\d+")
 
 
@@ -43,9 +43,14 @@ def cases(language, wanted):
 
 @pytest.fixture(scope="module")
 def fleet():
-    with Server("up", "--emulate=instant") as up:
-        listed = httpx.get(f"{up.url}/admin/workers").json()["workers"]
-        yield up.url, [worker["url"] for worker in listed]
+    with (
+        Server("worker", "--emulate=instant") as prefill,
+        Server("worker", "--emulate=instant") as decode,
+        Server(
+            "serve", "--prefill", prefill.url, "--decode", decode.url, ready_path="/ready"
+        ) as gateway,
+    ):
+        yield gateway.url, [prefill.url, decode.url]
 
 
 @pytest.mark.parametrize("line", commands("pdrouter"))

@@ -206,4 +206,4 @@ def _pdrouter_flags(launcher: Launcher, pools: list[dict[str, object]]) -> list[
         pools, between_tokens_seconds=PATIENCE_SECONDS, client_seconds=PATIENCE_SECONDS
     )
     # The probe of new pairs is a one-time cost, and a mock has no model for it to judge.
-    return [*held, "--pair-probe", "off"]
+    return [*held, "--pair-probe", "off", "--placement", "split"]

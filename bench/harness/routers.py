@@ -65,7 +65,7 @@ class Launcher:
         if not router.is_peer:
             checkout = self.baseline if router is Router.BASELINE else ROOT
             python = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P"]
-            return [*python, "-m", "pdrouter", "serve", "--placement", "split"]
+            return [*python, "-m", "pdrouter", "serve"]
         return [
             str(self.peer),
             "--vllm-pd-disaggregation",

@@ -69,7 +69,7 @@ class Call(Sequence):
         output = 1 if prefills else max(1, request.output_tokens)
         super().__init__(max(1, request.input_tokens), output, request.blocks)
         self.holds_kv = prefills
-        self.worker = world.nodes[leg.worker]
+        self.worker = world.workers[leg.worker]
         self.source: Call | None = None
         self._world = world
         self._gateway = gateway
@@ -123,7 +123,7 @@ class Simulation:
         self._stop = stop
         self._rng = Random(setup.seed)
         self._token_errors = [self._rng.uniform(-1, 1) * setup.token_error for _ in range(251)]
-        self.nodes = {
+        self.workers = {
             machine.name: SimulatedWorker(
                 Engine(machine, self.clock, setup.noise, self._fork_rng())
             )
@@ -158,7 +158,7 @@ class Simulation:
                 machine.name, machine.role, DIALECT, kv=machine.kv, topology=machine.topology
             )
             gateway.handle(m.WorkerListed(spec), 0.0)
-            gateway.handle(self.nodes[machine.name].report(), 0.0)
+            gateway.handle(self.workers[machine.name].report(), 0.0)
         return gateway
 
     def run(self) -> list[Timing]:
@@ -227,7 +227,7 @@ class Simulation:
         elif blocks:
             held = {
                 name: worker.engine.memory.cached_blocks(blocks) * BLOCK_TOKENS
-                for name, worker in self.nodes.items()
+                for name, worker in self.workers.items()
             }
         step = int(BLOCK_TOKENS * scale)
         prefix_hashes = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
@@ -258,7 +258,7 @@ class Simulation:
 
     def _scrape(self, _: int) -> None:
         now = self.clock.now
-        reports = [worker.report() for worker in self.nodes.values()]
+        reports = [worker.report() for worker in self.workers.values()]
 
         def deliver(_: int) -> None:
             for gateway in self.gateways:
@@ -267,7 +267,7 @@ class Simulation:
 
         self.clock.call_at(now + self._setup.metrics_age_seconds, deliver)
         self.clock.call_at(now + self._setup.limits.probe_interval_seconds, self._scrape)
-        for worker in self.nodes.values():
+        for worker in self.workers.values():
             since = worker.engine.stalled_since
             if since is not None and now - since > GIVE_WAY_SECONDS:
                 worker.engine.do_without_kv()

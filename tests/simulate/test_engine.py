@@ -84,7 +84,7 @@ def test_answers_that_outgrow_memory_are_preempted_and_still_end():
     setup = Setup([machine("b", profile=SMALL)], policy="least-loaded")
     world = Simulation(setup, [Request(0, 1000, 3000)] * 4, None, None)
     assert [timing.output_tokens for timing in world.run()] == [3000] * 4
-    assert world.nodes["b"].engine.preemptions > 0
+    assert world.workers["b"].engine.preemptions > 0
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_every_request_ends_and_gives_its_memory_back(drawn, mode, policy, gatew
     for request, timing in zip(requests, world.run(), strict=True):
         assert (timing.error, timing.output_tokens) == ("", max(1, request.output_tokens))
         assert request.at <= timing.first_token <= timing.ended
-    assert [node.engine.memory.used for node in world.nodes.values()] == [0, 0]
+    assert [node.engine.memory.used for node in world.workers.values()] == [0, 0]
 
 
 def test_the_seed_alone_decides_the_result():

@@ -195,9 +195,15 @@ def test_a_local_tokenizer_that_does_not_load_leaves_it_to_workers(
 
 def test_up_follows_its_workers_when_there_is_a_choice(new_chat):
     with Server("up", "--emulate=instant", "--model=m", "--prefill=2", ready_path="/ready") as up:
+        wait_until(lambda: "is ready" in up.log, 120)  # The probe has left its prompts cached.
         wait_synced(up)
+        before = [stream["blocks"] for stream in streams(up)]
         send(up, new_chat())
-        wait_until(lambda: sorted(stream["blocks"] for stream in streams(up)) == [0, 20, 20])
+
+        def added():
+            return sorted(now["blocks"] - old for now, old in zip(streams(up), before, strict=True))
+
+        wait_until(lambda: added() == [0, 20, 20])
 
 
 def test_a_worker_refuses_ports_that_it_cannot_use(workers):

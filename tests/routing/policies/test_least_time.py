@@ -134,7 +134,7 @@ def test_handoffs_go_where_there_is_memory():
     setup = Setup([machine("p", 0.02), small, large], placement=Mode.SPLIT, token_error=0)
     world = Simulation(setup, steady(2, 15, prompt=30_000, output=1500), None, None)
     assert max(timing.ttft for timing in world.run()) < 1
-    assert world.nodes["d1"].engine.preemptions == 0
+    assert world.workers["d1"].engine.preemptions == 0
 
 
 def test_an_engines_limit_on_sequences_is_found():
@@ -172,7 +172,7 @@ def test_under_overload_it_refuses_before_any_prefill():
     assert {timing.error for timing in refused} == {"late"}
     assert max(timing.ended - timing.due for timing in refused) < 2
     assert sum(map(in_time, timings)) / 30 > 0.9 * 19
-    computed = sum(node.engine.prompt_tokens for node in world.nodes.values())
+    computed = sum(node.engine.prompt_tokens for node in world.workers.values())
     assert computed == 1000 * (len(timings) - len(refused))
 
 
