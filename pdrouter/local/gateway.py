@@ -40,7 +40,7 @@ class LocalGateway:
             fleet = {"version": FORMAT_VERSION, **_stated(self._settings)}
             await asyncio.to_thread(path.write_bytes, msgspec.yaml.encode(fleet))
             words = ["serve", f"--config={path}", "--log-level=error"]
-            key = {"PDROUTER_API_KEY": self.key}
+            key = {"PDROUTER_API_KEY": self.key, "PDROUTER_ADMIN_KEY": None}
             self._server = LocalServer("the gateway", net.free_port(), words, environment=key)
             self.url = self._server.url
             await self._server.start()
