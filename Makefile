@@ -21,7 +21,7 @@ FAST := $(addprefix tests/, \
 	gateway/proxy/test_requests.py gateway/proxy/test_migration.py gateway/telemetry \
 	kvtransfer/test_parts.py kvtransfer/test_format.py kvtransfer/vllm/test_handoff.py \
 	measure/test_load.py measure/test_scenarios.py measure/reports/test_files.py \
-	pair_probe/test_compare.py pair_probe/test_verdicts.py planner/test_command.py \
+	pair_probe/test_compare.py pair_probe/test_routing.py planner/test_command.py \
 	routing/test_dispatcher.py routing/test_placement.py routing/prefix simulate \
 	worker/engine/test_scheduler.py worker/test_torch_parts.py)
 

@@ -28,7 +28,7 @@ def build_app(
     reload_fleet: Callable[[], Awaitable[list[str]]],
     pair_verdicts: Callable[[], list[Json]],
 ) -> ASGIApp:
-    settings, context, access = membership.settings, frontend.context, frontend.access
+    context, access = frontend.context, frontend.access
     # The interactive docs pages load scripts from other hosts.
     app = FastAPI(
         title="pdrouter",
@@ -41,7 +41,9 @@ def build_app(
     app.include_router(_status_routes(context, is_draining))
     app.include_router(admin_routes(context, frontend.locator, membership, access, reload_fleet))
     app.include_router(request_routes(frontend.proxy, access))
-    app.include_router(dashboard_routes(context, frontend.locator, settings, access, pair_verdicts))
+    app.include_router(
+        dashboard_routes(context, frontend.locator, membership, access, pair_verdicts)
+    )
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     return app
@@ -79,7 +81,7 @@ def _status_routes(context: Context, is_draining: Callable[[], bool]) -> APIRout
         if is_draining():
             raise ApiError(503, "shutting_down", "The gateway is shutting down.")
         if not context.registry.can_serve_anything():
-            raise ApiError(503, "no_worker", "No placement can serve. See GET /admin/workers.")
+            raise ApiError(503, "no_worker", "No placement can serve. See GET /admin/status.")
         return {"status": "ready"}
 
     @routes.get("/metrics")

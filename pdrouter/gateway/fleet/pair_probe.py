@@ -49,6 +49,7 @@ class PairWatcher:
         """Call it before the first request can arrive."""
         if self._enabled:
             self._tell(replace(NOTHING_PROVEN, pending=True))
+            self._registry.on_coming_up.append(self._expect_probe)
             tasks.supervise(self._run)
 
     def verdicts(self) -> list[Json]:
@@ -86,6 +87,11 @@ class PairWatcher:
             raise
         finally:
             await self._prober.close()
+
+    def _expect_probe(self) -> None:
+        """So that a request which needs that worker waits, and is not refused meanwhile."""
+        self._tell(replace(self._dispatch.pairs, pending=True))
+        self._note_result()
 
     def _note_result(self) -> None:
         if self._update_at == inf:

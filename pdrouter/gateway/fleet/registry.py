@@ -12,8 +12,9 @@ from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.fleet.health import Monitor
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.http.client import IDLE_SECONDS
-from pdrouter.routing.events import IntentChanged, WorkerListed
+from pdrouter.routing.events import IntentChanged, Probe, WorkerListed, WorkerReport
 from pdrouter.routing.types import Intent, Job
+from pdrouter.routing.worker import Health
 
 
 class Registry:
@@ -23,6 +24,7 @@ class Registry:
         self.dialects: dict[str, Dialect] = {}
         self.on_put: list[Callable[[Server], None]] = []  # A new server, or a changed one.
         self.on_removed: list[Callable[[Server], None]] = []
+        self.on_coming_up: list[Callable[[], None]] = []  # Before routing hears of that worker.
         self.models_in_doubt = False  # If so, every server is asked for its list again.
         self._dispatch = dispatch
         self._tasks = tasks
@@ -45,7 +47,7 @@ class Registry:
             server = self.servers[config.name] = Server(config, self._limits.connect_seconds)
             self.dialects[config.dialect.name] = config.dialect
             self.endpoints.update((endpoint.name, endpoint) for endpoint in server.endpoints)
-            monitor = Monitor(server, self._limits, tell)
+            monitor = Monitor(server, self._limits, self._report)
             self._monitors[config.name] = self._tasks.supervise(monitor.run)
         for spec in config.specs():
             tell(WorkerListed(spec))
@@ -71,6 +73,13 @@ class Registry:
     def close_idle(self) -> None:
         for server in self.servers.values():
             server.pool.close_idle(0)
+
+    def _report(self, report: WorkerReport) -> None:
+        worker = self._dispatch.workers.get(report.worker)
+        if worker and worker.health is not Health.HEALTHY and report.probe is Probe.HEALTHY:
+            for listener in self.on_coming_up:
+                listener()
+        self._dispatch.tell(report)
 
     def _remove(self, name: str) -> None:
         server = self.servers.pop(name)

@@ -118,8 +118,9 @@ def refusal(reason: Refusal, model: str | None) -> ApiError:
             return ApiError(429, reason, message)
         case Refusal.KV_MISMATCH:
             message = (
-                "No prefill and decode worker have matching KV formats, and none can serve a "
-                "request alone. GET /admin/workers shows each worker's format."
+                "No pair of workers has matching KV formats and a passed probe, and none can serve "
+                "a request alone. `pdrouter status` gives each pair's reason and remedy. Engines "
+                "that check a key need it as their pool's `api_key`."
             )
             return ApiError(503, reason, message)
     message = "No healthy worker, or pair of workers, can serve this. See GET /admin/workers."

@@ -6,9 +6,9 @@ from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from pdrouter.config.settings import Settings
 from pdrouter.gateway.admin.explain import fresh_json
 from pdrouter.gateway.admin.overview import overview
+from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
@@ -37,7 +37,7 @@ PAGE_HEADERS = {
 def dashboard_routes(
     context: Context,
     locator: Locator,
-    settings: Settings,
+    membership: Membership,
     access: Access,
     pair_verdicts: Callable[[], Sequence[Json]],
 ) -> APIRouter:
@@ -57,7 +57,7 @@ def dashboard_routes(
     @routes.get("/admin/status")
     async def status(request: Request) -> Response:
         access.check_viewer(dict(request.headers.raw))
-        return fresh_json(overview(context, locator, settings, pair_verdicts(), started))
+        return fresh_json(overview(context, locator, membership.settings, pair_verdicts(), started))
 
     # These files say nothing about the fleet, so they need no key.
     index = assets.pop("index.html")
