@@ -1,6 +1,7 @@
 """The dashboard in a real browser, against a real gateway."""
 
 import asyncio
+import json
 import os
 import re
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from tests.pair_probe.gateways import probing, wait_for
 from tests.pair_probe.support import spoil
 from tests.support.mock_engine import chunk
 from tests.support.processes import Server, wait_until
-from tests.support.rig import answer, chat
+from tests.support.rig import CHAT, answer, chat
 
 pytestmark = pytest.mark.skipif(
     not find_chromium() and not os.environ.get("REQUIRE_BROWSER"), reason="no chromium is on PATH"
@@ -54,6 +55,7 @@ def test_a_prompt_is_split_over_built_in_workers_and_shows_everywhere(page):
     requested = []
     page.on("request", lambda request: requested.append(request.url))
     with Server("up", "--emulate", "instant", "--transport", "tcp", ready_path="/ready") as gateway:
+        wait_until(lambda: "is ready" in gateway.log, 120)
         page.goto(f"{gateway.url}/dashboard")
         expect(page.locator("#state")).to_have_text("Ready")
         send(page, "Tell me about herons.")
@@ -189,3 +191,14 @@ def test_learned_speeds_are_shown(rig, page, monkeypatch):
     page.goto(f"{rig.pair()[2].url}/dashboard")
     cells = page.get_by_role("region", name="Learned speeds of decode").locator("td")
     expect(cells).to_have_text(["decode-0", "12,000 tokens/s", "20 ms", "\N{EN DASH}"])
+
+
+def test_a_page_of_another_origin_cannot_run_a_prompt(rig, browser):
+    *engines, front = rig.pair()
+    other_site = rig.pair()[2]
+    with browser.new_page() as page:
+        page.goto(f"{other_site.url}/health")
+        send_blind = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body})"
+        page.evaluate(send_blind, [front.url + CHAT, json.dumps(chat())])
+    assert front.metric("requests_total", outcome="rejected") == 1
+    assert not any(engine.served for engine in engines)
