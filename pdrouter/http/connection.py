@@ -15,6 +15,7 @@ from pdrouter.http.splice import CHUNK_END, Splice
 LINGER_SECONDS = 5.0
 MAX_HEAD_BYTES = 64 * 1024  # Trailers and other framing have the same limit.
 SLICE_BYTES = 8 * 1024  # A longer read is parsed in turns, so that it holds up no other stream.
+MAX_SLICES = 128
 IDLE_CLOSE_RACE_SECONDS = 0.25
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
@@ -188,7 +189,11 @@ class Connection(asyncio.Protocol):
         if len(data) <= SLICE_BYTES and not self._unparsed:
             return self._parse(call, data)
         self._unparsed += (data[at : at + SLICE_BYTES] for at in range(0, len(data), SLICE_BYTES))
-        self.transport.pause_reading()
+        if self.transport.can_write_eof():
+            self.transport.pause_reading()
+        else:  # Paused, a TLS transport would drop what it holds when the server closes.
+            while len(self._unparsed) > MAX_SLICES and self._call is call:
+                self._parse(call, self._unparsed.popleft())
         self.read_on()
         return False
 

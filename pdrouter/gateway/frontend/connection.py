@@ -4,13 +4,14 @@ import asyncio
 from typing import Protocol, cast
 
 from pdrouter.gateway.frontend.parser import Request, RequestParser
-from pdrouter.gateway.frontend.response import Response
+from pdrouter.gateway.frontend.response import NOTHING, PIECE_BYTES, Response
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.proxy.reply import Headers, error_headers
 from pdrouter.http.budget import ByteBudget
 
 KEEP_ALIVE_SECONDS = 75  # Above the 60 s of common load balancers, so that they close first.
 PARSED_PER_TURN = 64 * 1024  # Of the event loop, so that one client cannot hold up the others.
+PIECES_PER_TURN = 16
 UNSENT_BYTES = 64 * 1024  # Beyond this, the answer's worker is not read.
 
 
@@ -55,6 +56,8 @@ class ClientConnection(asyncio.Protocol):
         self._reading = True
         self._writable = True
         self._turn_booked = False
+        self._rest = NOTHING  # Of a large answer.
+        self._rest_bytes = 0
         self._unsent = 0
         self._unsent_since = 0.0
 
@@ -66,6 +69,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._host.connections.discard(self)
+        self._rest = NOTHING
         self._host.replies.hold(self, 0)
         self._parser.close()
         handler, self._handler = self._handler, None
@@ -81,12 +85,11 @@ class ClientConnection(asyncio.Protocol):
         self._writable = False
         if self._handler is not None:
             self._handler.pause()
-        beyond_usual = self.transport.get_write_buffer_size() - 2 * UNSENT_BYTES
-        self._host.replies.hold(self, max(0, beyond_usual))
+        self._count_unsent()
 
     def resume_writing(self) -> None:
         self._writable = True
-        self._host.replies.hold(self, 0)
+        self._count_unsent()
         if self._handler is not None:
             self._handler.resume()
         self._book_turn()
@@ -96,7 +99,7 @@ class ClientConnection(asyncio.Protocol):
 
     def enforce_limits(self, now: float, seconds: float) -> None:
         """Drop a client that takes longer than this to send a request, or to read anything."""
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self.transport.get_write_buffer_size() + len(self._rest)
         if not unsent or unsent != self._unsent:
             self._unsent, self._unsent_since = unsent, now
         request, waited = self._request, now - self._since
@@ -125,6 +128,8 @@ class ClientConnection(asyncio.Protocol):
     def _advance(self) -> None:
         if self._lingering or self.transport.is_closing():
             return
+        if self._rest:
+            self._send_rest()
         waiting = self._parser.requests
         if self._unparsed and not waiting:
             data, self._unparsed = self._unparsed, self._unparsed[PARSED_PER_TURN:]
@@ -160,10 +165,33 @@ class ClientConnection(asyncio.Protocol):
     def _respond(self, request: Request) -> Response:
         return Response(self.transport, request, self._host.date, self._on_answered)
 
-    def _on_answered(self) -> None:
+    def _on_answered(self, rest: memoryview) -> None:
         assert self._request is not None
         self._handler, self._answered = None, True
-        self._end_turn(self._request)
+        if rest:
+            self._rest, self._rest_bytes = rest, len(rest)
+            self._count_unsent()
+            self._book_turn()
+        else:
+            self._end_turn(self._request)
+
+    def _send_rest(self) -> None:
+        assert self._request is not None
+        for _ in range(PIECES_PER_TURN):
+            if not self._writable or self.transport.is_closing():
+                return
+            piece, self._rest = self._rest[:PIECE_BYTES], self._rest[PIECE_BYTES:] or NOTHING
+            self.transport.write(piece)
+            if not self._rest:
+                self._count_unsent()
+                self._end_turn(self._request)
+                return
+        self._book_turn()
+
+    def _count_unsent(self) -> None:
+        """A large answer's memory is held until its last piece has gone."""
+        beyond_usual = max(0, self.transport.get_write_buffer_size() - 2 * UNSENT_BYTES)
+        self._host.replies.hold(self, beyond_usual + (self._rest_bytes if self._rest else 0))
 
     def _end_turn(self, request: Request) -> None:
         if request.keep_alive and not request.complete:

@@ -18,6 +18,7 @@ from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.proxy.service import CHECKS_PER_LIMIT
 
 BACKLOG = 16_384
+TLS_CLOSE_SECONDS = 5.0  # An idle client in a pool never answers our close.
 ROUTES = {api.encode() + end: api for api in Api for end in (b"", b"/")}
 
 
@@ -41,6 +42,7 @@ class Listener:
             sock=sock,
             ssl=tls,
             ssl_handshake_timeout=seconds if tls else None,
+            ssl_shutdown_timeout=TLS_CLOSE_SECONDS if tls else None,
             backlog=BACKLOG,
         )
 

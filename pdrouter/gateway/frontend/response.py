@@ -7,6 +7,8 @@ from http import HTTPStatus
 from pdrouter.gateway.frontend.parser import Request
 from pdrouter.gateway.proxy.reply import Headers
 
+PIECE_BYTES = 64 * 1024  # A TLS transport neither counts nor pushes back on one larger write.
+NOTHING = memoryview(b"")
 PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
@@ -20,13 +22,14 @@ class Response:
         transport: asyncio.Transport,
         request: Request,
         headers: Headers,
-        on_complete: Callable[[], None],
+        on_complete: Callable[[memoryview], None],
     ) -> None:
+        """`on_complete` gets the part of a large body that is still to be written."""
         self.headers = headers  # Sent whatever the status is.
         self.started = False
         self._transport = transport
         self._request = request
-        self._on_complete: Callable[[], None] | None = on_complete
+        self._on_complete: Callable[[memoryview], None] | None = on_complete
         self._head = b""  # Of a stream, until it can share a write with the first events.
 
     @property
@@ -75,6 +78,9 @@ class Response:
     def _finish(self, first: bytes, second: bytes | bytearray) -> None:
         on_complete, self._on_complete = self._on_complete, None
         if on_complete is not None:
+            rest = NOTHING
+            if len(second) > PIECE_BYTES:
+                second, rest = b"", memoryview(second)
             if not self._transport.is_closing():
                 self._transport.writelines((first, second))
-            on_complete()
+            on_complete(rest)

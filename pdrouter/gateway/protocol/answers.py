@@ -20,13 +20,14 @@ class Aborted(Exception):
 
 def client_body(api: Api, body: Buffer, cached_tokens: int | None) -> Buffer:
     """Raises Aborted, or ValueError unless the body is a JSON object, as a cut one is not."""
-    fields = _fields(body)
+    fields = answer_fields(body)
     if _is_aborted(api, fields):
         raise Aborted
     return msgspec.json.encode(fields) if scrub_fields(fields, cached_tokens) else body
 
 
-def _fields(body: Buffer) -> dict[str, msgspec.Raw]:
+def answer_fields(body: Buffer) -> dict[str, msgspec.Raw]:
+    """Its values stay undecoded, since log-probabilities can make millions of objects."""
     try:
         return json_text.fields_of(body)
     except (msgspec.DecodeError, UnicodeError):

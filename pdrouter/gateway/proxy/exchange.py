@@ -1,6 +1,7 @@
 """Carries out the dispatcher's actions for one request, and tells it what came of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVarTuple
 
 from pdrouter.engines.base import Handoff, PrefillReply
 from pdrouter.gateway.protocol import errors
@@ -19,6 +20,7 @@ from pdrouter.routing import events as m
 from pdrouter.routing.types import Fault, Job, Leg, Phase, Refusal
 
 PREFILL = Phase.PREFILL  # An enum's members are slow to look up.
+Parts = TypeVarTuple("Parts")
 
 
 class Exchange:
@@ -215,17 +217,13 @@ class Exchange:
     def on_stream_complete(self, leg_call: AnswerCall, last: bytes, events: int) -> None:
         leg = leg_call.leg
         if self._calls.pop(leg, None) is not None:
-            self._over = True
             self.record.events = events if leg.attempt == 1 else 0
-            self.reply.end(last)
-            self._tell(m.Finished(leg, leg_call.paced_tokens(events)))
+            self._finish(m.Finished(leg, leg_call.paced_tokens(events)), self.reply.end, last)
 
     def on_answer(self, leg_call: AnswerCall, body: bytes | bytearray) -> None:
         assert self.attempt is not None
         del self._calls[leg_call.leg]
-        self._over = True
-        self.reply.respond(self.attempt.headers(), body)
-        self._tell(m.Finished(leg_call.leg))
+        self._finish(m.Finished(leg_call.leg), self.reply.respond, self.attempt.headers(), body)
 
     def on_failed(self, leg_call: LegCall, fault: Fault, error: ApiError) -> None:
         if self._calls.pop(leg_call.leg, None) is not None:
@@ -252,9 +250,7 @@ class Exchange:
         assert self.attempt is not None
         self._migration = None
         if isinstance(plan, continuation.Ending):
-            self._over = True
-            self.reply.end(plan.events)
-            self._tell(m.ClientLeft(self._job.id))
+            self._finish(m.ClientLeft(self._job.id), self.reply.end, plan.events)
             return
         self.attempt.body, self.attempt.stitch = plan.body, plan.stitch
         for action in legs:
@@ -279,6 +275,17 @@ class Exchange:
             self._migration = None
 
     # Ending.
+
+    def _finish(self, event: m.Event, deliver: Callable[[*Parts], None], *parts: *Parts) -> None:
+        """No leg is left to time out, so an error here must still end the request."""
+        self._over = True
+        try:
+            deliver(*parts)
+        except Exception:
+            self.reply.fail(errors.internal_error(), b"")
+            raise
+        finally:
+            self._tell(event)
 
     def _send_error(self, error: ApiError) -> None:
         self._over = True

@@ -5,8 +5,11 @@ One handoff carries one sequence, so each becomes a request of its own and the a
 
 from collections.abc import Callable, Iterator
 
+import msgspec
+
 from pdrouter.engines.base import Body, value_of
 from pdrouter.gateway.protocol import json_text
+from pdrouter.gateway.protocol.answers import answer_fields
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest, batched_prompts, describe
 from pdrouter.gateway.protocol.streams import Json, choices_of, encode_event
@@ -88,10 +91,10 @@ class FanOut:
             choices[0]["index"] = index
             self._reply.write(encode_event(payload | {"id": self._first.get("id")}))
 
-    def take_answer(self, index: int, payload: Json) -> None:
-        self._first = self._first or payload
-        for choice in choices_of(payload):
-            self._choices[index] = choice | {"index": index}
+    def take_answer(self, index: int, fields: dict[str, msgspec.Raw]) -> None:
+        self._first = self._first or dict(fields)
+        if only_choice := bytes(fields.get("choices", b""))[1:-1].strip():
+            self._choices[index] = {**answer_fields(only_choice), "index": index}
 
     def end_part(self, usage: Json, headers: Headers) -> None:
         _add(self._usage, usage)
@@ -109,7 +112,7 @@ class FanOut:
         if self._begun:
             self._reply.end((encode_event(merged) if total else b"") + DONE)
         else:
-            self._reply.respond(headers, json_text.write(merged))
+            self._reply.respond(headers, msgspec.json.encode(merged))
 
 
 class _Part:
@@ -124,7 +127,10 @@ class _Part:
         self._usage: Json = {}
 
     def respond(self, headers: Headers, body: json_text.Buffer) -> None:
-        self._whole.take_answer(self._index, self._read(body))
+        fields = answer_fields(body)
+        if (usage := bytes(fields.get("usage", b""))).startswith(b"{"):
+            self._note_usage(json_text.read_object(usage))
+        self._whole.take_answer(self._index, fields)
         self._whole.end_part(self._usage, headers)
 
     def begin(self, headers: Headers) -> None:
@@ -133,7 +139,10 @@ class _Part:
     def write(self, events: bytes) -> None:
         for event in events.split(b"\n\n"):
             if (data := split_event(event)[1]) and data != b"[DONE]":
-                self._whole.take_event(self._index, self._read(data))
+                payload = json_text.read_object(data)
+                if isinstance(usage := payload.get("usage"), dict):
+                    self._note_usage(usage)
+                self._whole.take_event(self._index, payload)
 
     def end(self, last: bytes) -> None:
         self.write(last)
@@ -145,12 +154,9 @@ class _Part:
     def drop(self) -> None:
         pass  # Only the whole abandons its parts.
 
-    def _read(self, data: json_text.Buffer) -> Json:
-        payload = json_text.read_object(data)
-        if isinstance(usage := payload.get("usage"), dict):
-            left_out = () if self._counts_prompt else PROMPT_USAGE
-            self._usage = {key: value for key, value in usage.items() if key not in left_out}
-        return payload
+    def _note_usage(self, usage: Json) -> None:
+        left_out = () if self._counts_prompt else PROMPT_USAGE
+        self._usage = {key: value for key, value in usage.items() if key not in left_out}
 
 
 def _add(total: Json, usage: Json) -> None:

@@ -77,7 +77,7 @@ class LegCall:
 
     def on_holding(self, size: int) -> None:
         if size > UNCOUNTED_BYTES or self._counted:
-            self._counted = size > UNCOUNTED_BYTES
+            self._counted = size > UNCOUNTED_BYTES and self.call.listener is not None
             self._exchange.replies.hold(self, size if self._counted else 0)
 
     def on_evicted(self) -> None:

@@ -231,5 +231,5 @@ class Relay:
     def _send(self) -> None:
         if self._begun and self._unsent:
             events = self._gather()
+            self._transcript.add(events)  # First, since the write can end this leg.
             self._reply.write(events)
-            self._transcript.add(events)

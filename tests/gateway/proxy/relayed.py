@@ -87,4 +87,4 @@ class Relayed:
 
     on_stream_broken = on_stream_error
     on_head = on_first_output = on_holding = abort = is_closing = ignore
-    pause_reading = resume_reading = ignore
+    pause_reading = resume_reading = can_write_eof = ignore

@@ -1,12 +1,19 @@
 """Whatever a worker sends, the gateway holds a limited amount of it."""
 
+import socket
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
+import trustme
 
+from pdrouter.config.settings import Tls
+from pdrouter.gateway.proxy.fanout import FanOut
+from tests.gateway.frontend.test_connection import request
 from tests.support.mock_engine import chunk
 from tests.support.processes import wait_until
-from tests.support.rig import answer, chat, pool, text_in
+from tests.support.rig import CHAT, answer, chat, pool, text_in
 
 MIB = 1024 * 1024
 JSON_HEAD = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -74,3 +81,59 @@ def test_answers_that_clients_do_not_take_count_too(rig):
         wait_until(lambda: front.metric("requests_active") == 0 and replies.total > 8 * MIB)
         assert len(sock.makefile("rb").read(20 * MIB)) == 20 * MIB
         wait_until(lambda: replies.total == 0)
+
+
+LARGE = {"choices": [], "a": "x" * 20 * MIB}
+
+
+@pytest.fixture
+def tls(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    both = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    both.write_to_path(tmp_path / "cert.pem")
+    return str(tmp_path / "cert.pem"), str(tmp_path / "ca.pem")
+
+
+def test_over_tls_a_large_answer_arrives_whole_and_an_unread_one_is_counted_and_dropped(rig, tls):
+    engine = rig.engine()
+    front = rig.gateway(pool("both", engine), tls=Tls(tls[0]), limits={"client_seconds": 3})
+    engine.behaviour = lambda call: call.reply(200, LARGE)
+    trust, url = ssl.create_default_context(cafile=tls[1]), f"https://127.0.0.1:{front.port}{CHAT}"
+    closing = {"connection": "close"}
+    assert httpx.post(url, json=chat(), verify=trust, headers=closing, timeout=60).json() == LARGE
+    replies = front.gateway._proxy.context.replies
+    plain = socket.create_connection(("127.0.0.1", front.port), timeout=60)
+    with trust.wrap_socket(plain, server_hostname="127.0.0.1") as sock:
+        sock.sendall(request(chat()))
+        wait_until(lambda: not front.gateway._proxy.exchanges and replies.total > 20 * MIB)
+        wait_until(lambda: replies.total == 0 and not front.gateway._listener.connections)
+
+
+@pytest.mark.parametrize("size", [MIB, 8 * MIB])
+def test_a_tls_worker_may_close_as_soon_as_it_has_answered(rig, tls, size):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tls[0])
+    engine, reply = rig.engine(tls=context), {"choices": [], "a": "x" * size}
+    front = rig.gateway(pool("both", engine, tls=Tls(ca_file=tls[1])))
+    engine.behaviour = lambda call: (call.reply(200, reply), call.writer.close())[1]
+    for _ in range(4):
+        assert front.post().json() == reply
+    assert 'fault="lost"' not in front.http.get("/metrics").text
+
+
+def test_answers_with_many_log_probabilities_are_merged(rig):
+    _, decode, front = rig.pair(sglang=True)
+    choice = {"index": 0, "logprobs": [{"token": "a"}] * 150_000, "finish_reason": "stop"}
+    decode.behaviour = lambda call: call.reply(200, {"choices": [choice]})
+    assert front.post(chat(n=2)).json()["choices"] == [choice, choice | {"index": 1}]
+    front.assert_idle()
+
+
+def test_an_error_in_passing_an_answer_on_still_ends_its_request(rig, monkeypatch, caplog):
+    *_, front = rig.pair(sglang=True)
+    monkeypatch.setattr(FanOut, "take_answer", lambda *_: 1 / 0)
+    assert front.post(chat(n=2)).status_code == 500
+    front.assert_idle()
+    assert rig.crashes
+    rig.crashes.clear()
