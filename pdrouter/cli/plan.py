@@ -26,8 +26,10 @@ from pdrouter.planner.inventory import (
     resolve_inventory,
 )
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
-from pdrouter.planner.report import Report, describe, report_of
+from pdrouter.planner.report import describe
+from pdrouter.planner.schema import Report
 from pdrouter.planner.search import plan
+from pdrouter.planner.summary import report_of
 from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY

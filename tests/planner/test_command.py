@@ -20,7 +20,7 @@ from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import Entry, read_entries, resolve_inventory
 from pdrouter.planner.launch import Engine, launch_lines, launch_script
-from pdrouter.planner.report import Report
+from pdrouter.planner.schema import Report
 from pdrouter.planner.trials import PlanInput
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
@@ -232,6 +232,14 @@ def test_a_plan_replaces_no_file_unless_told_to(name, tmp_path):
         assert fleet_file.load(tmp_path / name).pools
 
 
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(holds(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
 def test_an_inventory_and_a_plan_of_version_1_open_whole(tmp_path):
     assert read_entries(SAMPLES / "inventory.yaml") == [
         Entry(2, "h200", hosts=["10.0.0.1"]),
@@ -239,7 +247,7 @@ def test_an_inventory_and_a_plan_of_version_1_open_whole(tmp_path):
     ]
     stored = json.loads((SAMPLES / "plan.json").read_text())
     report = msgspec.convert(stored, Report)
-    assert msgspec.to_builtins(report) == stored
+    assert holds(msgspec.to_builtins(report), stored)
     (tmp_path / "fleet.yaml").write_text(report.fleet_file)
     fleet = build_fleet(fleet_file.load(tmp_path / "fleet.yaml"))
     assert [(pool.name, len(pool.machines)) for pool in fleet.pools] == [

@@ -1,0 +1,70 @@
+"""What plan.json holds. A field with a default is one that version 1 lacks."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from pdrouter.routing.types import Mode
+
+# In version 1, tokens a second were the offered rate times the mean answer, over a short run.
+FORMAT_VERSION: Literal[2] = 2
+
+
+class Pool(Struct, frozen=True):
+    name: str
+    role: str
+    workers: int
+    gpus_per_worker: int
+    profile: str
+    basis: str
+    # The share by which the profile's time per token misses measured runs. None if unknown.
+    median_error: float | None = None
+    p95_error: float | None = None
+    expert_parallel: bool = False
+
+
+class Option(Struct, frozen=True):
+    layout: str
+    placement: Mode
+    pools: list[Pool]
+    requests_per_s: float
+    tokens_per_s: float
+    tokens_per_joule: float | None  # At the accelerators' rated power.
+    steady: bool | None = None  # Whether its run reached a steady state. None for a trace.
+
+
+class TracePace(Struct, frozen=True):
+    """A trace, played whole, and what the best arrangement makes of it."""
+
+    seconds: float
+    requests_per_s: float  # Its own mean.
+    peak_requests_per_s: float  # In its busiest minute.
+    multiple: float  # The fastest that it can be played inside the limits. From 1, it is held.
+
+
+class Gateways(Struct, frozen=True):
+    cores: float  # That relaying the best arrangement's load keeps busy.
+    processes: int  # With one to spare. Each is a replica.
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: Literal[1, 2]
+    basis: str
+    model: str = ""
+    workload: str
+    ttft_ms: float
+    tpot_ms: float
+    policy: str
+    run_seconds: float  # Of simulated time, in the best arrangement's run.
+    best: Option
+    runners_up: list[Option]
+    alone: list[Option]
+    ratio_to_sum: float | None
+    splitting_gain: float | None  # The best that may split, over the best that serves whole.
+    break_even_gbit_per_s: float | None
+    trace: TracePace | None = None
+    gateways: Gateways | None = None
+    notes: list[str]
+    fleet_file: str
+    helm_values: str = ""
+    launch: dict[str, list[str]]  # By host.
