@@ -70,6 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"repeat the workload up to this long; for --goodput, {SEARCH_SECONDS:g}, "
         f"or {SESSION_SECONDS:g} with sessions",
     )
+    add(
+        "--count-all",
+        action="store_true",
+        help="count the ramp and the drain too; with --concurrency N, send 10 x N or --requests",
+    )
     report.add_result_arguments(parser, cost=False)
 
 
@@ -100,7 +105,12 @@ def run(args: argparse.Namespace) -> int:
     }
     result: Result
     if args.concurrency:
-        points = [simulation.at_concurrency(fleet, requests, users) for users in args.concurrency]
+        points = [
+            simulation.counting_all(fleet, requests, users, args.requests)
+            if args.count_all
+            else simulation.at_concurrency(fleet, requests, users)
+            for users in args.concurrency
+        ]
         result = Sweep(**header, points=points)
     else:
         runs = [_run_one(each, requests, args) for each in fleets]

@@ -48,6 +48,15 @@ def at_concurrency(fleet: SimulatedFleet, requests: Sequence[Request], users: in
     return _steady_point(fleet, repeated, simulate(fleet.setup, repeated, users), users=users)
 
 
+def counting_all(
+    fleet: SimulatedFleet, requests: Sequence[Request], users: int, count: int | None
+) -> Point:
+    count = count or 10 * users
+    timings = simulate(fleet.setup, at_rate(requests, 1.0, count)[:count], users)
+    limits = limits_of(fleet.setup.targets)
+    return summarize(timings, concurrency=users, limits=limits, cost=_cost(fleet))
+
+
 def search(
     fleet: SimulatedFleet,
     requests: Sequence[Request],

@@ -129,6 +129,15 @@ def test_a_closed_loop_finds_the_capacity(simulate):
     assert (alone["tokens_per_joule"], alone["tokens_per_dollar"]) == pytest.approx((2, 18e3), 0.03)
 
 
+@pytest.mark.parametrize(("flag", "count"), [("", 40), ("--requests 8", 8)])
+def test_count_all_includes_the_opening_burst(simulate, flag, count):
+    line = f"--input-tokens 100 --output-tokens 1 --concurrency 4 --count-all {flag}"
+    [point] = simulate(ONE_AT_A_TIME, line)["points"]
+    waits = [100, 200, 300] + [400] * (count - 3)
+    assert point["requests"] == count
+    assert point["ttft_ms"]["mean"] == pytest.approx(sum(waits) / count, rel=0.04)
+
+
 def test_goodput_is_where_the_limits_break(simulate):
     line = f"{SHORT} --ttft-seconds 0.5 --duration 60"
     [best] = simulate(ONE_AT_A_TIME, f"{line} --goodput")["runs"]
