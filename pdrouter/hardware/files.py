@@ -1,24 +1,29 @@
 """Profiles, accelerators and models, by name or from a YAML file."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
 
 from pdrouter.errors import UsageError
 from pdrouter.files.yaml_file import Format, YamlFile
-from pdrouter.hardware.parts import Accelerator, Model
-from pdrouter.hardware.profile import Profile
+from pdrouter.hardware.calibration import calibrated
+from pdrouter.hardware.constants import DEFAULT_ENGINE, ENGINES
+from pdrouter.hardware.parts import WEIGHT_BYTES, Accelerator, Model
+from pdrouter.hardware.profile import MAX_DRAFT_TOKENS, Profile, Speculation
 
 BUILT_IN = Path(__file__).with_name("profiles")
 ACCELERATORS = Path(__file__).with_name("accelerators")
 MODELS = Path(__file__).with_name("models")
 DEFAULT_MODEL = "llama-3.1-8b"
 MAX_FILE_BYTES = 64 * 1024
-PROFILE_VERSION = 2
+PROFILE_VERSION = 3
+PART_VERSION = 2
+NAME_OPTIONS = "bf16, fp8, fp4, ep, dpN, specN or an engine"
 
 Content = TypeVar("Content")
 Part = TypeVar("Part", Accelerator, Model)
@@ -36,27 +41,42 @@ def load_model(name_or_path: str) -> Model:
     return _load_part(name_or_path, MODELS, Model)
 
 
-def compose(accelerator: Accelerator, model: Model, gpus: int = 1) -> Profile:
+def compose(
+    accelerator: Accelerator,
+    model: Model,
+    gpus: int = 1,
+    engine: str = DEFAULT_ENGINE,
+    *,
+    expert_parallel: bool = False,
+    data_parallel: int = 1,
+    speculation: Speculation | None = None,
+) -> Profile:
     """Raises ValueError, with the cause, if the model cannot run so."""
-    return Profile(
-        version=2,
+    profile = Profile(
+        version=3,
         name=f"{accelerator.name}:{model.name}:{gpus}",
-        basis=accelerator.basis,
-        source=f"{accelerator.source} {model.source}",
         accelerator=accelerator,
         model=model,
         gpus=gpus,
+        engine=next((known for known in ENGINES if known == engine.lower()), DEFAULT_ENGINE),
+        expert_parallel=expert_parallel,
+        data_parallel=data_parallel,
+        speculation=speculation,
     )
+    return calibrated(profile)
 
 
-def load_profile(name_or_path: str) -> Profile:
-    """A built-in name, a file, or ACCELERATOR[:MODEL[:GPUS]]."""
+def load_profile(name_or_path: str, engine: str = DEFAULT_ENGINE) -> Profile:
+    """A built-in name, a file, or ACCELERATOR[:MODEL[:GPUS[:OPTION...]]].
+
+    `engine` is for a name that has none among its options. A file names its own.
+    """
     path = _locate(name_or_path, BUILT_IN)
     names = sorted({*built_in_names(), *built_in_names(ACCELERATORS)})
     with explained("profile", name_or_path, f"ACCELERATOR:MODEL[:GPUS], or {_one_of(names)}"):
         if not path.exists() and (":" in name_or_path or name_or_path.lower() in names):
-            return _composed(*name_or_path.split(":", 2))
-        return read(path, Profile, PROFILE_VERSION, name=path.stem)
+            return _composed(engine, *map(str.strip, name_or_path.split(":")))
+        return calibrated(read(path, Profile, PROFILE_VERSION, name=path.stem))
 
 
 def profile_text(profile: Profile) -> str:
@@ -69,16 +89,37 @@ def beside(file: Path, name_or_path: str) -> str:
     return str(path) if path.is_file() else name_or_path
 
 
-def _composed(accelerator: str, model: str = DEFAULT_MODEL, gpus: str = "1") -> Profile:
-    if not gpus.strip().isdecimal() or int(gpus) < 1:
+def _composed(
+    engine: str, accelerator: str, model: str = DEFAULT_MODEL, gpus: str = "1", *options: str
+) -> Profile:
+    if not gpus.isdecimal() or int(gpus) < 1:
         raise ValueError(f"the GPUs of a worker are a whole number from 1, not {gpus!r}")
-    return compose(load_accelerator(accelerator.strip()), load_model(model.strip()), int(gpus))
+    chip, shape = load_accelerator(accelerator), load_model(model)
+    chosen: dict[str, Any] = {"engine": engine}
+    for option in map(str.lower, options):
+        counted = re.fullmatch(r"(dp|spec)([1-9][0-9]{0,3})", option)
+        if option in WEIGHT_BYTES:
+            shape = shape.at_precision(option)
+        elif option in ENGINES:
+            chosen["engine"] = option
+        elif option == "ep":
+            chosen["expert_parallel"] = True
+        elif not counted:
+            raise ValueError(f"after the GPUs come {NAME_OPTIONS}, not {option!r}")
+        elif counted[1] == "dp":
+            chosen["data_parallel"] = int(counted[2])
+        elif int(counted[2]) <= MAX_DRAFT_TOKENS:
+            chosen["speculation"] = Speculation(int(counted[2]))
+        else:
+            raise ValueError(f"a step verifies at most {MAX_DRAFT_TOKENS} draft tokens")
+    profile = compose(chip, shape, int(gpus), **chosen)
+    return msgspec.structs.replace(profile, name=":".join([profile.name, *options]))
 
 
 def _load_part(name_or_path: str, folder: Path, kind: type[Part]) -> Part:
     path = _locate(name_or_path, folder)
     with explained(kind.__name__.lower(), name_or_path, _one_of(built_in_names(folder))):
-        return read(path, kind, name=path.stem)
+        return read(path, kind, PART_VERSION, name=path.stem)
 
 
 def _locate(name_or_path: str, folder: Path) -> Path:

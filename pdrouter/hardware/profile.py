@@ -1,4 +1,4 @@
-"""One worker's speed and size: plain times, plus a roofline if an accelerator is described."""
+"""One worker's speed and size: plain times, plus those of a model on an accelerator."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,13 +6,20 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from pdrouter.hardware.constants import DEFAULT_ENGINE, Constants, EngineName, Error
 from pdrouter.hardware.parts import Accelerator, Count, Milliseconds, Model, Provenance, Quantity
-from pdrouter.hardware.roofline import Roofline, Sharding
-from pdrouter.hardware.timer import StepTimer
+from pdrouter.hardware.sharding import Sharding
+from pdrouter.hardware.stated_efficiency import Roofline, as_stated
+from pdrouter.hardware.timer import SpeculativeTimer, StepTimer
 
+MAX_DRAFT_TOKENS = 16
 DEFAULT_KV_TOKENS = 1 << 20
 DEFAULT_KV_BYTES_PER_TOKEN = 0.0  # With no model described, a transfer has no size.
 DEFAULT_CONTEXT_TOKENS = 131_072
+SINCE_VERSION_3 = (
+    *("error", "request_ms", "engine", "expert_parallel", "data_parallel"),
+    *("speculation", "constants"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +39,24 @@ class Stated(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
     watts: Quantity | None = None
 
 
+class Speculation(Struct, frozen=True, forbid_unknown_fields=True):
+    """Draft tokens from a head of one layer, as in MTP and EAGLE, which the next step verifies."""
+
+    draft_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
+    acceptance: Annotated[float, Meta(ge=0, le=1)] = 0.7  # Of a draft, if those before it passed.
+
+    @property
+    def tokens_a_step(self) -> float:
+        return sum(self.acceptance**place for place in range(self.draft_tokens + 1))
+
+
 class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, dict=True):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     name: str = ""
     basis: Provenance = "assumed"
     source: str = ""
+    error: Error | None = None
+    request_ms: Milliseconds = 0.0  # Each request's time outside the engine's steps.
     step_ms: Milliseconds = 0.0
     prefill_token_ms: Milliseconds = 0.0
     decode_token_ms: Milliseconds = 0.0
@@ -46,6 +66,11 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     accelerator: Accelerator | None = None
     model: Model | None = None
     gpus: Count = 1
+    engine: EngineName = DEFAULT_ENGINE
+    expert_parallel: bool = False
+    data_parallel: Count = 1  # Ranks of attention, each with its own requests.
+    speculation: Speculation | None = None
+    constants: Constants | None = None  # Without them, the model's own efficiencies hold.
     compute_scale: Quantity = 1.0
     bandwidth_scale: Quantity = 1.0
     stated: Stated = Stated()
@@ -55,6 +80,11 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
             raise ValueError("give both `accelerator` and `model`, or neither")
         if self.roofline and self.model:
             raise ValueError("give `roofline`, or `accelerator` and `model`, but not both")
+        if self.version < 3:
+            newest = Profile(3)
+            for key in SINCE_VERSION_3:
+                if getattr(self, key) != getattr(newest, key):
+                    raise ValueError(f"`{key}` needs `version: 3`")
         if isinstance(self._hardware, Sharding):
             self._hardware.check()
 
@@ -83,6 +113,8 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
     def timer(self) -> StepTimer:
         timer = StepTimer()
+        if drafts := self.speculation:
+            timer = SpeculativeTimer(drafts.draft_tokens, drafts.tokens_a_step)
         timer.step_ms = float(self.step_ms)
         timer.prefill_token_ms = float(self.prefill_token_ms)
         timer.decode_token_ms = float(self.decode_token_ms)
@@ -103,6 +135,17 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
     @property
     def _hardware(self) -> Sharding | Roofline | None:
-        if self.accelerator and self.model:
-            return Sharding(self.accelerator, self.model, self.gpus)
-        return self.roofline
+        if not (self.accelerator and self.model):
+            return self.roofline
+        model, constants = self.model, self.constants
+        if constants is None:
+            model, constants = as_stated(self.accelerator, model)
+        return Sharding(
+            self.accelerator,
+            model,
+            constants,
+            self.gpus,
+            self.expert_parallel,
+            self.data_parallel,
+            self.speculation.draft_tokens if self.speculation else 0,
+        )

@@ -1,5 +1,9 @@
 """The time of one engine step. The simulator's inner loop calls it, so it holds only floats."""
 
+from math import expm1, log
+
+LEAST_SKEW = 1e-8  # Even routing is the limit of a formula that divides by the skew.
+
 
 class StepTimer:
     """Rates are those of all the worker's accelerators together. The defaults cost no time."""
@@ -14,39 +18,80 @@ class StepTimer:
         self.bytes_per_s = 1.0
         self.token_flops = 0.0
         self.weight_bytes = 0.0
+        self.exposed = 0.0
+        self.least_prefill_seconds = 0.0
         # Attention that shares a roof with the weights, as in a version 1 `roofline`.
         self.pair_flops = 0.0
         self.context_bytes = 0.0
         self.expert_token_seconds = 0.0
         self.expert_read_seconds = 0.0  # Of all the experts.
-        self.expert_idle_chance = 0.0  # That one token does not pick a given expert.
+        self.expert_growth = 0.0
+        self.expert_power = 0.0
         self.window_tokens = 0
         self.window_pair_seconds = 0.0
         self.window_context_seconds = 0.0
+
+    def add_token_ms(self, ms: float) -> None:
+        self.prefill_token_ms += ms
+        self.decode_token_ms += ms
+
+    def route(self, picked: float, skew: float) -> None:
+        """A token picks that share of the experts, whose popularity has a gamma distribution.
+
+        Then n tokens leave (1 + growth * n) ** power of them unread.
+        """
+        skew = max(skew, LEAST_SKEW)
+        self.expert_power = -1 / skew
+        self.expert_growth = expm1(-skew * log(max(1 - picked, 1e-12)))
 
     def seconds(
         self, prefill_tokens: int, decode_tokens: int, context_tokens: int, attention_pairs: int
     ) -> float:
         tokens = prefill_tokens + decode_tokens
-        plain_ms = (
+        total = (
             self.step_ms
             + self.prefill_token_ms * prefill_tokens
             + self.decode_token_ms * decode_tokens
             + self.context_token_ms * context_tokens
             + self.attention_pair_ms * attention_pairs
-        )
-        arithmetic = (self.token_flops * tokens + self.pair_flops * attention_pairs) / (
-            self.flops_per_s
-        )
-        reading = (self.weight_bytes + self.context_bytes * context_tokens) / self.bytes_per_s
-        total = plain_ms / 1000 + (arithmetic if arithmetic > reading else reading)
+        ) / 1000
+        work = (self.token_flops * tokens + self.pair_flops * attention_pairs) / self.flops_per_s
+        read = (self.weight_bytes + self.context_bytes * context_tokens) / self.bytes_per_s
+        total += work + self.exposed * read if work > read else read + self.exposed * work
         if self.expert_read_seconds > 0.0:
-            arithmetic = self.expert_token_seconds * tokens
-            reading = self.expert_read_seconds * (1.0 - self.expert_idle_chance**tokens)
-            total += arithmetic if arithmetic > reading else reading
+            work = self.expert_token_seconds * tokens
+            unread: float = (1.0 + self.expert_growth * tokens) ** self.expert_power
+            read = self.expert_read_seconds * (1.0 - unread)
+            total += work + self.exposed * read if work > read else read + self.exposed * work
         if self.window_tokens > 0:
             pairs = self.window_tokens * tokens
-            read = self.window_tokens * decode_tokens + prefill_tokens
-            total += self.window_pair_seconds * min(pairs, attention_pairs)
-            total += self.window_context_seconds * min(read, context_tokens)
+            seen = self.window_tokens * decode_tokens + prefill_tokens
+            total += self.window_pair_seconds * (
+                pairs if pairs < attention_pairs else attention_pairs
+            ) + self.window_context_seconds * (seen if seen < context_tokens else context_tokens)
+        if prefill_tokens and total < self.least_prefill_seconds:
+            return self.least_prefill_seconds
         return total
+
+
+class SpeculativeTimer(StepTimer):
+    """Engines advance a sequence by one token a step, so this gives the time for each token.
+
+    A real step verifies every draft, and its decoding is shared among the tokens that pass.
+    """
+
+    def __init__(self, draft_tokens: int, tokens_a_step: float) -> None:
+        super().__init__()
+        self._verified = 1 + draft_tokens
+        self._saved = 1 - 1 / tokens_a_step
+
+    def seconds(
+        self, prefill_tokens: int, decode_tokens: int, context_tokens: int, attention_pairs: int
+    ) -> float:
+        tokens, context = decode_tokens * self._verified, max(0, context_tokens - prefill_tokens)
+        if not tokens:
+            return super().seconds(prefill_tokens, 0, context_tokens, attention_pairs)
+        pairs = attention_pairs + context * (self._verified - 1)
+        whole = super().seconds(prefill_tokens, tokens, context_tokens, pairs)
+        decoding = super().seconds(0, tokens, context, min(pairs, context * self._verified))
+        return whole - self._saved * decoding

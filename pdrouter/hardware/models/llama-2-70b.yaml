@@ -1,12 +1,11 @@
-version: 1
+version: 2
 source: >-
   Llama 2 70B with FP8 weights and KV. Its shape is assumed to be that of Llama 3.1 70B, with a
-  smaller vocabulary and context. compute_efficiency is an assumption, between the 0.62 that llm-d's
-  prefill rate for Qwen3-32B implies at BF16 and the 0.4 that MLPerf's Llama 2 70B results imply at
-  FP4. bandwidth_efficiency and the two fixed times are assumptions.
+  smaller vocabulary and context.
 repository: meta-llama/Llama-2-70b-chat-hf
 quantization: fp8
 parameters_billions: 69
+vocabulary: 32000
 layers: 80
 hidden_size: 8192
 heads: 64
@@ -14,7 +13,3 @@ kv_heads: 8
 head_size: 128
 context_tokens: 4096
 arithmetic: fp8
-compute_efficiency: 0.55
-bandwidth_efficiency: 0.7
-step_ms: 3.5
-sequence_ms: 0.005
