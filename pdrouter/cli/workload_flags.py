@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from pdrouter.cli.arguments import bounded
 from pdrouter.errors import UsageError
 from pdrouter.workloads import shaping
+from pdrouter.workloads.columns import PROMPTS, TRACE, Vocabulary, listed, plain
 from pdrouter.workloads.generators import PRESETS, generate, with_poisson_arrivals
-from pdrouter.workloads.prompts import read_prompts
+from pdrouter.workloads.lines import Note, about
+from pdrouter.workloads.prompts import BYTES_PER_TOKEN, Prompt, read_prompts
 from pdrouter.workloads.request import MAX_REQUESTS, MAX_TOKENS, Request
 from pdrouter.workloads.timestamps import UNITS
-from pdrouter.workloads.traces import read_trace
+from pdrouter.workloads.traces import read_traces
 
 DEFAULT_REQUESTS = 1000
 DEFAULT_RATE = 10.0
@@ -33,10 +35,12 @@ class Workload:
 def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None:
     group = parser.add_argument_group("workload")
     source = group.add_mutually_exclusive_group()
-    source.add_argument("--trace", type=Path, metavar="FILE", help="a Mooncake or Azure trace")
-    source.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="your own prompts: text lines, JSONL or CSV"
-    )
+    for flag, text in (
+        ("--trace", "times and lengths, as CSV or JSON: your own log, or a public trace"),
+        ("--prompts", "texts: one a line, a table, ShareGPT or an OpenAI batch"),
+    ):
+        text += ". Several files are merged"
+        source.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
     source.add_argument(
         "--workload",
         type=lambda name: name.strip().lower().replace("_", "-"),
@@ -50,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
         choices=list(UNITS),
         help="of a trace's times that are plain numbers (default: by their column and size)",
     )
+    group.add_argument(
+        "--column",
+        type=_role_and_name,
+        action="append",
+        metavar="ROLE=NAME",
+        help="the file's column for time, input, output, session, cached, priority or prompt",
+    )
     for flag, low, high, text in (
         ("--input-tokens", 1, MAX_TOKENS, "the mean prompt length; for agentic, what a turn adds"),
         ("--output-tokens", 1, MAX_TOKENS, "the mean answer length; with a file, every answer's"),
@@ -57,10 +68,24 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
         ("--requests", 1, MAX_REQUESTS, "how many to generate, or to take from a file's start"),
     ):
         group.add_argument(flag, type=bounded(int, low, high), metavar="N", help=text)
+    group.add_argument(
+        "--length-ratio",
+        type=bounded(float, 0, 1),
+        default=1.0,
+        metavar="SHARE",
+        help="draw each generated length evenly from this share of it to all of it, such as 0.8",
+    )
     if rate:
         text = "requests a second; a trace keeps its own unless this is given"
         group.add_argument("--rate", type=bounded(float, 1e-4, 1e6), metavar="R", help=text)
     group.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+
+
+def _role_and_name(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if not plain(name):
+        raise argparse.ArgumentTypeError("write it as ROLE=NAME, such as time=started")
+    return plain(role), name
 
 
 def build(
@@ -76,15 +101,16 @@ def build(
     texts: Sequence[str] = ()
     assumed: list[str] = []
     if args.trace:
-        name = f"trace {args.trace.name}"
-        requests = read_trace(args.trace, args.time_unit, assumed.append)[: args.requests]
+        name = f"trace {listed([path.name for path in args.trace])}"
+        named = _named(args, TRACE)
+        requests = read_traces(args.trace, args.time_unit, assumed.append, named)[: args.requests]
         if args.output_tokens:
             requests = [replace(request, output_tokens=args.output_tokens) for request in requests]
         if rate:
             requests = shaping.at_rate(requests, rate)
     elif args.prompts:
-        name = f"prompts {args.prompts.name}"
-        texts, requests = _own_prompts(args, rate or default_rate)
+        name = f"prompts {listed([path.name for path in args.prompts])}"
+        texts, requests = _own_prompts(args, rate or default_rate, assumed.append)
     else:
         sized = args.input_tokens or args.output_tokens
         name = args.workload or ("fixed" if sized else default_workload)
@@ -93,29 +119,51 @@ def build(
             raise UsageError(f"a workload has at most {MAX_GENERATED_TOKENS:,} tokens in all.")
         if PRESETS[name].assumed:
             assumed.append(f"The workload {name} is synthetic. It assumes {PRESETS[name].assumed}.")
-        requests = generate(
-            name, count, rate or default_rate, args.seed, args.input_tokens, args.output_tokens
-        )
+        lengths = args.input_tokens, args.output_tokens, args.length_ratio
+        requests = generate(name, count, rate or default_rate, args.seed, *lengths)
     if args.context_tokens:
         requests = shaping.cut_to_context(requests, args.context_tokens)
     prompt = sum(request.input_tokens for request in requests) / len(requests)
     answer = sum(request.output_tokens for request in requests) / len(requests)
     name = f"{name}, {prompt:,.0f} tokens in and {answer:,.0f} out"
-    return Workload(name, requests, texts, assumed)
+    return Workload(name, requests, texts, list(dict.fromkeys(assumed)))
 
 
 def _check(args: argparse.Namespace) -> None:
     if args.time_unit and not args.trace:
         raise UsageError("--time-unit is for the times of a --trace.")
-    if args.input_tokens and (args.trace or args.prompts):
-        raise UsageError("--input-tokens is for a generated workload. A file has its own prompts.")
+    if args.column and not (args.trace or args.prompts):
+        raise UsageError("--column is for the file of --trace or --prompts.")
+    if (args.input_tokens or args.length_ratio < 1) and (args.trace or args.prompts):
+        flag = "--input-tokens" if args.input_tokens else "--length-ratio"
+        raise UsageError(f"{flag} is for a generated workload. A file has its own prompts.")
     if args.context_tokens and args.prompts:
         raise UsageError("--context-tokens cannot cut the text of --prompts. Shorten the prompts.")
 
 
-def _own_prompts(args: argparse.Namespace, rate: float) -> tuple[list[str], list[Request]]:
-    prompts = read_prompts(args.prompts)
+def _named(args: argparse.Namespace, vocabulary: Vocabulary) -> dict[str, str]:
+    """A role may also go by any name of its column, as in timestamp=started."""
+    roles = {plain(name): role for role, names in vocabulary.items() for name in (*names, role)}
+    if unknown := [role for role, _ in args.column or () if role not in roles]:
+        raise UsageError(
+            f"--column knows no role {listed(unknown)} in this kind of file. "
+            f"The roles are {', '.join(vocabulary)}."
+        )
+    return {roles[role]: name for role, name in args.column or ()}
+
+
+def _own_prompts(
+    args: argparse.Namespace, rate: float, note: Note
+) -> tuple[list[str], list[Request]]:
+    prompts: list[Prompt] = []
+    for path in args.prompts:
+        prompts += read_prompts(path, about(path, args.prompts, note), _named(args, PROMPTS))
+        if len(prompts) > MAX_REQUESTS:
+            raise UsageError(f"the files have more than {MAX_REQUESTS:,} prompts in all.")
     usual = round(PRESETS["fixed"].output.mean)
+    note(f"A text's length is estimated at {BYTES_PER_TOKEN} bytes a token.")
+    if not args.output_tokens and (unstated := sum(not p.output_tokens for p in prompts)):
+        note(f"Prompts with no answer length, which get {usual} tokens: {unstated:,}.")
     once = [
         Request(0.0, prompt.estimated_tokens, args.output_tokens or prompt.output_tokens or usual)
         for prompt in prompts

@@ -12,7 +12,7 @@ from pdrouter.routing.types import Role
 from pdrouter.simulate.links import BYTES_PER_GBIT
 from pdrouter.simulate.setup import Machine
 from pdrouter.workloads.percentiles import percentile
-from pdrouter.workloads.request import BLOCK_TOKENS, Request
+from pdrouter.workloads.request import Request
 
 FULLNESS = 0.92  # Of a batch's limits, on average, since arrivals are random.
 UNLUCKY_DEVIATIONS = 2.0
@@ -105,7 +105,7 @@ def _uncached(requests: Sequence[Request]) -> list[tuple[int, int]]:
     seen: set[int] = set()
     prompts = []
     for request in requests:
-        cached = BLOCK_TOKENS * sum(block in seen for block in request.blocks)
+        cached = request.block_tokens * sum(block in seen for block in request.blocks)
         prompts.append((max(1, request.input_tokens - cached), request.input_tokens))
         seen.update(request.blocks)
     return prompts

@@ -14,7 +14,6 @@ from typing import Final
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.memory import Memory
 from pdrouter.simulate.setup import Machine
-from pdrouter.workloads.request import BLOCK_TOKENS
 
 LONGEST_RUN_STEPS: Final = 64  # A run's steps are all timed at its middle one's context.
 SPARE_TOKENS: Final = 16  # For each running sequence, or a newcomer is soon preempted.
@@ -26,7 +25,7 @@ class Sequence:
     def __init__(self, prompt: int, output: int, blocks: tuple[int, ...]) -> None:
         self.prompt = prompt
         self.output = output
-        self.blocks = blocks[: prompt // BLOCK_TOKENS]
+        self.blocks = blocks  # Whole ones only.
         self.expects_kv = False
         self.holds_kv = False  # Whether it keeps its memory after its end, until `free`.
         self.cached = -1  # Prompt tokens found in the cache when it was first admitted.
@@ -47,15 +46,18 @@ class Sequence:
 
 
 class Engine:
-    def __init__(self, machine: Machine, clock: Clock, noise: float, rng: Random) -> None:
+    def __init__(
+        self, machine: Machine, clock: Clock, noise: float, rng: Random, block_tokens: int
+    ) -> None:
         self.machine = machine
-        self.memory = Memory(machine.profile.kv_tokens)
+        self.memory = Memory(machine.profile.kv_tokens, block_tokens)
         self.waiting: deque[Sequence] = deque()
         self.prompt_tokens = 0
         self.output_tokens = 0
         self.preemptions = 0
         self.stalled_since: float | None = None
         self._clock = clock
+        self._block_tokens = block_tokens
         self._timer = machine.profile.timer()
         self._spread = noise * sqrt(12)  # Of a uniform draw with that deviation.
         self._random: Callable[[], float] = rng.random
@@ -182,12 +184,12 @@ class Engine:
     def _reserve(self, sequence: Sequence) -> bool:
         length = sequence.prompt + sequence.generated
         # The last token is always computed.
-        hits = min(self.memory.cached_blocks(sequence.blocks), (length - 1) // BLOCK_TOKENS)
-        private = length - hits * BLOCK_TOKENS
+        hits = min(self.memory.cached_blocks(sequence.blocks), (length - 1) // self._block_tokens)
+        private = length - hits * self._block_tokens
         if not self.memory.acquire(sequence.blocks[:hits], private, SPARE_TOKENS * self.running):
             return False
         sequence.pinned, sequence.private = hits, private
-        sequence.computed = hits * BLOCK_TOKENS
+        sequence.computed = hits * self._block_tokens
         if sequence.cached < 0:
             sequence.cached = sequence.computed
         return True
@@ -234,10 +236,10 @@ class Engine:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
-        if blocks := sequence.blocks[sequence.pinned : computed // BLOCK_TOKENS]:
+        if blocks := sequence.blocks[sequence.pinned : computed // self._block_tokens]:
             self.memory.publish(blocks)
             sequence.pinned += len(blocks)
-            sequence.private -= len(blocks) * BLOCK_TOKENS
+            sequence.private -= len(blocks) * self._block_tokens
 
     def _join(self, sequence: Sequence) -> None:
         sequence.joined = self._step

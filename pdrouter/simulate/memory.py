@@ -2,12 +2,11 @@
 
 from collections import OrderedDict
 
-from pdrouter.workloads.request import BLOCK_TOKENS
-
 
 class Memory:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, block_tokens: int) -> None:
         self.capacity = capacity
+        self.block_tokens = block_tokens
         self.used = 0  # By sequences. What is only cached can be evicted, so it counts as free.
         self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
@@ -25,7 +24,7 @@ class Memory:
         needed = private
         for block in shared:
             if block in self._idle:
-                needed += BLOCK_TOKENS
+                needed += self.block_tokens
         if self.used + needed + spare > self.capacity:
             return False
         self._pin(shared)
@@ -34,12 +33,12 @@ class Memory:
 
     def grow(self, tokens: int) -> None:
         self.used += tokens
-        while self._idle and self.used + len(self._idle) * BLOCK_TOKENS > self.capacity:
+        while self._idle and self.used + len(self._idle) * self.block_tokens > self.capacity:
             self._idle.popitem(last=False)
 
     def publish(self, blocks: tuple[int, ...]) -> None:
         """Private tokens have been computed, and become these blocks."""
-        self.used -= len(blocks) * BLOCK_TOKENS
+        self.used -= len(blocks) * self.block_tokens
         self._pin(blocks)
 
     def release(self, shared: tuple[int, ...], private: int) -> None:
@@ -51,7 +50,7 @@ class Memory:
             else:
                 del users[block]
                 self._idle[block] = None
-                self.used -= BLOCK_TOKENS
+                self.used -= self.block_tokens
 
     def _pin(self, blocks: tuple[int, ...]) -> None:
         users = self._users
@@ -61,4 +60,4 @@ class Memory:
             else:
                 users[block] = 1
                 self._idle.pop(block, None)
-                self.used += BLOCK_TOKENS
+                self.used += self.block_tokens

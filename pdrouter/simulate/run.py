@@ -67,7 +67,7 @@ class Call(Sequence):
         request = world.requests[leg.job]
         prefills = leg.phase is Phase.PREFILL
         output = 1 if prefills else max(1, request.output_tokens)
-        super().__init__(max(1, request.input_tokens), output, request.blocks)
+        super().__init__(max(1, request.input_tokens), output, request.whole_blocks)
         self.holds_kv = prefills
         self.worker = world.workers[leg.worker]
         self.source: Call | None = None
@@ -123,9 +123,10 @@ class Simulation:
         self._stop = stop
         self._rng = Random(setup.seed)
         self._token_errors = [self._rng.uniform(-1, 1) * setup.token_error for _ in range(251)]
+        block_tokens = requests[0].block_tokens if requests else BLOCK_TOKENS
         self.workers = {
             machine.name: SimulatedWorker(
-                Engine(machine, self.clock, setup.noise, self._fork_rng())
+                Engine(machine, self.clock, setup.noise, self._fork_rng(), block_tokens)
             )
             for machine in setup.machines
         }
@@ -219,17 +220,17 @@ class Simulation:
 
     def _job(self, index: int, request: Request) -> Job:
         """What the gateway would know. Without a tokenizer, it misjudges each conversation."""
-        blocks = request.blocks[: request.input_tokens // BLOCK_TOKENS]
+        blocks = request.whole_blocks
         scale, held = 1.0, None
         if not self._setup.kv_events:
             conversation = blocks[1] if len(blocks) > 1 else index
             scale += self._token_errors[conversation % len(self._token_errors)]
         elif blocks:
             held = {
-                name: worker.engine.memory.cached_blocks(blocks) * BLOCK_TOKENS
+                name: worker.engine.memory.cached_blocks(blocks) * request.block_tokens
                 for name, worker in self.workers.items()
             }
-        step = int(BLOCK_TOKENS * scale)
+        step = int(request.block_tokens * scale)
         prefix_hashes = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
         tokens = int(request.input_tokens * scale)
         return Job(

@@ -8,6 +8,8 @@ from random import Random
 from statistics import NormalDist
 from types import MappingProxyType
 
+from msgspec import structs
+
 from pdrouter.workloads.request import BLOCK_TOKENS, MAX_TOKENS, Request
 
 QUESTIONS_PER_DOCUMENT = 4
@@ -133,14 +135,22 @@ def generate(
     seed: int = 0,
     input_tokens: int | None = None,
     output_tokens: int | None = None,
+    length_ratio: float = 1.0,
 ) -> list[Request]:
     """`count` requests of a preset, with other mean lengths if given. The rate counts each turn."""
     preset = PRESETS[name]
     # A source each, so that a change to one length leaves the rest of the workload as it was.
     prompts = preset.input.with_mean(input_tokens).draws(Random(f"input {seed}"))
     answers = preset.output.with_mean(output_tokens).draws(Random(f"output {seed}"))
+    if length_ratio < 1:
+        prompts = _shortened(prompts, length_ratio, Random(f"input ratio {seed}"))
+        answers = _shortened(answers, length_ratio, Random(f"output ratio {seed}"))
     drawn = preset.pattern(prompts, answers, Random(f"pattern {seed}"))
     return with_poisson_arrivals(list(itertools.islice(drawn, count)), per_second, seed)
+
+
+def _shortened(lengths: Iterator[int], ratio: float, rng: Random) -> Iterator[int]:
+    return (rng.randint(max(1, round(length * ratio)), length) for length in lengths)
 
 
 def with_poisson_arrivals(requests: list[Request], per_second: float, seed: int) -> list[Request]:
@@ -148,7 +158,7 @@ def with_poisson_arrivals(requests: list[Request], per_second: float, seed: int)
     openers = sum(request.follows is None for request in requests)
     for r in requests:
         if r.follows is None:
-            timed.append(Request(now, r.input_tokens, r.output_tokens, r.blocks, None, r.priority))
+            timed.append(structs.replace(r, at=now))
             now += rng.expovariate(per_second * openers / len(requests))
         else:
             timed.append(r)

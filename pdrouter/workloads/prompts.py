@@ -1,23 +1,24 @@
-"""Reads a user's prompts: one a line, or a column of a JSONL or CSV file."""
+"""Reads a user's prompts: one a line, or from a table, a batch of requests or conversations."""
 
-import re
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
 from pdrouter.workloads import records
-from pdrouter.workloads.lines import HEADER_LINES, BadLine, Line, reading
-from pdrouter.workloads.records import Record, first_of, token_count
-from pdrouter.workloads.request import MAX_REQUESTS, MAX_TOKENS
+from pdrouter.workloads.columns import PROMPTS, Columns, plain
+from pdrouter.workloads.lines import HEADER_LINES, MAX_BYTES, BadLine, Line, Note, reading
+from pdrouter.workloads.records import Record, token_count
+from pdrouter.workloads.request import MAX_TOKENS
+from pdrouter.workloads.tally import Tally
 
 BYTES_PER_TOKEN = 4
-
-TEXT = ("prompt", "prompts", "text", "textinput", "question", "input", "instruction")
-OUTPUT = ("outputtokens", "maxtokens", "maxcompletiontokens", "outputlength")
-CODE_FENCE = re.compile(r"```\w{0,9}")  # Around a file that was copied from a page.
+ANSWERERS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+log = logging.getLogger(__name__)
 
 
 class Prompt(Struct, frozen=True):
@@ -26,34 +27,96 @@ class Prompt(Struct, frozen=True):
 
     @property
     def estimated_tokens(self) -> int:
-        return max(1, len(self.text.encode()) // BYTES_PER_TOKEN)
+        return _tokens_in(self.text)
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """Raises UsageError, whose message never quotes a prompt."""
-    with reading("prompt file", path) as lines:
-        prompts: list[Prompt] = []
-        for line, values in _records(lines, path.suffix.lower()):
-            text, limit = first_of(values, TEXT) or _chat_text(values.get("messages")), None
-            if not isinstance(text, str) or not text.strip():
-                raise BadLine(line, "it has no text under prompt, text or messages")
-            if CODE_FENCE.fullmatch(text):
-                continue
-            if (stated := first_of(values, OUTPUT)) is not None:
-                try:
-                    limit = token_count(stated, "output length", line, MAX_TOKENS) or 1
-                except BadLine:  # The value may be a stray part of the prompt.
-                    cause = f"the output length is not a whole number up to {MAX_TOKENS:,}"
-                    raise BadLine(line, cause) from None
-            if len(prompts) == MAX_REQUESTS:
-                raise ValueError(f"it has more than {MAX_REQUESTS:,} prompts. Use a part of it")
-            prompts.append(Prompt(text.strip(), limit))
+def _tokens_in(text: str) -> int:
+    return max(1, len(text.encode(errors="replace")) // BYTES_PER_TOKEN)
+
+
+def read_prompts(
+    path: Path, note: Note = log.info, named: Mapping[str, str] | None = None
+) -> list[Prompt]:
+    """`named` gives the column of a role. Raises UsageError. No message quotes a prompt."""
+    with reading("prompt file", path, note) as lines:
+        reader = _Reader(Columns(PROMPTS, named or {}))
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        rows = _records(lines, suffix, reader.columns, bool(named))
+        prompts = reader.tally.read(rows, reader.prompts)
+        for role in reader.columns.absent():
+            raise ValueError(f"it has no column of the name that --column gives for {role}")
+        reader.tally.check(len(prompts))
         if not prompts:
             raise ValueError("it has no prompts")
-        return prompts
+    reader.tally.tell(note)
+    if ignored := reader.columns.ignored():
+        note(f"Columns of the prompt file that are ignored: {ignored}.")
+    return prompts
 
 
-def _records(lines: Iterator[Line], suffix: str) -> Iterator[Record]:
+class _Reader:
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.tally = Tally()
+        self._characters = 0  # Of histories, which repeat the text of the file.
+
+    def prompts(self, line: int, values: Mapping[str, object]) -> Iterator[Prompt]:
+        row = self.columns.pick(values)
+        if "prompt" not in row and isinstance(turns := row.get("conversation"), list):
+            return self._answered(turns)
+        text, limit = row.get("prompt"), None
+        if isinstance(text, list):
+            text = "\n\n".join(filter(None, (_turn(message)[1] for message in text)))
+        if not isinstance(text, str) or not text.strip():
+            cause = "it has no text under prompt, text, messages or conversations"
+            raise BadLine(line, f"{cause}. For another name, pass --column prompt=NAME")
+        if "output" in row:
+            try:
+                limit = token_count(row["output"], "output length", line, MAX_TOKENS) or 1
+            except BadLine as fault:  # The value may be a stray part of the prompt.
+                raise BadLine(line, fault.cause) from None
+        return iter([Prompt(_encodable(text.strip()), limit)])
+
+    def _answered(self, turns: list[object]) -> Iterator[Prompt]:
+        """One for each answer to a question, with all that came before it."""
+        history: list[str] = []
+        asked = answered = False
+        for speaker, text in map(_turn, turns):
+            if not (text := _encodable(text.strip())):
+                continue
+            if speaker in ANSWERERS and asked:
+                prompt, answered = "\n\n".join(history), True
+                self._characters += len(prompt)
+                if self._characters > MAX_BYTES:
+                    raise ValueError(
+                        f"its histories come to over {MAX_BYTES:,} characters. Use a part of it"
+                    )
+                yield Prompt(prompt, min(MAX_TOKENS, _tokens_in(text)))
+            asked = speaker not in (*ANSWERERS, "system")
+            history.append(text)
+        if not answered:
+            self.tally.remark("Conversations with no answered turn, which are skipped")
+
+
+def _encodable(text: str) -> str:
+    """JSON can hold half of a surrogate pair, where a program cut a string."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _turn(message: object) -> tuple[str, str]:
+    """The speaker and the text."""
+    if not isinstance(message, dict):
+        return "", ""
+    fields = {plain(key): value for key, value in message.items()}
+    content = fields.get("content", fields.get("value"))
+    pieces = content if isinstance(content, list) else [content]
+    parts = (piece.get("text") if isinstance(piece, dict) else piece for piece in pieces)
+    speaker = fields.get("role", fields.get("from"))
+    text = "\n\n".join(part for part in parts if isinstance(part, str))
+    return plain(speaker) if isinstance(speaker, str) else "", text
+
+
+def _records(lines: Iterator[Line], suffix: str, columns: Columns, named: bool) -> Iterator[Record]:
     head, lines = records.peek(lines)
     if not head:
         return iter(())
@@ -61,26 +124,14 @@ def _records(lines: Iterator[Line], suffix: str) -> Iterator[Record]:
     # A prompt may itself hold JSON or a header, so only its name lets a file start with a title.
     if suffix in JSON_SUFFIXES or (not is_table and records.is_json([first_line])):
         return records.json_records(lines, bare_column="prompt")
-    names = [records.column_name(cell) for cell in re.split("[,;\t]", first_line[:200])]
-    if is_table or set(names) <= {*TEXT, *OUTPUT, "id"}:
-        rows = records.csv_records(lines, _is_header)
-        if rows is None:
-            raise ValueError(
-                f"none of its first {HEADER_LINES} lines is a header with a prompt column. "
-                "Add one, or name the file .txt if each line is a prompt"
-            )
-        return rows
-    return ((number, {"prompt": line}) for number, line in lines if line.strip())
-
-
-def _is_header(names: Sequence[str]) -> bool:
-    return any(name in TEXT for name in names)
-
-
-def _chat_text(messages: object) -> str:
-    parts: list[object] = []
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        pieces = content if isinstance(content, list) else [content]
-        parts += [piece.get("text") if isinstance(piece, dict) else piece for piece in pieces]
-    return "\n\n".join(part for part in parts if isinstance(part, str))
+    names = records.header(first_line, max(records.SEPARATORS, key=first_line.count))
+    names = [name for name in names if plain(name) != "id"]
+    if not (is_table or named or 0 < len(columns.roles(names)) == len(names)):
+        return records.text_records(lines, "prompt")
+    rows = records.csv_records(lines, lambda names: "prompt" in dict(columns.roles(names)))
+    if rows is None:
+        raise ValueError(
+            f"none of its first {HEADER_LINES} lines is a header with a prompt column. Pass "
+            "--column prompt=NAME, or name the file .txt if each line is a prompt"
+        )
+    return rows

@@ -1,13 +1,14 @@
-"""The rows of a JSONL or CSV file as people save it, under column names in one spelling."""
+"""The rows of a JSON, JSONL or CSV file as people save it."""
 
 import csv
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 
 import msgspec
 
+from pdrouter.workloads.columns import plain
 from pdrouter.workloads.lines import (
     HEADER_LINES,
     MAX_RECORD_CHARACTERS,
@@ -19,45 +20,74 @@ from pdrouter.workloads.lines import (
 SEPARATORS = ",;\t|"
 MAX_VALUES = 2_000_000  # In one record. Each takes about 100 bytes, however short its text.
 MAX_HEADER_CHARACTERS = 10_000
+MAX_DEPTH = 8  # Of objects in objects, and of requests in requests.
+CODE_FENCE = r"(```|~~~)[`~]* ?[\w+#-]{0,12}"  # Around a file that was copied from a page.
+TOTAL = r"(grand[ _]?|sub-?)?totals?\b[\d\s,.;:|']*((rows|prompts|requests|tokens)[\d\s,.;:|]*)*"
+RULE = r"[\s|:]*---[\s|:-]*"  # Under the header of a Markdown table.
+NOT_DATA = re.compile(f"{CODE_FENCE}|{RULE}|(?P<total>{TOTAL})", re.IGNORECASE)
 
-Record = tuple[int, Mapping[str, object]]  # A line number, and the values by column.
+
+class Total(BadLine):
+    def __init__(self, line: int) -> None:
+        super().__init__(line, "it is a total")
+
+
+# A line number and the values by column, or why that line has none.
+Record = tuple[int, Mapping[str, object]] | BadLine
 
 
 def peek(lines: Iterator[Line]) -> tuple[list[str], Iterator[Line]]:
-    """The starts of the first lines, and all the lines again."""
+    """The starts of the first lines, and all the lines again. Both begin inside a code fence."""
+    lines = dropwhile(lambda line: re.fullmatch(rf"\s*({CODE_FENCE}\s*)?", line[1][:99]), lines)
     head = list(islice(lines, HEADER_LINES))
     return [text[:MAX_HEADER_CHARACTERS] for _, text in head], chain(head, lines)
-
-
-def column_name(spelling: str) -> str:
-    return _plain(spelling[:200])
-
-
-@lru_cache(maxsize=1024)
-def _plain(spelling: str) -> str:
-    return re.sub(r"[\W_]+", "", spelling).lower()
-
-
-def shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 40 else f"{text[:40]}..."
 
 
 def is_json(head: Iterable[str]) -> bool:
     return any(re.match(r'(\[\s*)?\{\s*("|$)|\[\s*("|$)', line.lstrip()) for line in head)
 
 
+def text_records(lines: Iterator[Line], column: str) -> Iterator[Record]:
+    """Each line is one value."""
+    for number, line in lines:
+        if other := NOT_DATA.fullmatch(text := line.strip()):
+            yield from [Total(number)] if other["total"] else []
+        elif text:
+            yield number, {column: text}
+
+
 def json_records(lines: Iterator[Line], bare_column: str = "") -> Iterator[Record]:
-    """One value a line, or one array of them. A value that is no object gets `bare_column`."""
-    head, lines = peek(lines)
-    is_array = bool(head) and head[0].lstrip().startswith("[")
-    for line, value in _array_items(lines) if is_array else _line_values(lines):
-        if isinstance(value, dict):
-            yield line, {column_name(key): item for key, item in value.items()}
+    """One value a line, or arrays and objects of any layout. A string gets `bare_column`."""
+    lines = dropwhile(lambda line: not re.match(r'\s*([{"]|\[\s*([\[{"]|$))', line[1]), lines)
+    head = list(islice(lines, 2))
+    first, second = [*(text.strip() for _, text in head), "", ""][:2]
+    # A first line that was cut is followed by a whole object.
+    spread = not first.endswith(("}", '"', "},", '",')) and not second.startswith('{"')
+    spread |= first.startswith("{") and (first.endswith("[") or second.startswith('"'))
+    read = _documents if first.startswith("[") or (spread and second) else _line_values
+    for line, value in read(chain(head, lines)):
+        if isinstance(value, BadLine):
+            yield value
+        elif isinstance(value, dict):
+            yield line, flattened(value)
         elif bare_column:
             yield line, {bare_column: value}
         else:
-            raise BadLine(line, "it is not a JSON object")
+            yield BadLine(line, "it is not a JSON object")
+
+
+def flattened(values: Mapping[str, object], depth: int = 1) -> Mapping[str, object]:
+    """An inner object's values become columns, such as `body.max_tokens`."""
+    if depth == MAX_DEPTH or dict not in map(type, values.values()):
+        return values
+    flat: dict[str, object] = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            inner = flattened(value, depth + 1)
+            flat |= {f"{key[:40]}.{name}": item for name, item in inner.items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def _check_values(text: str, marks: str, line: int) -> None:
@@ -66,38 +96,42 @@ def _check_values(text: str, marks: str, line: int) -> None:
 
 
 def _line_values(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
-    started = False
     for number, raw in lines:
         line = raw.strip().lstrip("\ufeff")  # Files that were joined have a mark each.
-        started = started or line.startswith(("{", '"'))
-        if not started or not line or line.startswith(("#", "//", "```")):
+        if not line or line.startswith(("#", "//", "```", "~~~")):
             continue
         _check_values(line, ",[{", number)
         try:
-            yield number, msgspec.json.decode(line.removesuffix(","))
+            value = msgspec.json.decode(line.removesuffix(","))
         except (msgspec.DecodeError, RecursionError) as error:
-            raise BadLine(number, f"each line must be one whole JSON object ({error})") from None
+            value = BadLine(number, f"each line must be one whole JSON object ({error})")
+        yield number, value
 
 
-def _array_items(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
-    top, first = next(lines)
-    texts, size = [first], len(first)
-    for _, more in lines:
-        check_length(size := size + len(more) + 1, top, "the JSON array")
-        texts.append(more)
+def _documents(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
+    """Values that may run over many lines. The items of an array come one by one."""
+    texts, size, top = [], 0, 0
+    for number, more in lines:
+        top = top or number
+        check_length(size := size + len(more) + 1, top, "the JSON array or object")
+        texts.append("" if more.startswith(("```", "~~~", "#", "//")) else more)
     _check_values(text := "\n".join(texts), ",[{", top)
-    data, line, position = text.encode(), top, 0
-    try:
-        for item in msgspec.json.decode(data, type=list[msgspec.Raw]):
-            start = data.index(bytes(item), position)
-            line += data.count(b"\n", position, start)
-            yield line, msgspec.json.decode(item)
-            position = start + len(item)
-            line += data.count(b"\n", start, position)
-    except (msgspec.DecodeError, RecursionError) as error:
-        byte = re.search(r"byte (\d+)", str(error))
-        line = top + data.count(b"\n", 0, int(byte[1]) if byte else len(data.rstrip()))
-        raise BadLine(line, f"it is not one JSON array ({error})") from None
+    decode, between = json.JSONDecoder().raw_decode, re.compile(r"[\s,\[\]\ufeff]*")
+    line, start, end = top, 0, 0
+    while (gap := between.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decode(text, start)
+        except (ValueError, RecursionError) as error:
+            at, cause = getattr(error, "pos", start), getattr(error, "msg", "too deep or too long")
+            fault = BadLine(line + text.count("\n", start, at), f"it is not JSON ({cause})")
+            if "\n" in text[at:].strip() or "\n" not in text[:start]:
+                raise fault from None  # Only a cut at the end leaves the rest trustworthy.
+            yield line, fault
+            return
+        yield line, value
+    if text.lstrip().startswith("[") and "]" not in text[end:]:
+        yield line, BadLine(top + len(texts) - 1, "the JSON array is cut off")
 
 
 def csv_records(
@@ -107,7 +141,7 @@ def csv_records(
     for number, line in islice(lines, HEADER_LINES):
         # The commonest separator goes first, since a header of one column fits them all.
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
-            names = list(map(column_name, line[:MAX_HEADER_CHARACTERS].split(separator)))
+            names = header(line, separator)
             if is_header(names):
                 if len(names) == 1:  # Nothing separates columns, so a comma is text.
                     separator = "\x1f"
@@ -115,7 +149,37 @@ def csv_records(
     return None
 
 
+def header(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line[:MAX_HEADER_CHARACTERS]], delimiter=separator), [])
+    return [cell.strip().strip('"') for cell in cells]
+
+
 def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> Iterator[Record]:
+    spellings = list(map(plain, names))
+    for row in _cells(lines, separator, top):
+        if isinstance(row, BadLine):
+            yield row
+            continue
+        number, cells = row
+        if not (text := " ".join(cells).strip()):
+            continue
+        if other := NOT_DATA.fullmatch(text):
+            yield from [Total(number)] if other["total"] else []
+        elif plain(cells[-1]) == spellings[-1] and list(map(plain, cells)) == spellings:
+            continue  # Files that were joined have a header each.
+        elif "".join(cells[len(names) :]).strip():
+            yield BadLine(
+                number,
+                f"it has {len(cells)} values and the header has {len(names)}. "
+                f"Put quotes around a value that holds {separator!r}",
+            )
+        else:
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _cells(
+    lines: Iterator[Line], separator: str, top: int
+) -> Iterator[tuple[int, list[str]] | BadLine]:
     number = size = values = 0  # Of the row that is being read.
 
     def limited() -> Iterator[str]:
@@ -132,31 +196,14 @@ def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> 
     while True:
         number, size, values = top + reader.line_num + 1, 0, 0
         try:
-            cells = next(reader)
+            yield number, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise BadLine(number, f"its quotes do not pair up ({error})") from None
-        if not "".join(cells).strip():
-            continue
-        if column_name(cells[0]) == names[0] and list(map(column_name, cells)) == names:
-            continue  # Files that were joined have a header each.
-        if "".join(cells[len(names) :]).strip():
-            raise BadLine(
-                number,
-                f"it has {len(cells)} values and the header has {len(names)}. "
-                f"Put quotes around a value that holds {separator!r}",
-            )
-        yield number, dict(zip(names, cells, strict=False))
-
-
-def first_of(values: Mapping[str, object], columns: Sequence[str]) -> object:
-    """The value in the first of these columns that has one, or None."""
-    for column in columns:
-        value = values.get(column)
-        if value is not None and value != "":
-            return value
-    return None
+            fault = BadLine(number, f"its quotes do not pair up ({error})")
+            if top + reader.line_num > number:  # It may have swallowed other rows.
+                raise fault from None
+            yield fault
 
 
 def token_count(value: object, what: str, line: int, most: int) -> int:
@@ -174,5 +221,5 @@ def token_count(value: object, what: str, line: int, most: int) -> int:
     if value is None:
         raise BadLine(line, f"the {what} is missing")
     if type(count) is not int or not 0 <= count <= most:
-        raise BadLine(line, f"the {what} {shown(value)} is not a whole number from 0 to {most:,}")
+        raise BadLine(line, f"the {what} {{}} is not a whole number from 0 to {most:,}", value)
     return count

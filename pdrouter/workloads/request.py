@@ -4,21 +4,28 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-BLOCK_TOKENS = 512
+BLOCK_TOKENS = 512  # The usual size of a block, and the largest.
 UNFINISHED = "unfinished"  # The error of a request that had not ended when its run did.
 MAX_REQUESTS = 2_000_000  # In one workload.
 MAX_TOKENS = 10_000_000  # In one prompt, or one answer.
+MAX_PAUSE_SECONDS = 60.0  # Between a session's turns. People pause for hours, and a run cannot.
 
 
 class Request(Struct, frozen=True, gc=False):
     at: float  # Seconds from the start, or from the end of the answer that it follows.
     input_tokens: int
     output_tokens: int
-    # One id for each BLOCK_TOKENS of the prompt. Equal ids mean equal text up to there.
+    # One id for each `block_tokens` of the prompt. Equal ids mean equal text up to there.
     # Tokens beyond the listed blocks are shared with no other request.
     blocks: tuple[int, ...] = ()
     follows: int | None = None  # The index of the turn before it, which is a lower one.
     priority: int = 0  # Lower is more urgent.
+    block_tokens: int = BLOCK_TOKENS  # The same for all the requests of a workload.
+
+    @property
+    def whole_blocks(self) -> tuple[int, ...]:
+        """An engine caches no partial block."""
+        return self.blocks[: self.input_tokens // self.block_tokens]
 
 
 class Timing(Struct):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from pdrouter.errors import UsageError
-from pdrouter.workloads.request import BLOCK_TOKENS, MAX_REQUESTS, Request
+from pdrouter.workloads.request import MAX_REQUESTS, Request
 
 
 def cut_to_context(requests: Sequence[Request], context_tokens: int) -> list[Request]:
@@ -25,7 +25,7 @@ def _cut(request: Request, context_tokens: int) -> Request:
         request,
         input_tokens=prompt,
         output_tokens=max(1, context_tokens - prompt),
-        blocks=request.blocks[: -(-prompt // BLOCK_TOKENS)],
+        blocks=request.blocks[: -(-prompt // request.block_tokens)],
     )
 
 
@@ -59,10 +59,7 @@ def at_rate(
         )
     period = len(requests) / per_second
     times = _scaled_times(requests, period)
-    shaped = [
-        Request(at, r.input_tokens, r.output_tokens, r.blocks, r.follows, r.priority)
-        for at, r in zip(times, requests, strict=True)
-    ]
+    shaped = [replace(r, at=at) for at, r in zip(times, requests, strict=True)]
     repeats = math.ceil(min_seconds / period)
     if repeats > 1:
         once = shaped.copy()
@@ -98,4 +95,4 @@ def _append_repeat(
             continue
         moved[index] = len(shaped)
         blocks = r.blocks and tuple(map(fresh, r.blocks))
-        shaped.append(Request(at, r.input_tokens, r.output_tokens, blocks, follows, r.priority))
+        shaped.append(replace(r, at=at, blocks=blocks, follows=follows))

@@ -1,22 +1,25 @@
 """A trace's column of times, in whatever spelling a spreadsheet left it."""
 
 import contextlib
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import pairwise
+from itertools import filterfalse, pairwise
+from typing import NamedTuple
 
 from dateutil import parser
 
-from pdrouter.workloads.lines import BadLine
-from pdrouter.workloads.records import shown
+from pdrouter.workloads.lines import Note
+from pdrouter.workloads.tally import MANY_FAULTS
 
 DAY = 86_400
 UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": float(DAY)}
-SINCE_1970 = {"ns": 1e18, "us": 1e15, "ms": 1e12}  # The least that a time after 2001 comes to.
+SINCE_1970 = 1e9  # The seconds that a time after 2001 comes to, at least.
+MAX_DAYS = 366
+SAMPLE = 1000  # The first values, which say whether the column has numbers or dates.
 SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2100, as a spreadsheet numbers days.
-MAX_CHARACTERS = 100
 # By decimal mark. The other mark, a space or an apostrophe may group thousands.
 NUMBERS = {
     mark: re.compile(
@@ -32,109 +35,139 @@ LEAP_SECOND = re.compile(r"(?<=:\d\d:)60")
 UTC_NAME = re.compile(r"utc|gmt")
 NO_DATE = datetime(1, 1, 1)
 
-Note = Callable[[str], None]
-
 
 @dataclass
 class Column:
-    lines: list[int] = field(default_factory=list)
     values: list[str | float] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)  # Why each of these is no time.
 
-    def append(self, line: int, value: object) -> None:
-        text = str(value).strip() if type(value) in (str, int, float) else ""
-        if not 0 < len(text) <= MAX_CHARACTERS:
-            raise BadLine(line, f"the time {shown(value)} is neither a number nor a date")
-        self.lines.append(line)
-        self.values.append(value if isinstance(value, int | float) else text)
-
-    def fault(self, index: int, cause: str) -> BadLine:
-        return BadLine(self.lines[index], f"the time {shown(self.values[index])} {cause}")
+    def fault(self, index: int, cause: str) -> float:
+        self.faults[index] = f"the time {{}} {cause}"
+        return math.nan
 
 
-def to_seconds(column: Column, unit: str | None, usual_unit: str | None, note: Note) -> list[float]:
-    """Seconds from the earliest. `note` hears of whatever was guessed.
+class Times(NamedTuple):
+    seconds: list[float]  # From the earliest. Not a number where the column has a fault.
+    start: float  # The earliest, in seconds on the file's own clock.
 
-    Plain numbers are in `unit`, else in the one that their size shows, else in `usual_unit`.
-    """
-    if any(number.fullmatch(str(column.values[0])) for number in NUMBERS.values()):
-        moments = _numbers(column, note)
-        if unit is None:
-            unit = _guess_unit(min(moments), max(moments), usual_unit)
-            span = (max(moments) - min(moments)) * UNITS[unit]
-            note(f"The trace's times are read in {unit}, and so span {span:,g} s. See --time-unit.")
-    else:
-        moments, unit = _dates(column, note), "us"
-    start = min(moments)
-    return [round((moment - start) * UNITS[unit], 6) for moment in moments]
+
+def to_seconds(
+    column: Column, unit: str | None, named: str | None, usual: str, note: Note
+) -> Times:
+    """Plain numbers are in `unit`; else in the `named` one, or the one that their size shows."""
+    sample = [str(value) for value in column.values[:SAMPLE]]
+    numbers = sum(any(form.fullmatch(text) for form in NUMBERS.values()) for text in sample)
+    are_numbers = 2 * numbers >= len(sample)
+    moments = _numbers(column, note) if are_numbers else _dates(column, note)
+    if not (known := sorted(_known(moments))):
+        return Times(moments, 0.0)
+    middle = known[(len(known) - 1) // 2]
+    read_in = (unit or _guess_unit(known, middle, named, usual)) if are_numbers else "us"
+    scale = UNITS[read_in]
+    for index, moment in enumerate(moments):
+        if abs(moment - middle) * scale > MAX_DAYS * DAY:
+            moments[index] = column.fault(index, f"is over {MAX_DAYS} days from the others")
+    start = min(_known(moments))
+    if are_numbers and not unit:
+        span = (max(_known(moments)) - start) * scale
+        since = " since 1970" if start * scale >= SINCE_1970 else ""
+        note(
+            f"The trace's times are read in {read_in}{since}, and so span {span:,g} s. "
+            "See --time-unit."
+        )
+    return Times([round((moment - start) * scale, 6) for moment in moments], start * scale)
+
+
+def _known(moments: Iterable[float]) -> Iterator[float]:
+    return filterfalse(math.isnan, moments)
 
 
 def _numbers(column: Column, note: Note) -> list[float]:
-    """The whole column has one decimal mark: the one that fits every value, or keeps more order."""
-    marks, example = list(NUMBERS), None
-    for index, value in enumerate(column.values):
-        if isinstance(value, str):
-            marks = [mark for mark in marks if NUMBERS[mark].fullmatch(value)]
-            example = example or (value if "," in value or "." in value else None)
-        if not marks:
-            raise column.fault(index, "is not a number like those above it")
-    if not example or len(marks) == 1:
-        return [_number(value, marks[0]) for value in column.values]
+    """The whole column has one decimal mark: the one that fits most values, or keeps more order."""
+    texts = (value for value in column.values if isinstance(value, str))
+    marked = [text for text in texts if "," in text or "." in text]
+    fits = {mark: sum(map(bool, map(form.fullmatch, marked))) for mark, form in NUMBERS.items()}
+    marks = [mark for mark in NUMBERS if fits[mark] == max(fits.values())]
+    if not any(fits.values()):
+        marks = ["."]
     readings = {mark: [_number(value, mark) for value in column.values] for mark in marks}
-    mark = min(marks, key=lambda mark: sum(a > b for a, b in pairwise(readings[mark])))
-    note(f"The trace's time {example} is read as {_number(example, mark):g}.")
+    mark = marks[0]
+    if len(marks) > 1:
+        mark = min(marks, key=lambda mark: sum(a > b for a, b in pairwise(readings[mark])))
+        example = next(filter(NUMBERS[mark].fullmatch, marked))
+        note(f"The trace's time {example} is read as {_number(example, mark):g}.")
+    for index, moment in enumerate(readings[mark]):
+        if math.isnan(moment):
+            column.fault(index, "is not a number like the others")
     return readings[mark]
 
 
 def _number(value: str | float, mark: str) -> float:
     if isinstance(value, str):
+        if not NUMBERS[mark].fullmatch(value):
+            return math.nan
         value = re.sub(rf"[^\deE+\-{mark}]", "", value).replace(mark, ".")
     return float(value)
 
 
-def _guess_unit(low: float, high: float, usual: str | None) -> str:
-    for unit, least in SINCE_1970.items():
-        if low >= least:
+def _guess_unit(ordered: Sequence[float], middle: float, named: str | None, usual: str) -> str:
+    if named and middle * UNITS[named] < 10 * SINCE_1970:
+        return named
+    for unit in ("ns", "us", "ms", "s"):
+        if middle * UNITS[unit] >= SINCE_1970:
             return unit
+    low, high = ordered[0], ordered[-1]
     in_days = SPREADSHEET_DAYS[0] <= low <= high <= min(SPREADSHEET_DAYS[1], low + 31)
-    return usual or ("days" if in_days else "s")
+    return "days" if in_days and not usual else usual or "s"
 
 
 def _dates(column: Column, note: Note) -> list[float]:
     """In microseconds. Where 03/04 has two readings, the one that gives the shorter trace."""
-    readings = {day_first: _read_dates(column, day_first) for day_first in _orders(column)}
-    spans = {day_first: max(each) - min(each) for day_first, each in readings.items()}
+    tries = {day_first: Column(column.values) for day_first in _orders(column)}
+    readings = {day_first: _read_dates(each, day_first) for day_first, each in tries.items()}
+    spans = {
+        day_first: max(_known(each), default=0) - min(_known(each), default=0)
+        for day_first, each in readings.items()
+    }
     day_first = min(spans, key=spans.__getitem__)
+    column.faults = tries[day_first].faults
     if max(spans.values()) - spans[day_first] > 1e6:
         order = "day" if day_first else "month"
         note(f"The trace's dates are read {order} first, as that gives the shorter trace.")
-    if readings[day_first][0] < 1e6 * (_since_1970(NO_DATE) + 2 * DAY):
+    if next(_known(readings[day_first]), 0) < 1e6 * (_since_1970(NO_DATE) + 2 * DAY):
         note("The trace's times have no date, so they are read as those of one day.")
     return readings[day_first]
 
 
 def _orders(column: Column) -> Sequence[bool]:
-    """The values of `dayfirst` that fit every row, since dateutil would decide row by row."""
-    orders, numeric = [False, True], False
-    for index, value in enumerate(column.values):
-        if parts := DAY_AND_MONTH.match(str(value)):
-            numeric = True
-            orders = [first for first in orders if int(parts[2 if first else 1]) <= 12]
-        if not orders:
-            raise column.fault(index, "does not have its day and month as those above it do")
-    return orders if numeric else [False]
+    """The values of `dayfirst` that fit most rows, since dateutil would decide row by row."""
+    texts = [text for text in map(str, column.values) if DAY_AND_MONTH.match(text)]
+    fits = {first: sum(_fits(text, first) for text in texts) for first in (False, True)}
+    return [first for first in fits if fits[first] == max(fits.values())] if texts else [False]
+
+
+def _fits(text: str, day_first: bool) -> bool:
+    parts = DAY_AND_MONTH.match(text)
+    return not parts or int(parts[2 if day_first else 1]) <= 12
 
 
 def _read_dates(column: Column, day_first: bool) -> list[float]:
     moments: list[float] = []
     for index, text in enumerate(map(str, column.values)):
-        if MINUTES_ONLY.fullmatch(text):
+        cause = ""
+        if len(column.faults) >= max(MANY_FAULTS, index / 2):  # dateutil is slow to refuse.
+            cause = "was not read"
+        elif MINUTES_ONLY.fullmatch(text):
             cause = "has lost its date and hour. Format the column to show them, and save it again"
-            raise column.fault(index, cause)
-        try:
-            moments.append(round(_moment(text, day_first) * 1e6))
-        except (ValueError, ArithmeticError):
-            cause = "is not a date and time such as 2023-11-16 18:17:03.98"
-            raise column.fault(index, cause) from None
+        elif not _fits(text, day_first):
+            cause = "does not have its day and month as the others do"
+        else:
+            try:
+                moments.append(round(_moment(text, day_first) * 1e6))
+            except (ValueError, ArithmeticError):
+                cause = "is not a date and time such as 2023-11-16 18:17:03.98"
+        if cause:
+            moments.append(column.fault(index, cause))
     return moments
 
 

@@ -1,116 +1,140 @@
-"""Reads Mooncake and Azure traces, as JSONL or CSV. The content says which it is."""
+"""Merges trace files into one workload, with its times, its sessions and its shared prefixes."""
 
 import logging
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from operator import attrgetter
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from pdrouter.workloads import records
-from pdrouter.workloads.lines import HEADER_LINES, BadLine, Line, reading
-from pdrouter.workloads.records import Record, first_of, shown, token_count
-from pdrouter.workloads.request import BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Request
-from pdrouter.workloads.timestamps import DAY, Column, Note, to_seconds
-
-MAX_HASH_IDS = 5_000_000
-ID_CHARACTERS = 32  # At most, with its quotes and its separator.
-MAX_DAYS = 366
-
-TIME = ("timestamp", "timestampms", "timestamps", "time", "arrivaltime")
-INPUT = ("inputlength", "contexttokens", "inputtokens", "prompttokens")
-OUTPUT = ("outputlength", "generatedtokens", "outputtokens", "completiontokens")
-# The unit of a time that is a plain number, by the first of these columns that the trace has.
-USUAL_UNITS = {"timestampms": "ms", "timestamps": "s", "inputlength": "ms"}
+from pdrouter.errors import UsageError
+from pdrouter.workloads import reuse
+from pdrouter.workloads.lines import Note, about
+from pdrouter.workloads.request import MAX_PAUSE_SECONDS, MAX_REQUESTS, Request
+from pdrouter.workloads.timestamps import DAY, MAX_DAYS
+from pdrouter.workloads.trace_file import TraceFile, TraceRow, read_file
 
 log = logging.getLogger(__name__)
 
 
 def read_trace(path: Path, time_unit: str | None = None, note: Note = log.info) -> list[Request]:
+    return read_traces([path], time_unit, note)
+
+
+def read_traces(
+    paths: Sequence[Path],
+    time_unit: str | None = None,
+    note: Note = log.info,
+    named: Mapping[str, str] | None = None,
+) -> list[Request]:
     """The requests in order of arrival, the first at 0. Raises UsageError.
 
-    `note` is given a sentence for each thing that the file left open.
+    `named` gives the column of a role. `note` is given a sentence for each thing that a file
+    left open, and each thing in it that is left out.
     """
-    with reading("trace", path) as lines:
-        return _parse(lines, time_unit, note)
-
-
-def _parse(lines: Iterator[Line], time_unit: str | None, note: Note) -> list[Request]:
-    times = Column()
-    requests: list[Request] = []
-    usual_unit, ids = None, 0
-    for line, values in _records(lines):
-        time = first_of(values, TIME)
-        if _is_comment(time, values):
-            continue
-        if time is None:
-            raise BadLine(line, "the timestamp is missing")
-        if len(requests) == MAX_REQUESTS:
-            raise ValueError(f"it has more than {MAX_REQUESTS:,} requests. Use a part of it")
-        if not requests:
-            usual_unit = next((unit for name, unit in USUAL_UNITS.items() if name in values), None)
-        # No engine takes an empty prompt or gives an empty answer.
-        prompt = token_count(first_of(values, INPUT), "input length", line, MAX_TOKENS) or 1
-        answer = token_count(first_of(values, OUTPUT), "output length", line, MAX_TOKENS) or 1
-        blocks = _blocks(values.get("hashids"), prompt, line)
-        if (ids := ids + len(blocks)) > MAX_HASH_IDS:
-            raise ValueError(f"it has more than {MAX_HASH_IDS:,} hash_ids. Use a part of it")
-        times.append(line, time)
-        requests.append(Request(0.0, prompt, answer, blocks))
-    if not requests:
-        raise ValueError("it has no requests")
-    seconds = to_seconds(times, time_unit, usual_unit, note)
-    if max(seconds) > MAX_DAYS * DAY:
-        first, last = (times.lines[seconds.index(end(seconds))] for end in (min, max))
-        raise BadLine(last, f"its time is over {MAX_DAYS} days after that of line {first}")
-    for index, at in enumerate(seconds):
-        requests[index] = replace(requests[index], at=at)
-    requests.sort(key=lambda request: request.at)
+    files: list[TraceFile] = []
+    for number, path in enumerate(paths):
+        files.append(read_file(path, number, time_unit, named or {}, about(path, paths, note)))
+        if sum(len(file.rows) for file in files) > MAX_REQUESTS:
+            raise UsageError(f"the traces have more than {MAX_REQUESTS:,} requests in all.")
+    for role in set.intersection(*(file.columns.absent() for file in files)):
+        raise UsageError(f"--column names a {role} column that no trace has.")
+    rows = _merged(files, note)
+    sessions = [] if any(file.start for file in files) else _unplaced_sessions(rows)
+    pauses: dict[int, float] = {}
+    if sessions:
+        pauses = _place(sessions, note)
+        rows = [row for session in sessions for row in session]
+    rows.sort(key=attrgetter("at"))
+    requests = _requests(rows, pauses)
+    for path, file in zip(paths, files, strict=True):
+        idle = [] if sessions else ["think"]
+        if not file.columns.column_of("cached"):
+            idle += ["source"] if sessions else ["source", "session", "turn"]
+        if ignored := file.columns.ignored(idle):
+            about(path, paths, note)(f"Columns of the trace that are ignored: {ignored}.")
+    _tell_reuse(rows, requests, note)
     return requests
 
 
-def _records(lines: Iterator[Line]) -> Iterator[Record]:
-    head, lines = records.peek(lines)
-    if not head:
-        raise ValueError("it is empty")
-    if records.is_json(head):
-        return records.json_records(lines)
-    rows = records.csv_records(lines, _is_header)
-    if rows is None:
-        raise ValueError(
-            f"none of its first {HEADER_LINES} lines is a JSON object with timestamp, "
-            "input_length and output_length, or a header with TIMESTAMP, ContextTokens and "
-            "GeneratedTokens"
-        )
+def _merged(files: Sequence[TraceFile], note: Note) -> list[TraceRow]:
+    """Files on one clock keep their distance, as a log's parts must. Others begin together."""
+    starts: dict[object, float] = {}
+    for file in files:
+        starts[file.clock] = min(file.start, starts.get(file.clock, file.start))
+    for file in files:
+        if delay := file.start - starts[file.clock]:
+            for row in file.rows:
+                row.at = round(row.at + delay, 6)
+    rows = [row for file in files for row in file.rows]
+    span = max(row.at for row in rows)
+    if span > MAX_DAYS * DAY:
+        raise UsageError(f"the trace spans over {MAX_DAYS} days. Use a part of it.")
+    if len(files) > 1:
+        note(f"The {len(files)} traces are merged by time, span {span:,g} s and share no prefix.")
     return rows
 
 
-def _is_comment(time: object, values: Mapping[str, object]) -> bool:
-    """A spreadsheet's error, such as #REF! or ####, is a time that was lost."""
-    if not (isinstance(time, str) and time.startswith(("#", "```"))):
-        return False
-    return not (re.fullmatch(r"#[^\s\d]\S*", time) and first_of(values, OUTPUT))
+def _unplaced_sessions(rows: Sequence[TraceRow]) -> list[list[TraceRow]]:
+    """The sessions, if there are several and each is timed from its own start."""
+    sessions: dict[object, list[TraceRow]] = {}
+    for row in rows:
+        if not row.session:
+            return []
+        sessions.setdefault((row.scope, row.session), []).append(row)
+    if not 1 < len(sessions) < len(rows):
+        return []
+    if any(min(row.at for row in session) for session in sessions.values()):
+        return []
+    return [sorted(each, key=lambda row: (row.turn or 0, row.at)) for each in sessions.values()]
 
 
-def _is_header(names: Sequence[str]) -> bool:
-    return all(set(names).intersection(spellings) for spellings in (TIME, INPUT, OUTPUT))
+def _place(sessions: Sequence[list[TraceRow]], note: Note) -> dict[int, float]:
+    """Gives each row the earliest time at which it can be sent. Returns pauses by a row's `id`."""
+    gap, pauses, cut = sum(map(len, sessions)) / len(sessions), {}, 0
+    for place, session in enumerate(sessions):
+        waits = [b.at - a.at if b.think is None else b.think for a, b in pairwise(session)]
+        cut += sum(wait > MAX_PAUSE_SECONDS for wait in waits)
+        waits = [min(max(wait, 0.0), MAX_PAUSE_SECONDS) for wait in waits]
+        pauses.update(zip(map(id, session[1:]), waits, strict=True))
+        for row, at in zip(session, accumulate(waits, initial=place * gap), strict=True):
+            row.at = at
+    note(
+        f"The trace's {len(sessions):,} sessions all start at 0, so they are started evenly, for "
+        "one request a second unless a rate is given. Each request waits for the answer before "
+        f"it, and then its think time; {cut:,} of those are cut to {MAX_PAUSE_SECONDS:g} s."
+    )
+    return pauses
 
 
-def _blocks(ids: object, input_tokens: int, line: int) -> tuple[int, ...]:
-    if ids is None:
-        return ()
-    if not (isinstance(ids, list) and set(map(type, ids)) <= {int}):
-        text = str(ids) if isinstance(ids, list | str) else "?"
-        fits = len(text) <= ID_CHARACTERS * MAX_TOKENS // BLOCK_TOKENS
-        words = re.findall(r"[^\[\]\s,;']+", text if fits else "?")
-        if not all(re.fullmatch(r"-?\d{1,20}(\.0)?", word) for word in words):
-            raise BadLine(line, f"hash_ids {shown(ids)} is not a list of whole numbers")
-        ids = [int(word.removesuffix(".0")) for word in words]
-    most = -(-input_tokens // BLOCK_TOKENS)
-    if len(ids) > most + 1:
-        raise BadLine(
-            line,
-            f"it has {len(ids)} hash_ids for {input_tokens} tokens. "
-            f"Each must stand for {BLOCK_TOKENS} tokens",
+def _requests(rows: Sequence[TraceRow], pauses: Mapping[int, float]) -> list[Request]:
+    size, requests = reuse.block_tokens(rows), []
+    latest: dict[object, int] = {}
+    for index, (row, blocks) in enumerate(zip(rows, reuse.blocks_of(rows, size), strict=True)):
+        at, follows = row.at, None
+        if pauses:
+            at, follows = pauses.get(id(row), at), latest.get((row.scope, row.session))
+            latest[row.scope, row.session] = index
+        requests.append(
+            Request(at, row.input_tokens, row.output_tokens, blocks, follows, row.priority, size)
         )
-    return tuple(ids[:most])
+    return requests
+
+
+def _tell_reuse(rows: Sequence[TraceRow], requests: Sequence[Request], note: Note) -> None:
+    recorded = sum(row.cached_tokens or 0 for row in rows)
+    finest = min((row.block_tokens for row in rows if row.hashes), default=0)
+    if not (recorded or finest):
+        if any(row.session for row in rows):
+            note("The trace has sessions but no cached tokens, so no prefix is reused.")
+        return
+    total, size = sum(row.input_tokens for row in rows), requests[0].block_tokens
+    reusable = reuse.reusable_tokens(requests)
+    sentence = (
+        f"An endless cache would serve {reusable:,} of the trace's {total:,} prompt tokens "
+        f"({reusable / total:.0%}), in whole blocks of {size} tokens."
+    )
+    if recorded:
+        sentence += f" The trace records {recorded:,} as cached."
+    if 0 < finest < size:
+        sentence += f" Its own have {finest}, so a request can lose up to {size - finest}."
+    note(sentence)

@@ -6,6 +6,8 @@ from pdrouter.cli import workload_flags
 from pdrouter.cli.main import Parser
 from pdrouter.errors import UsageError
 
+SWAPPED = [(10, 1), (20, 4), (30, 8)]
+
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
@@ -24,6 +26,9 @@ def build(tmp_path, monkeypatch):
         ("--workload FIXED --context-tokens 200 --requests 1", [(72, 128)]),
         ("--trace t.csv --requests 2 --output-tokens 5", [(10, 5), (20, 5)]),
         ("--prompts p.csv --requests 3", [(2, 7), (1, 128), (2, 7)]),
+        ("--prompts p.csv --prompts p.csv --output-tokens 4", [(2, 4), (1, 4)] * 2),
+        ("--trace t.csv --trace t.csv t.csv --requests 4", [(10, 1)] * 3 + [(20, 2)]),
+        ("--trace t.csv --column output=time --column Timestamp=output_tokens", SWAPPED),
     ],
 )
 def test_lengths(build, line, sizes):
@@ -42,6 +47,12 @@ def test_a_guessed_unit_is_told_and_can_be_set(build):
     assert ([r.at for r in stated.requests], stated.assumed) == ([0, 0.004, 0.008], [])
 
 
+def test_a_length_ratio_spreads_lengths_below_the_stated_ones(build):
+    requests = build("--input-tokens 20 --output-tokens 10 --length-ratio 0.8").requests
+    sizes = {(r.input_tokens, r.output_tokens) for r in requests}
+    assert sizes == {(i, o) for i in range(16, 21) for o in range(8, 11)}
+
+
 def test_each_request_has_its_prompt(build):
     assert build("--prompts p.csv --requests 3").texts == ["Why not?", "Hi", "Why not?"]
 
@@ -55,6 +66,11 @@ def test_each_request_has_its_prompt(build):
         ("--prompts p.csv --context-tokens 5", "cannot cut"),
         ("--requests 2000001", "from 1 to 2000000"),
         ("--rate 1e-9", "from 0.0001 to"),
+        ("--column time=t", "is for the file of"),
+        ("--trace t.csv --column time", "ROLE=NAME"),
+        ("--trace t.csv --column prompt=x", "knows no role prompt"),
+        ("--prompts p.csv --column output=x", "no column of the name"),
+        ("--trace t.csv --length-ratio 0.8", "is for a generated workload"),
         ("--time-unit ms", "times of a --trace"),
         ("--workload long-context --input-tokens 9000000 --requests 900000", "tokens in all"),
     ],

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdrouter.errors import UsageError
-from pdrouter.workloads import lines, records, traces
+from pdrouter.workloads import lines, records, tally, trace_file, traces
 from pdrouter.workloads.request import Request
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -114,6 +114,7 @@ def test_a_mooncake_trace_reads_the_same_however_it_was_saved(read, form):
         ("1.200", "1.450", 0.25),
         ("0", "1 200", 1200),
         ("1700000000", "1700000002", 2),
+        ("1,700,000,000", "1,700,000,002", 2),
         ("1700000000000", "1700000002500", 2.5),
         ("45246.5", "45246.75", 6 * 3600),
     ],
@@ -152,18 +153,21 @@ def test_gaps_survive_any_spelling_of_the_date(read, start, gaps_ms, date, clock
         (at_times("16 Nov 2023"), "line 2: the time '16 Nov 2023' is not a date and time"),
         (at_times("Dec 31 23:59:59"), "line 2: the time 'Dec 31 23:59:59' is not a date and time"),
         (at_times("16 Nov 2023 18:00:00 EST"), "line 2: the time '16 Nov 2023 18:00:00 EST' is"),
-        (at_times("13/02/2024 10:00", "02/14/2024 10:00"), "line 3: the time '02/14/2024 10:00'"),
-        (at_times("0.5", "1,5"), "line 3: the time '1,5' is not a number like those above"),
+        (
+            at_times("13/02/2024 10:00", "02/14/2024 10:00"),
+            "does not have its day and month as the",
+        ),
+        (at_times("0.5", "1,5"), "line 3: the time '1,5' is not a number like the others"),
         (at_times("1", "1e999"), "line 3: the time '1e999'"),
         (at_times("1", "#DIV/0!"), "line 3: the time '#DIV/0!'"),
         (at_times("1", "nan"), "line 3: the time 'nan'"),
-        (at_times("2023-01-01 00:00", "2032-01-01 00:00"), "line 3: its time is over 366 days"),
+        (at_times("2023-01-01 00:00", "2032-01-01 00:00"), "is over 366 days from the others"),
         (MOONCAKE[:-9], "line 2: each line must be one whole JSON object"),
         (MOONCAKE.replace("[2]", "[2, 3, 4]"), "line 2: it has 3 hash_ids for 20 tokens"),
         (MOONCAKE.replace("[2]", "[2.5]"), "line 2: hash_ids"),
         (MOONCAKE.replace("600", "true"), "line 1: the input length True"),
-        (MOONCAKE + '{"a":' + "[" * 100_000, "line 3"),
-        (gzip.compress(AZURE.encode()), "it is compressed"),
+        (MOONCAKE + ('{"a":' + "[" * 100_000 + "\n") * 2, "line 3"),
+        (gzip.compress(gzip.compress(AZURE.encode())), "it is compressed twice"),
         (AZURE.encode() + b"caf\xe9\n", "line 4: it is not UTF-8"),
         (b"PK\x03\x04", "it is a spreadsheet"),
     ],
@@ -185,7 +189,7 @@ def test_a_fault_is_named(read, content, cause):
         (("23:59:59", "00:00:01"), "those of one day"),
         (("0", "1,200"), "1,200 is read as 1200"),
         (("45246.5", "45246.75"), "read in days"),
-        (("1700000000000", "1700000002500"), "read in ms, and so span 2.5 s"),
+        (("1700000000000", "1700000002500"), "read in ms since 1970, and so span 2.5 s"),
     ],
 )
 def test_a_guess_is_told(read, times, told):
@@ -208,11 +212,17 @@ def test_a_stated_unit_outranks_a_numbers_size(read):
     ("module", "limit", "most", "content", "cause"),
     [
         (lines, "MAX_BYTES", 9, AZURE, "larger than 9 bytes"),
-        (traces, "MAX_REQUESTS", 1, AZURE, "more than 1 requests"),
+        (tally, "MAX_REQUESTS", 1, AZURE, "more than 1 requests"),
         (lines, "MAX_REQUESTS", 1, AZURE + "\n" * 300, "more than 1 lines"),
-        (traces, "MAX_HASH_IDS", 2, MOONCAKE, "more than 2 hash_ids"),
+        (trace_file, "MAX_HASH_IDS", 2, MOONCAKE, "more than 2 hash_ids"),
         (lines, "MAX_RECORD_CHARACTERS", 99, AZURE + '"' + "a\n" * 99, "line 4: its row"),
-        (lines, "MAX_RECORD_CHARACTERS", 99, "[\n" + "{},\n" * 99, "the JSON array has more"),
+        (
+            lines,
+            "MAX_RECORD_CHARACTERS",
+            99,
+            "[\n" + "{},\n" * 99,
+            "the JSON array or object has more",
+        ),
         (records, "MAX_VALUES", 9, AZURE + "," * 10, "line 4: more than 9 values"),
         (records, "MAX_VALUES", 9, MOONCAKE + '{"a":' + "[" * 9, "line 3: more than 9 values"),
         (records, "MAX_VALUES", 9, "[" + '{"a":1},' * 9, "line 1: more than 9 values"),
@@ -232,7 +242,7 @@ def test_size_limits(read, monkeypatch, module, limit, most, content, cause):
 )
 def test_a_huge_trace_is_refused_before_any_row_is_parsed(read, monkeypatch, piece, times, cause):
     content = HEADER.encode() + piece * times
-    monkeypatch.delattr(traces, "_parse")
+    monkeypatch.delattr(trace_file, "_Reader")
     tracemalloc.start()
     try:
         with pytest.raises(UsageError, match=cause):

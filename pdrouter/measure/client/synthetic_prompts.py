@@ -6,7 +6,7 @@ A space and such a word is one token on the emulated worker, and in most real vo
 from hashlib import shake_128
 from typing import NamedTuple
 
-from pdrouter.workloads.request import BLOCK_TOKENS, Request
+from pdrouter.workloads.request import Request
 
 WORDS = """
 act add age ago aid aim air all and ant any app arc are arm art ash ask ate bad bag ban bar bat bay
@@ -45,7 +45,7 @@ def spell(choices: bytes) -> str:
 def prompt_for(request: Request, index: int, seed: str, calibration: TokenCalibration) -> str:
     """Equal block ids give equal text under one seed. `index` makes the rest its own."""
     left = calibration.words_for(request.input_tokens)
-    block_words = max(1, round(BLOCK_TOKENS / calibration.tokens_per_word))
+    block_words = max(1, round(request.block_tokens / calibration.tokens_per_word))
     parts = []
     for block in request.blocks[: -(-left // block_words)]:
         parts.append(_choose(f"{seed} block {block}", min(left, block_words)))

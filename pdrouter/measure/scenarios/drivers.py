@@ -130,6 +130,7 @@ def _as_queries(samples: Sequence[Request], times: Sequence[float]) -> list[Requ
             sample.output_tokens,
             tuple(ids.setdefault((lap, block), len(ids)) for block in sample.blocks),
             priority=sample.priority,
+            block_tokens=sample.block_tokens,
         )
         for at, (lap, sample) in zip(times, laps, strict=False)
     ]

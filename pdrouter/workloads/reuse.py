@@ -1,0 +1,98 @@
+"""Turns what a trace says of shared prefixes, as hash ids or as cached tokens, into block ids."""
+
+from array import array
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from pdrouter.errors import UsageError
+from pdrouter.workloads.request import BLOCK_TOKENS, Request
+from pdrouter.workloads.trace_file import TraceRow
+
+FINEST_TOKENS = 16  # vLLM's block, for a trace that has none of its own.
+BLOCKS_A_PROMPT = 32  # At most, on average, below BLOCK_TOKENS. Each costs the simulator time.
+MAX_BLOCKS = 20_000_000
+
+Blocks = tuple[int, ...]
+
+
+def block_tokens(rows: Sequence[TraceRow]) -> int:
+    """The trace's own block size, doubled while prompts would have many blocks."""
+    sharing = [row for row in rows if row.hashes or row.cached_tokens is not None]
+    sizes = (row.block_tokens if row.hashes else FINEST_TOKENS for row in sharing)
+    size, tokens = min(sizes, default=BLOCK_TOKENS), sum(row.input_tokens for row in sharing)
+    while tokens / size > min(BLOCKS_A_PROMPT * len(sharing), MAX_BLOCKS):
+        size *= 2
+    size = min(size, BLOCK_TOKENS)
+    listed = (len(r.hashes) * r.block_tokens if r.hashes else r.input_tokens for r in sharing)
+    if tokens / size > MAX_BLOCKS and sum(listed) / size > MAX_BLOCKS:
+        most = MAX_BLOCKS * BLOCK_TOKENS
+        raise UsageError(f"a trace with reuse has at most {most:,} tokens in. Use a part of it.")
+    return size
+
+
+def blocks_of(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks]:
+    """For rows in the order in which they are sent."""
+    histories: defaultdict[object, _History] = defaultdict(_History)
+    turns: dict[object, Blocks] = {}
+    for index, row in enumerate(rows):
+        if row.hashes:
+            yield _regrouped(row, row.hashes, size)
+        elif row.cached_tokens is None:
+            yield ()
+        else:
+            session, everyone = (row.scope, row.session), histories[row.scope]
+            own = histories[session] if row.session else everyone
+            # A session's first request can share only with others, as a system prompt does.
+            source = turns.get((session, row.source)) or (own or everyone).find(row.cached_tokens)
+            shared, first = source[: row.cached_tokens // size], _id(f"row {index}".encode(), 0)
+            blocks = (*shared, *range(first, first + row.input_tokens // size - len(shared)))
+            for history in (own, everyone):
+                history.add(row.input_tokens + row.output_tokens, blocks)
+            if row.turn is not None:
+                turns[session, row.turn] = blocks
+            yield blocks
+
+
+class _History(list[tuple[int, Blocks]]):
+    """Earlier prompts with their contexts' lengths, but for those that a later one matches."""
+
+    def add(self, tokens: int, blocks: Blocks) -> None:
+        while self and self[-1][0] <= tokens:
+            self.pop()
+        self.append((tokens, blocks))
+
+    def find(self, tokens: int) -> Blocks:
+        """The latest that is long enough, or else the longest."""
+        enough = bisect_right(self, -tokens, key=lambda entry: -entry[0])
+        return self[max(0, enough - 1)][1] if self else ()
+
+
+def _regrouped(row: TraceRow, hashes: "array[int]", size: int) -> Blocks:
+    own = row.block_tokens
+    if own == size == BLOCK_TOKENS and row.scope == (0, 0):  # As Mooncake's are.
+        return tuple(hashes[: -(-row.input_tokens // size)])
+    # Each id is chained to the one before, since some traces hash a block's text alone.
+    blocks, block, start = [], _id(repr(row.scope).encode(), 0), 0
+    for tokens in range(size, min(row.input_tokens, len(hashes) * own) + 1, size):
+        end = -(-tokens // own)
+        block, start = _id(hashes[start:end].tobytes(), block), end
+        blocks.append(block)
+    return tuple(blocks)
+
+
+def _id(content: bytes, before: int) -> int:
+    return xxh3_64_intdigest(content, before) >> 8  # Leaves room for the ids of repeats.
+
+
+def reusable_tokens(requests: Sequence[Request]) -> int:
+    """The prompt tokens that an endless cache would serve."""
+    seen: set[int] = set()
+    total = 0
+    for request in requests:
+        blocks, before = request.whole_blocks, len(seen)
+        seen.update(blocks)
+        total += (len(blocks) - (len(seen) - before)) * request.block_tokens
+    return total
