@@ -7,6 +7,7 @@ import msgspec
 
 from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import bounded
+from pdrouter.cli.bench import question
 from pdrouter.cli.bench.report import OVERWRITE_HELP
 from pdrouter.config.settings import BadSetting, Settings
 from pdrouter.config.workers import check
@@ -14,7 +15,7 @@ from pdrouter.errors import UsageError
 from pdrouter.files.write import check_target, write_whole
 from pdrouter.host.cores import shares_of_this_machine
 from pdrouter.measure.reports import page, text
-from pdrouter.measure.scenarios.presets import P99, PRESETS, Preset, Scenario
+from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.output.columns import printable
 from pdrouter.output.document import to_json
 from pdrouter.planner.fleet_text import fleet_text
@@ -37,7 +38,6 @@ from pdrouter.simulate.goodput import SESSION_SECONDS
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
-USUAL_LIMITS = Preset(P99(2000, 80), P99(1000, 30))  # For a model that MLPerf has none for.
 FILES = ("fleet.yaml", "launch.sh", "plan.json", "plan.html")
 
 
@@ -154,13 +154,13 @@ def _plan_input(
         (hardware.sample.model.name for hardware in inventory if hardware.sample.model), ""
     )
     workload = workload_flags.build(
-        args, default_workload=model if model in PRESETS else "chat", default_requests=MOST_REQUESTS
+        args, default_workload=question.default_workload(model), default_requests=MOST_REQUESTS
     )
     notes += workload.assumed
     longest = min(hardware.sample.context_tokens for hardware in inventory)
     if cut := sum(r.input_tokens + r.output_tokens > longest for r in workload.requests):
         notes.append(f"{cut:,} requests were cut to the model's context of {longest:,} tokens.")
-    limits = PRESETS.get(model, USUAL_LIMITS).limits(Scenario(args.scenario))
+    limits = question.default_limits(model, Scenario(args.scenario))
     inputs = PlanInput(
         cut_to_context(workload.requests, longest),
         (args.ttft_ms or limits.ttft_ms) / 1000,

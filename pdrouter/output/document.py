@@ -45,6 +45,7 @@ class Bar:
     text: str
     span: tuple[float, float] | None = None
     tone: int = 0
+    start: float = 0.0  # So that it can begin where another ends.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,42 @@ class BarChart:
 
 
 Chart = LineChart | BarChart
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    sentence: str  # The advice, the figure and its range.
+    grounds: str
+    figures: Sequence[Figure] = ()
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    paragraphs: Sequence[str] = ()
+    chart: Chart | None = None
+    facts: Sequence[tuple[str, str]] = ()
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class Brief:
+    """A report for someone who decides: the answer, and then the evidence for it."""
+
+    title: str
+    basis: str
+    answer: Answer
+    sections: Sequence[Section]
+    details: Sequence[Table] = ()
+    warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +115,15 @@ def number(value: float | None) -> str:
     if isinstance(value, int) or size >= 1000 or not size:
         return f"{value:,.0f}"
     return f"{value:.{1 if size >= 10 else 2 if size >= 1 else 3}f}"
+
+
+def about(value: float) -> str:
+    """Three significant digits and no more, for a figure that has a range."""
+    return f"{float(f'{value:.3g}'):,.10g}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def percent(share: float | None) -> str:

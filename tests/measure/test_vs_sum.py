@@ -57,6 +57,7 @@ def url():
                 "b/split-2p2d": "2 b prefill + 2 b decode",
                 "b/auto": "4 b",
                 "together/split": "1 a decode + 4 b prefill",
+                "together/split-a-prefills": "1 a prefill + 4 b decode",
                 "together/whole": "1 a + 4 b",
                 "together/auto": "1 a + 4 b",
             },
@@ -69,6 +70,7 @@ def url():
                 "a/split": "1 a prefill + 1 a decode",
                 "b/whole": "1 b",
                 "together/split": "1 a prefill + 1 b decode",
+                "together/split-b-prefills": "1 a decode + 1 b prefill",
                 "together/whole": "1 a + 1 b",
                 "together/auto": "1 a + 1 b",
             },
@@ -122,7 +124,7 @@ def test_agreement(answers, share):
         ("vs-sum --arm a/whole http://127.0.0.1:1", "one together/"),
         ("vs-sum --arm a http://127.0.0.1:1", "POOL/PLACEMENT"),
         ("vs-sum --emulate h200 h100 --set-up c/* true", "no arm matches"),
-        ("vs-sum --simulate h200 h100 --scenario server", "needs limits"),
+        ("vs-sum --emulate h200 h100 --scenario server", "needs limits"),
         ("run --url 127.0.0.1:1 --scenario offline --rate 3", "Leave out --rate"),
         ("run --url 127.0.0.1:1 --scenario interactive --rate 3", "needs limits"),
         ("sweep --url 127.0.0.1:1 --concurrency 1,0", "'0' is not"),
@@ -193,7 +195,7 @@ def test_emulated_pools_run_every_arm_and_leave_nothing(capsys):
     shares = {arm["name"]: arm["runs"][0]["split_share"] for arm in result["arms"]}
     assert result["basis"] == "emulated"
     assert (shares["instant-a/whole"], shares["together/split"]) == (0, 1)
-    assert [check["agreement"] for check in result["accuracy"]] == [1] * 4
+    assert [check["agreement"] for check in result["accuracy"]] == [1] * 5
     assert set(psutil.Process().children()) == before
 
 

@@ -5,14 +5,17 @@ import contextlib
 import logging
 from dataclasses import replace
 
+from msgspec import structs
+
 from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import bounded
-from pdrouter.cli.bench import arm_flags, endpoint_flags, report, scenario_flags, session
+from pdrouter.cli.bench import arm_flags, endpoint_flags, question, report, scenario_flags, session
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.results.schema import Basis, Cost, VsSum
 from pdrouter.measure.results.setup import now, record_setup
-from pdrouter.measure.scenarios.presets import Scenario
+from pdrouter.measure.scenarios.presets import PRESETS, Scenario
+from pdrouter.measure.scenarios.simulation import limits_of
 from pdrouter.measure.vs_sum.arm_run import RunContext
 from pdrouter.measure.vs_sum.arms import TOGETHER
 from pdrouter.measure.vs_sum.experiment import Experiment, Method, ratios
@@ -67,7 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = arm_flags.fleet_from(args)
     workload = _workload(args, fleet)
+    allowance = _default_limits(args, fleet)
     settings = scenario_flags.settings_from(args, workload, Cost(), searches=False)
+    settings = replace(
+        settings, limits=structs.replace(settings.limits, ttft_ms_per_1k_tokens=allowance)
+    )
     if settings.scenario is not Scenario.OFFLINE:
         scenario_flags.require_limits(
             settings.limits, "outside offline, each arm's search for a rate"
@@ -102,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
             basis=Basis.EMULATED if experiment.emulated else fleet.basis,
             started=started,
             target=fleet.target,
-            model=", ".join(experiment.models or fleet.simulated_models),
+            model=", ".join(experiment.models) or fleet.simulated_model,
             workload=workload.name,
             scenario=settings.scenario,
             seed=args.seed,
@@ -113,10 +120,31 @@ def run(args: argparse.Namespace) -> int:
             arms=measured,
             ratios=ratios(measured),
             accuracy=experiment.accuracy(),
+            profiles=fleet.profiles,
+            precision=None if settings.scenario is Scenario.OFFLINE else settings.precision,
         )
         report.deliver(result, args, out)
     sound = all(check.passed for check in result.accuracy) and not experiment.misplaced
     return 0 if result.ratios[0].value and sound else 1
+
+
+def _default_limits(args: argparse.Namespace, fleet: PoolsUnderTest) -> float:
+    """Fills in the fleet file's limits, or those that `plan` takes for a simulated model.
+
+    Returns the TTFT allowance for each 1,000 prompt tokens, which has no flag.
+    """
+    if args.preset or args.scenario == Scenario.OFFLINE:
+        return 0.0
+    own = limits_of(fleet.targets)
+    if (own.ttft_ms or own.tpot_ms) and args.scenario != Scenario.INTERACTIVE:
+        allowance = 0.0 if args.ttft_ms else own.ttft_ms_per_1k_tokens
+        args.ttft_ms, args.tpot_ms = args.ttft_ms or own.ttft_ms, args.tpot_ms or own.tpot_ms
+        return allowance
+    if fleet.simulated and not (args.ttft_ms or args.tpot_ms):
+        name = args.workload if args.workload in PRESETS else fleet.simulated_model
+        scenario = Scenario(args.scenario or Scenario.SERVER)
+        args.ttft_ms, args.tpot_ms = question.default_limits(name, scenario)
+    return 0.0
 
 
 def _workload(args: argparse.Namespace, fleet: PoolsUnderTest) -> Workload:
@@ -125,7 +153,13 @@ def _workload(args: argparse.Namespace, fleet: PoolsUnderTest) -> Workload:
         args.input_tokens = args.input_tokens or LOCAL_INPUT_TOKENS
         args.output_tokens = args.output_tokens or LOCAL_OUTPUT_TOKENS
     count = fleet.workers * REQUESTS_A_WORKER[fleet.basis] or workload_flags.DEFAULT_REQUESTS
-    workload = workload_flags.build(args, default_requests=min(count, 100_000))
+    workload = workload_flags.build(
+        args,
+        default_workload=question.default_workload(fleet.simulated_model)
+        if fleet.simulated
+        else "fixed",
+        default_requests=min(count, 100_000),
+    )
     if fleet.simulated:
         room = min(each.context_tokens for each in fleet.simulated)
         fitted = shaping.cut_to_context(workload.requests, room)

@@ -82,7 +82,7 @@ def _lines(chart: LineChart) -> tuple[int, list[str]]:
 def _bars(chart: BarChart) -> tuple[int, list[str]]:
     if not chart.bars:
         return 0, []
-    ends = [end for bar in chart.bars for end in (bar.value, *(bar.span or ()))]
+    ends = [end for bar in chart.bars for end in (bar.start + bar.value, *(bar.span or ()))]
     if chart.reference is None:
         ticks = round_ticks(0, max(ends))
     else:
@@ -91,7 +91,9 @@ def _bars(chart: BarChart) -> tuple[int, list[str]]:
     floor = BAR_PITCH * len(chart.bars) + 4
     parts = _x_axis(across, floor, chart.x_label)
     if chart.reference is not None:
-        parts.append(_line(across(chart.reference), 0, across(chart.reference), floor, "reference"))
+        x = across(chart.reference)
+        tops = range(18, floor, BAR_PITCH)  # It leaves the labels clear.
+        parts += [_line(x, top, x, top + 20, "reference") for top in tops]
     for index, bar in enumerate(chart.bars):
         parts += _bar(bar, across, BAR_PITCH * index, as_dot=chart.reference is not None)
     return floor + BOTTOM, parts
@@ -107,7 +109,7 @@ def _bar(bar: Bar, across: Scale, top: float, as_dot: bool) -> list[str]:
     ]
     if not as_dot:
         width = round(max(0.0, across(bar.value) - across.start), 1)
-        box = f'x="{across.start}" y="{middle - 6}" width="{width}" height="12" rx="2"'
+        box = f'x="{across(bar.start)}" y="{middle - 6}" width="{width}" height="12" rx="2"'
         parts.append(f'<rect class="tone{bar.tone}" {box}><title>{safe(tip)}</title></rect>')
     if bar.span and bar.span[0] != bar.span[1]:
         low, high = map(across, bar.span)

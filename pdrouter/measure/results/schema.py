@@ -77,6 +77,17 @@ class SetupRecord(Struct, frozen=True):
     fleet: dict[str, str] = {}  # Stated by the user, or known from a fleet that the command built.
 
 
+class ProfileRecord(Struct, frozen=True):
+    """What stood in for a pool's hardware."""
+
+    pool: str
+    name: str
+    basis: str
+    # The share by which its time per token misses measured runs. None if that is not known.
+    median_error: float | None = None
+    p95_error: float | None = None
+
+
 class ArmResult(Struct, frozen=True, kw_only=True):
     """One arrangement in a vs-sum experiment."""
 
@@ -146,6 +157,8 @@ class VsSum(ResultHeader, frozen=True, kw_only=True, tag="vs-sum"):
     arms: list[ArmResult]
     ratios: list[Ratio]  # The first is the headline.
     accuracy: list[Accuracy] = []
+    profiles: list[ProfileRecord] = []
+    precision: float | None = None  # Of each search. Offline has none.
 
 
 class PoolShare(Struct, frozen=True):

@@ -43,21 +43,29 @@ class Member(NamedTuple):
     role: Role
     # A second process on a lone worker's cores, which lets that pool split by itself.
     is_second_process: bool = False
+    gpus: int = 1  # Where known.
+
+
+def kinds_of(settings: Settings) -> dict[str, str]:
+    """By pool. `h200-prefill` and `h200-decode`, as `plan` names them, are one kind, `h200`."""
+    kinds = {pool.name: pool.name.removesuffix(f"-{pool.role}") for pool in settings.pools}
+    return kinds if len(set(kinds.values())) > 1 else {name: name for name in kinds}
 
 
 def derive(
     members: Sequence[Member],
     target: Callable[[Roles, Mode], Target],
     prefill_shares: Sequence[float],
+    placement: Mode = Mode.SPLIT,
 ) -> list[Arm]:
-    """Each pool alone, whole, split and auto, then all together in the same three ways."""
+    """Each pool alone, whole, split and auto, then all together. `placement` is the fleet's own."""
     pools = list(dict.fromkeys(member.pool for member in members))
     if len(pools) < 2:
         raise UsageError("vs-sum needs two pools or more, each with a worker.")
     if TOGETHER in pools:
         raise UsageError(f"vs-sum keeps the name {TOGETHER!r} for itself. Rename that pool.")
     plans = [(pool, *plan) for pool in pools for plan in _alone(members, pool, prefill_shares)]
-    plans += [(TOGETHER, *plan) for plan in _together(members, pools[0])]
+    plans += [(TOGETHER, *plan) for plan in _together(members, pools, placement)]
     return [
         Arm(pool, label, target(roles, mode), _describe(members, roles))
         for pool, label, mode, roles in plans
@@ -71,34 +79,47 @@ def _alone(
     own = {place: members[place].role for place in places}
     anyone = {place: Role.BOTH for place in places if not members[place].is_second_process}
     yield Mode.WHOLE, Mode.WHOLE, anyone
-    if {Role.PREFILL, Role.DECODE} <= set(own.values()):
+    if has_roles := {Role.PREFILL, Role.DECODE} <= set(own.values()):
         yield Mode.SPLIT, Mode.SPLIT, own
-    elif (size := len(places)) > 1:
+    if (size := len(places)) > 1:
         counts = sorted({min(size - 1, max(1, round(size * share))) for share in prefill_shares})
         for count in counts:
-            label = f"split-{count}p{size - count}d" if len(counts) > 1 else Mode.SPLIT
             sides = [Role.PREFILL] * count + [Role.DECODE] * (size - count)
-            yield label, Mode.SPLIT, dict(zip(places, sides, strict=True))
+            if Counter(sides) != Counter(own.values()):
+                several = has_roles or len(counts) > 1
+                label = f"split-{count}p{size - count}d" if several else Mode.SPLIT
+                yield label, Mode.SPLIT, dict(zip(places, sides, strict=True))
     if len(anyone) > 1:
         yield Mode.AUTO, Mode.AUTO, anyone
 
 
-def _together(members: Sequence[Member], first_pool: str) -> Iterator[tuple[str, Mode, Roles]]:
-    roles = {
+def _together(
+    members: Sequence[Member], pools: Sequence[str], placement: Mode
+) -> Iterator[tuple[str, Mode, Roles]]:
+    own = {
         place: member.role for place, member in enumerate(members) if not member.is_second_process
     }
-    if len(set(roles.values())) == 1:
-        roles = {p: Role.PREFILL if members[p].pool == first_pool else Role.DECODE for p in roles}
-    yield Mode.SPLIT, Mode.SPLIT, roles
+    directions = {
+        pool: {p: Role.PREFILL if members[p].pool == pool else Role.DECODE for p in own}
+        for pool in pools
+    }
+    has_roles = len(set(own.values())) > 1
+    first = own if has_roles else directions[pools[0]]
+    yield Mode.SPLIT, Mode.SPLIT, first
+    for pool, roles in directions.items():
+        if roles != first:
+            yield f"split-{pool}-prefills", Mode.SPLIT, roles
     for mode in (Mode.WHOLE, Mode.AUTO):
-        yield mode, mode, dict.fromkeys(roles, Role.BOTH)
+        yield mode, mode, dict.fromkeys(own, Role.BOTH)
+    if has_roles and placement is Mode.AUTO:
+        yield "auto-with-roles", Mode.AUTO, own
 
 
 def _describe(members: Sequence[Member], roles: Roles) -> str:
-    counts = Counter((members[place].pool, role) for place, role in roles.items())
+    counts = Counter((members[p].pool, members[p].gpus, role) for p, role in roles.items())
     return " + ".join(
-        f"{count} {pool}{'' if role is Role.BOTH else f' {role}'}"
-        for (pool, role), count in counts.items()
+        f"{count} {pool}{f' TP{gpus}' if gpus > 1 else ''}{'' if role is Role.BOTH else f' {role}'}"
+        for (pool, gpus, role), count in counts.items()
     )
 
 
@@ -124,22 +145,28 @@ def of_settings(
                 pools.append(replace(pool, workers=list(workers)))
         return replace(settings, pools=pools, placement=mode, kubernetes=None)
 
+    kinds = kinds_of(settings)
     members = [
-        Member(pool.name, entry.role or pool.role, entry.url in second_processes)
+        Member(kinds[pool.name], entry.role or pool.role, entry.url in second_processes)
         for pool, entry in entries
     ]
-    return derive(members, target, prefill_shares)
+    return derive(members, target, prefill_shares, settings.placement)
 
 
-def of_simulation(fleet: SimulatedFleet, prefill_shares: Sequence[float]) -> list[Arm]:
-    machines = [(pool.name, machine) for pool in fleet.pools for machine in pool.machines]
+def of_simulation(
+    fleet: SimulatedFleet, kinds: Mapping[str, str], prefill_shares: Sequence[float]
+) -> list[Arm]:
+    machines = [(kinds[pool.name], machine) for pool in fleet.pools for machine in pool.machines]
 
     def target(roles: Roles, mode: Mode) -> Setup:
         cast = [dataclasses.replace(machines[place][1], role=role) for place, role in roles.items()]
         return dataclasses.replace(fleet.setup, machines=cast, placement=mode)
 
-    costs = {pool.name: Cost(pool.watts, pool.dollars_per_hour) for pool in fleet.pools}
-    costs[TOGETHER] = Cost(fleet.watts, fleet.dollars_per_hour)
-    members = [Member(pool, machine.role) for pool, machine in machines]
-    arms = derive(members, target, prefill_shares)
-    return [dataclasses.replace(arm, cost=costs[arm.pool]) for arm in arms]
+    def cost(kind: str) -> Cost:
+        pools = [pool for pool in fleet.pools if kind in (TOGETHER, kinds[pool.name])]
+        part = dataclasses.replace(fleet, pools=pools)
+        return Cost(part.watts, part.dollars_per_hour)
+
+    members = [Member(kind, each.role, gpus=each.profile.gpus) for kind, each in machines]
+    arms = derive(members, target, prefill_shares, fleet.setup.placement)
+    return [dataclasses.replace(arm, cost=cost(arm.pool)) for arm in arms]

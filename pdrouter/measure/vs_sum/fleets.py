@@ -10,18 +10,21 @@ from string import ascii_lowercase
 from msgspec import structs
 
 from pdrouter.config import fleet_file
-from pdrouter.config.settings import PoolSettings, Settings
+from pdrouter.config.settings import PoolSettings, Settings, Targets
 from pdrouter.config.simulated import Simulated
 from pdrouter.config.workers import members_of
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
+from pdrouter.hardware.profile import Profile
 from pdrouter.measure.client.endpoint import checked_url
-from pdrouter.measure.results.schema import Basis, Cost
+from pdrouter.measure.results.profiles import record_of
+from pdrouter.measure.results.schema import Basis, Cost, ProfileRecord
 from pdrouter.measure.vs_sum import arms
 from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
 from pdrouter.measure.vs_sum.local_pools import LocalPools
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
+from pdrouter.simulate.setup import Setup
 from pdrouter.worker.settings import DEFAULT_MODEL
 
 MAX_LOCAL_WORKERS = 64
@@ -41,17 +44,27 @@ class PoolsUnderTest:
     notes: list[str] = field(default_factory=list)
     local: LocalPools | None = None
     simulated: Sequence[SimulatedFleet] = ()
-    profiles: Sequence[object] = ()  # Of emulated workers.
+    emulated: dict[str, Profile] = field(default_factory=dict)  # By pool.
+    targets: Targets = field(default_factory=Targets)  # The fleet file's.
 
     @property
     def identity(self) -> object:
         """What must be the same to resume. Local workers have new ports and keys each time."""
-        return (self.facts, self.profiles) if self.local else [arm.target for arm in self.arms]
+        return (self.facts, self.emulated) if self.local else [arm.target for arm in self.arms]
 
     @property
-    def simulated_models(self) -> list[str]:
+    def profiles(self) -> list[ProfileRecord]:
+        simulated = {
+            arm.pool: arm.target.machines[0].profile
+            for arm in self.arms
+            if isinstance(arm.target, Setup) and arm.pool != TOGETHER
+        }
+        return [record_of(*each) for each in (self.emulated | simulated).items()]
+
+    @property
+    def simulated_model(self) -> str:
         machines = (machine for each in self.simulated for machine in each.setup.machines)
-        return sorted({model.name for machine in machines if (model := machine.profile.model)})
+        return ", ".join(sorted({m.profile.model.name for m in machines if m.profile.model}))
 
     def add_commands(self, set_up: Pairs, take_down: Pairs) -> None:
         for pattern, _ in (*set_up, *take_down):
@@ -77,7 +90,9 @@ def live(config: Path, prefill_shares: Sequence[float]) -> PoolsUnderTest:
         engine = f"{len(entries)} x {pool.engine} with {pool.connector}"
         facts[f"pool {pool.name}"] = ", ".join([engine, *labels])
     derived = arms.of_settings(settings, prefill_shares)
-    return PoolsUnderTest(Basis.LIVE, config.name, derived, len(members), facts)
+    return PoolsUnderTest(
+        Basis.LIVE, config.name, derived, len(members), facts, targets=settings.targets
+    )
 
 
 def local(
@@ -89,7 +104,7 @@ def local(
     prefill_shares: Sequence[float],
 ) -> PoolsUnderTest:
     """An emulated pool for each profile, or else so many `pools` that run the model."""
-    loaded = [load_profile(profile) for profile in profiles]
+    loaded = {name: load_profile(profile) for name, profile in _by_pool(profiles).items()}
     common = [f"--model={model or DEFAULT_MODEL}"] if model or not profiles else []
     if profiles:
         flags = {name: [f"--emulate={profile}"] for name, profile in _by_pool(profiles).items()}
@@ -113,7 +128,7 @@ def local(
         here.facts,
         notes,
         here,
-        profiles=loaded,
+        emulated=loaded,
     )
 
 
@@ -133,7 +148,7 @@ def simulated(
     return PoolsUnderTest(
         Basis.SIMULATED,
         target,
-        arms.of_simulation(fleet, prefill_shares),
+        arms.of_simulation(fleet, arms.kinds_of(settings), prefill_shares),
         len(fleet.setup.machines),
         {
             f"pool {pool.name}": f"{len(pool.machines)} x {pool.machines[0].profile.name}"
@@ -141,6 +156,7 @@ def simulated(
         },
         list(fleet.assumed),
         simulated=[fleet],
+        targets=settings.targets,
     )
 
 
