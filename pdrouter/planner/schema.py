@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from pdrouter.measure.results.schema import Point, ProfileRecord
 from pdrouter.routing.types import Mode
 
 # In version 1, tokens a second were the offered rate times the mean answer, over a short run.
@@ -17,9 +18,7 @@ class Pool(Struct, frozen=True):
     gpus_per_worker: int
     profile: str
     basis: str
-    # The share by which the profile's time per token misses measured runs. None if unknown.
-    median_error: float | None = None
-    p95_error: float | None = None
+    kind: str = ""  # The hardware's name, which `Report.profiles` has too.
     expert_parallel: bool = False
 
 
@@ -30,7 +29,7 @@ class Option(Struct, frozen=True):
     requests_per_s: float
     tokens_per_s: float
     tokens_per_joule: float | None  # At the accelerators' rated power.
-    steady: bool | None = None  # Whether its run reached a steady state. None for a trace.
+    point: Point | None = None  # Its run at that rate. None if it was scaled from a shorter one.
 
 
 class TracePace(Struct, frozen=True):
@@ -54,6 +53,7 @@ class Report(Struct, frozen=True, kw_only=True):
     workload: str
     ttft_ms: float
     tpot_ms: float
+    ttft_ms_per_1k_tokens: float = 0.0
     policy: str
     run_seconds: float  # Of simulated time, in the best arrangement's run.
     best: Option
@@ -62,6 +62,8 @@ class Report(Struct, frozen=True, kw_only=True):
     ratio_to_sum: float | None
     splitting_gain: float | None  # The best that may split, over the best that serves whole.
     break_even_gbit_per_s: float | None
+    precision: float | None = None  # Of each search.
+    profiles: list[ProfileRecord] = []
     trace: TracePace | None = None
     gateways: Gateways | None = None
     notes: list[str]
