@@ -71,7 +71,7 @@ def _truncates_to_fit(body: Body) -> str | None:
     return "truncation" if value_of(body, "truncation") == "auto" else None
 
 
-def prefill_leg(handoff: Handoff, params: Json) -> Message:
+def prefill_leg(handoff: Handoff, params: Json, request_id: str = "") -> Message:
     """The client's request, unstreamed and cut to one token. All that shapes the prompt stays."""
     body = handoff.body.copy()
     for key in _NOT_FOR_PREFILL:
@@ -84,7 +84,7 @@ def prefill_leg(handoff: Handoff, params: Json) -> Message:
     if "max_completion_tokens" in body:
         body["max_completion_tokens"] = 1
     body[PARAMS] = {"do_remote_decode": True, "do_remote_prefill": False, **params}
-    return Message(body, wire.headers(handoff.request_id, handoff.prefill))
+    return Message(body, wire.headers(request_id or handoff.request_id, handoff.prefill))
 
 
 def ending_by_length(api: Api, leg: Message) -> Message:
@@ -125,8 +125,10 @@ def read_params(objects: list[wire.Reply], required: tuple[str, ...]) -> Json:
     vLLM checks none of this over HTTP: a handle with no blocks fails an assertion in the decode
     worker's scheduler, which stops the server.
     """
-    handles = (found.kv_transfer_params for found in objects)
-    handle = next((handle for handle in handles if handle != wire.NULL), wire.NULL)
+    handle = wire.NULL
+    for found in objects:
+        if (handle := found.kv_transfer_params) != wire.NULL:
+            break
     if len(handle) > MAX_HANDLE_BYTES:
         raise NoHandoff(f"the prefill worker's {PARAMS} are over {MAX_HANDLE_BYTES} bytes")
     try:

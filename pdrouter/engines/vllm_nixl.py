@@ -33,8 +33,7 @@ class NixlPull(vllm.Vllm):
     )
 
     def prefill(self, handoff: Handoff) -> Message:
-        leg = vllm.prefill_leg(handoff, {})
-        return Message(leg.body, wire.headers(_short_id(handoff), handoff.prefill))
+        return vllm.prefill_leg(handoff, {}, _short_id(handoff))
 
     def read_prefill(self, handoff: Handoff, reply: bytes) -> PrefillReply:
         return PrefillReply(*_read(reply, "pull", "nixl-push"))

@@ -16,6 +16,10 @@ BATCH_EVENTS = 1024  # Most answers end sooner, and so are never parsed.
 # How a chunk starts, by its whole length.
 STARTS = {size + len(b"%x\r\n\r\n" % size): b"%x\r\n" % size for size in range(16, MAX_EVENT_BYTES)}
 is_text = TEXT.fullmatch
+# Changes each byte that JSON escapes. From a cold cache, that is far quicker than the pattern.
+UNESCAPED = bytes(byte if is_text(bytes([byte])) else ord("?") for byte in range(256))
+
+Log = list[bytes | Template]
 
 
 class Parsed(Protocol):
@@ -34,6 +38,7 @@ class Heard(Protocol):
 class Splice(asyncio.Protocol):
     # A token finds its stream's objects cold in the CPU's cache, so it should touch few.
     __slots__ = (
+        "_fixed_bytes",
         "_head",
         "_log",
         "_on_batch",
@@ -46,9 +51,9 @@ class Splice(asyncio.Protocol):
     )
 
     def __init__(
-        self, write: Callable[[bytes], None], log: list[bytes], on_batch: Callable[[], None]
+        self, write: Callable[[bytes], None], log: Log, on_batch: Callable[[], None]
     ) -> None:
-        """Each event that is forwarded is added to `log`, as a chunk."""
+        """`log` gets each template, and then the text of each event that is forwarded by it."""
         self.events = 0
         self._write = write
         self._log = log
@@ -56,6 +61,8 @@ class Splice(asyncio.Protocol):
 
     def expect(self, template: Template) -> None:
         self._head, self._tail = template.head, template.tail + CHUNK_END
+        self._log.append(template)
+        self._fixed_bytes = len(self._head) + len(self._tail)
 
     def stand_before(self, parsed: Parsed, pool: Heard) -> None:
         """Only between two chunks, and two events."""
@@ -64,19 +71,20 @@ class Splice(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         # With the right start for its length, the read is one whole chunk.
-        start, tail = self._starts.get(len(data)), self._tail
+        size = len(data)
+        start = self._starts.get(size, b"")
+        text = data.removeprefix(start + self._head).removesuffix(self._tail)
         if (
             start
-            and data.startswith(head := start + self._head)
-            and data.endswith(tail)
-            and is_text(data, len(head), len(data) - len(tail))
+            and 0 < len(text) == size - len(start) - self._fixed_bytes
+            and (text.translate(UNESCAPED) == text or is_text(text))
         ):
             try:
                 self._write(data)
             except RuntimeError:  # The client has just left, and its exchange is about to hear.
                 return
             self._pool.heard = True
-            self._log.append(data)
+            self._log.append(text)
             self.events = events = self.events + 1
             if not events % BATCH_EVENTS:
                 self._on_batch()
@@ -85,8 +93,3 @@ class Splice(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parsed.connection_lost(exc)
-
-
-def unframed(piece: bytes) -> bytes:
-    """The event in a logged chunk. Events that are not in a chunk come back as they are."""
-    return piece[piece.index(10) + 1 : -2] if piece.endswith(CHUNK_END) else piece

@@ -7,7 +7,7 @@ from kvtransfer.format import KvClaim
 from pdrouter.routing.events import Probe, WorkerReport
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.latency.model import LatencyModel
-from pdrouter.routing.prefix.approximate import NO_LIMIT, PrefixIndex
+from pdrouter.routing.prefix.approximate import NO_LIMIT, NO_PREFIX, PrefixIndex
 from pdrouter.routing.types import DECODE, Fault, Intent, Job, Leg, Role, WorkerSpec
 
 MISSED_PROBES_TO_DOWN = 3
@@ -194,9 +194,8 @@ class Worker:
             due = now + prefiller.latency.prompts.backlog(now)
             self.latency.expect_seq(leg, job, due, cached, self.distance_to(prefiller))
         elif job.runs_model:
-            self.latency.add_prompt(
-                leg, job, cached, self.prefixes.longest_held(job.prefix_hashes), now
-            )
+            shared = self.prefixes.longest_held(job.prefix_hashes) if cached else NO_PREFIX
+            self.latency.add_prompt(leg, job, cached, shared, now)
             self.prefixes.add(job.prefix_hashes, job.tokens - cached)
 
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:

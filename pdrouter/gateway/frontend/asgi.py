@@ -12,6 +12,8 @@ MAX_BODY_BYTES = 64 * 1024
 class AsgiHandler(RequestHandler):
     """None of those routes streams, so a request and its response each pass whole."""
 
+    _max_body_bytes = MAX_BODY_BYTES
+
     def __init__(
         self,
         frontend: Frontend,
@@ -22,9 +24,6 @@ class AsgiHandler(RequestHandler):
     ) -> None:
         super().__init__(frontend, request, response, local_address)
         self._app = app
-
-    def _max_body_bytes(self) -> int:
-        return MAX_BODY_BYTES
 
     def _serve(self) -> None:
         # It is not cancelled if the client leaves: a change to the fleet is never half made.

@@ -36,6 +36,7 @@ class Frontend:
 
 class RequestHandler:
     __slots__ = ("_checked", "_frontend", "_held", "_local", "_request", "_response", "_task")
+    _max_body_bytes: int
 
     def __init__(
         self, frontend: Frontend, request: Request, response: Response, local_address: str
@@ -74,9 +75,6 @@ class RequestHandler:
     def _admit(self) -> None:
         """Raises ApiError if the head is enough to refuse the request."""
 
-    def _max_body_bytes(self) -> int:
-        raise NotImplementedError
-
     def _serve(self) -> None:
         """The body is complete."""
         raise NotImplementedError
@@ -98,20 +96,22 @@ class RequestHandler:
         self._admit()
         if headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
-        self._check_size(int(headers.get(b"content-length", b"").lstrip(b"0") or 0))
+        if int(headers.get(b"content-length", b"").lstrip(b"0") or 0) > self._max_body_bytes:
+            raise self._too_large()
         request.keep_alive = keep_alive
         if waits:
             self._response.ask_for_body()
         return True
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._max_body_bytes()):
-            raise ApiError(413, "body_too_large", f"The request body is larger than {limit} bytes.")
+    def _too_large(self) -> ApiError:
+        message = f"The request body is larger than {self._max_body_bytes} bytes."
+        return ApiError(413, "body_too_large", message)
 
     def _hold_body(self) -> None:
         """Its bytes count until the request is over."""
         size = len(self._request.body)
-        self._check_size(size)
+        if size > self._max_body_bytes:
+            raise self._too_large()
         if size - self._held > self._frontend.free_bytes:
             raise ApiError(429, "gateway_full", "The gateway holds too many request bodies.")
         self._frontend.free_bytes -= size - self._held

@@ -23,7 +23,7 @@ OK = Outcome.OK  # An enum's members are slow to look up.
 class InferenceHandler(RequestHandler):
     """It is also the `Reply` that the proxy writes to."""
 
-    __slots__ = ("_envelope", "_record", "_work")
+    __slots__ = ("_envelope", "_max_body_bytes", "_record", "_work")
 
     def __init__(
         self, frontend: Frontend, request: Request, response: Response, local_address: str, api: Api
@@ -33,6 +33,7 @@ class InferenceHandler(RequestHandler):
         self._envelope = envelope = read_envelope(request.headers, vetted, context.ids.request_id)
         self._record = Record(envelope.request_id, api, context.loop.time())
         self._work: Work | None = None
+        self._max_body_bytes = context.limits.body_bytes
         response.headers += b"x-request-id: %b\r\n" % envelope.request_id.encode()
 
     def _admit(self) -> None:
@@ -41,9 +42,6 @@ class InferenceHandler(RequestHandler):
             self._response.headers += b"allow: POST\r\n"
             raise ApiError(405, "method_not_allowed", f"{self._record.api} takes only POST.")
         frontend.access.check_client(request.headers)
-
-    def _max_body_bytes(self) -> int:
-        return self._frontend.context.limits.body_bytes
 
     def _serve(self) -> None:
         frontend, request = self._frontend, None

@@ -8,6 +8,7 @@ import httptools
 from pdrouter.gateway.protocol.errors import ApiError
 
 MAX_HEAD_BYTES = 64 * 1024  # The target, the headers and the trailers together.
+PERCENT = ord("%")
 
 
 class Request:
@@ -114,7 +115,8 @@ class RequestParser:
             url = httptools.parse_url(self._url)
         except httptools.HttpParserInvalidURLError:
             raise _malformed("Invalid URL") from None
-        request.path, request.query = unquote_to_bytes(url.path or b"/"), url.query or b""
+        path, request.query = url.path or b"/", url.query or b""
+        request.path = unquote_to_bytes(path) if PERCENT in path else path
         request.method, request.is_http_1_1 = parser.get_method(), version == "1.1"
         request.keep_alive = request.is_http_1_1 and parser.should_keep_alive()
         request.has_head = True

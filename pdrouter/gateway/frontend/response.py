@@ -82,5 +82,5 @@ class Response:
             if len(second) > PIECE_BYTES:
                 second, rest = b"", memoryview(second)
             if not self._transport.is_closing():
-                self._transport.writelines((first, second))
+                self._transport.write(first + second)
             on_complete(rest)

@@ -1,9 +1,8 @@
 """An approximate record of the prompt prefixes that a worker holds. It needs no tokenizer."""
 
-from bisect import bisect_right
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import accumulate
 
 import xxhash
 
@@ -20,44 +19,34 @@ PrefixHash = tuple[int, int]
 NO_PREFIX: PrefixHash = (0, 0)
 
 
-def hash_prefixes(scope: bytes, pieces: Iterable[memoryview]) -> tuple[PrefixHash, ...]:
+def hash_prefixes(scope: bytes, pieces: Sequence[memoryview]) -> tuple[PrefixHash, ...]:
     """Hash a prompt at the end of each piece (a message), and at widening steps inside it.
 
     The steps grow with the prefix, so a prompt costs few hashes. A match is short by a third at
     most, and by about 512 tokens at most in the first 64,000. `scope` keeps apart prompts that
     share no KV, such as two adapters'.
     """
-    pieces, half = list(pieces), MAX_HASHES // 2
-    ends = list(accumulate(map(len, pieces)))
-    cuts = list(islice(_cuts(ends, 0), half))
-    if len(cuts) == half:
-        # The start is shared with other conversations, and the end with this one's next turn.
-        last_pieces_start = ends[-half - 1] if len(ends) > half else 0
-        cuts += deque(_cuts(ends, max(cuts[-1], last_pieces_start)), maxlen=half)
-    hasher = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(scope))
-    prefix_hashes: list[PrefixHash] = []
-    index = start = done = 0  # The piece being read, where it starts, and how far it has been read.
-    for cut in cuts:
-        while ends[index] < cut:
-            hasher.update(pieces[index][done:] if done else pieces[index])
-            index, start, done = index + 1, ends[index], 0
-        hasher.update(pieces[index][done : cut - start])
-        done = cut - start
-        prefix_hashes.append((hasher.intdigest(), cut // BYTES_PER_TOKEN))
-    return tuple(prefix_hashes)
-
-
-def _cuts(ends: list[int], at: int) -> Iterator[int]:
-    """The lengths beyond `at` that are due a hash, for pieces with these ends."""
-    for end in ends[bisect_right(ends, at) :]:
+    cuts: list[int] = []
+    at = 0
+    for end in accumulate(map(len, pieces)):
         while at < end:
             step = at // GROWTH
             if step > USUAL_STEP_BYTES:
                 step = 2 * at // MAX_HASHES
                 step = step if step > USUAL_STEP_BYTES else USUAL_STEP_BYTES
             at += step if step > MIN_STEP_BYTES else MIN_STEP_BYTES
-            yield at if at < end else end
+            cuts.append(at if at < end else end)
         at = end
+    # The start is shared with other conversations, and the end with this one's next turn.
+    del cuts[MAX_HASHES // 2 : -MAX_HASHES // 2]
+    hasher = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(scope))
+    prefix_hashes: list[PrefixHash] = []
+    text, done = memoryview(b"".join(pieces)), 0
+    for cut in cuts:
+        hasher.update(text[done:cut])
+        prefix_hashes.append((hasher.intdigest(), cut // BYTES_PER_TOKEN))
+        done = cut
+    return tuple(prefix_hashes)
 
 
 class PrefixIndex:

@@ -14,7 +14,7 @@ PIECES = st.lists(st.binary(min_size=1, max_size=300), min_size=1, max_size=20)
 
 
 def prefix_hashes(*pieces, scope=b""):
-    return hash_prefixes(scope, map(memoryview, pieces))
+    return hash_prefixes(scope, list(map(memoryview, pieces)))
 
 
 def held(earlier, later):

@@ -1,12 +1,14 @@
 """What a stream's client has been sent, kept so that another worker can continue from it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from pdrouter.gateway.protocol.streams import Json
-from pdrouter.http.splice import unframed
+from pdrouter.http.splice import Log
 from pdrouter.http.sse import split_event
+from pdrouter.http.template import Template
 
 # Events are kept as they came until this much has gathered; then only their text is.
 MAX_UNREAD_BYTES = 256 * 1024
@@ -43,12 +45,11 @@ class Transcript:
         self.obstacle: str | None = None  # Why the stream cannot be continued.
         self.identity: Json = {}
         self.text_events = 0
-        self.replay_diverged = (
-            False  # Whether a worker was asked for it again, and wrote otherwise.
-        )
+        self.replay_diverged = False  # A worker was asked for it again, and wrote otherwise.
         self.finish_reason: str | None = None
         self._text = bytearray()
-        self.unread: list[bytes] = []  # Events, or the chunks that a splice forwarded.
+        self.unread: Log = []  # Events, or a splice's templates and texts.
+        self._template = Template(b"", b"")
         self._unread_bytes = 0
         self._max_text_bytes = max_text_bytes
 
@@ -63,7 +64,7 @@ class Transcript:
             self.catch_up()
 
     def catch_up(self) -> None:
-        unread = b"".join(map(unframed, self.unread))
+        unread = b"".join(self._unread_events())
         self.unread.clear()
         self._unread_bytes = 0
         if self.obstacle is None:
@@ -75,6 +76,13 @@ class Transcript:
             self.obstacle = f"it is longer than the {self._max_text_bytes} bytes that are kept"
         if self.obstacle is not None:
             self._text.clear()
+
+    def _unread_events(self) -> Iterator[bytes]:
+        for piece in self.unread:
+            if isinstance(piece, Template):
+                self._template = piece
+            else:
+                yield piece if piece.endswith(b"\n") else piece.join(self._template) + b"\n\n"
 
     def _read(self, events: bytes) -> None:
         if not events:
