@@ -1,95 +1,77 @@
 """Seeded synthetic workloads, with Poisson arrivals."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
-from statistics import NormalDist
 from types import MappingProxyType
 
-from msgspec import structs
+from msgspec.structs import replace
 
-from pdrouter.workloads.request import BLOCK_TOKENS, MAX_TOKENS, Request
+from pdrouter.workloads.lengths import Lengths, LogNormal, read_quantiles
+from pdrouter.workloads.request import BLOCK_TOKENS, MAX_PAUSE_SECONDS, Request, block_tokens_for
 
 QUESTIONS_PER_DOCUMENT = 4
 OPEN_DOCUMENTS = 16
 QUESTION_TOKENS = 128
-SYSTEM_PROMPT_BLOCKS = 8
-MEAN_TURNS = 8
-MEAN_THINK_SECONDS = 2.0
-SESSION_TOKENS = 120_000  # A session ends before its context passes this.
+SESSION_TOKENS = 131_072  # A session ends before a prompt and its answer pass this.
+REAL = read_quantiles()
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """Log-normal and capped, with this mean after the cap."""
-
-    mean: float
-    spread: float = 0.0  # The standard deviation of the logarithm. At 0, all are the mean.
-    cap: int = MAX_TOKENS
-
-    def with_mean(self, mean: int | None) -> "Lengths":
-        if mean is None:
-            return self
-        return replace(self, mean=mean, cap=min(MAX_TOKENS, round(self.cap * mean / self.mean)))
-
-    def draws(self, rng: Random) -> Iterator[int]:
-        if not self.spread or self.mean >= self.cap:
-            return itertools.repeat(round(self.mean))
-        centre = self._centre()
-        lengths = (rng.lognormvariate(centre, self.spread) for _ in itertools.count())
-        return (max(1, min(self.cap, round(length))) for length in lengths)
-
-    def _centre(self) -> float:
-        below, spread = NormalDist().cdf, self.spread
-        low = math.log(self.mean) - spread**2 / 2
-        high = low + 10
-        for _ in range(40):
-            centre = (low + high) / 2
-            edge = (math.log(self.cap) - centre) / spread
-            uncapped = math.exp(centre + spread**2 / 2) * below(edge - spread)
-            too_short = uncapped + self.cap * below(-edge) < self.mean
-            low, high = (centre, high) if too_short else (low, centre)
-        return low
+class Draws:
+    prompts: Iterator[int]
+    answers: Iterator[int]
+    rng: Random
+    scale: float  # The mean prompt length that was asked for, over the preset's own.
 
 
-# Takes prompt lengths and answer lengths. A request that follows none gets its time later.
-Pattern = Callable[[Iterator[int], Iterator[int], Random], Iterator[Request]]
+# A request that follows none gets its time later.
+Pattern = Callable[[Draws], Iterator[Request]]
 
 
-def _unrelated(prompts: Iterator[int], answers: Iterator[int], rng: Random) -> Iterator[Request]:
-    return map(Request, itertools.repeat(0.0), prompts, answers)
+def _unrelated(draws: Draws) -> Iterator[Request]:
+    return map(Request, itertools.repeat(0.0), draws.prompts, draws.answers)
 
 
-def _documents(prompts: Iterator[int], answers: Iterator[int], rng: Random) -> Iterator[Request]:
+def _documents(draws: Draws) -> Iterator[Request]:
     """Each document is asked a few questions, among the questions about others."""
     ids = itertools.count()
     documents: dict[int, tuple[int, tuple[int, ...]]] = {}
     while True:
-        place = rng.randrange(OPEN_DOCUMENTS)
-        if place not in documents or rng.random() < 1 / QUESTIONS_PER_DOCUMENT:
-            tokens = next(prompts)
+        place = draws.rng.randrange(OPEN_DOCUMENTS)
+        if place not in documents or draws.rng.random() < 1 / QUESTIONS_PER_DOCUMENT:
+            tokens = next(draws.prompts)
             shared = max(0, tokens - QUESTION_TOKENS) // BLOCK_TOKENS
             documents[place] = tokens, tuple(itertools.islice(ids, shared))
         tokens, blocks = documents[place]
-        yield Request(0.0, tokens, next(answers), blocks)
+        yield Request(0.0, tokens, next(draws.answers), blocks)
 
 
-def _sessions(additions: Iterator[int], answers: Iterator[int], rng: Random) -> Iterator[Request]:
-    """Each turn's prompt is the one before, its answer, and a tool's result."""
-    ids = itertools.count(SYSTEM_PROMPT_BLOCKS)
-    follows = None
-    for index in itertools.count():
-        if follows is None:
-            blocks = tuple(range(SYSTEM_PROMPT_BLOCKS))
-            tokens, think = SYSTEM_PROMPT_BLOCKS * BLOCK_TOKENS + next(additions), 0.0
-        blocks += tuple(itertools.islice(ids, tokens // BLOCK_TOKENS - len(blocks)))
-        answer = next(answers)
-        yield Request(think, tokens, answer, blocks, follows)
-        tokens += answer + next(additions)
-        think = rng.expovariate(1 / MEAN_THINK_SECONDS)
-        follows = index if rng.random() >= 1 / MEAN_TURNS and tokens < SESSION_TOKENS else None
+def _sessions(draws: Draws) -> Iterator[Request]:
+    """Each turn's prompt is the one before, its answer, and a tool's result.
+
+    Shorter results give a miniature, whose opening, limit and pauses shrink alike.
+    """
+    rng, scale = draws.rng, min(1.0, draws.scale)
+    size = block_tokens_for(scale * REAL["agentic opening"].mean)
+    system = tuple(range(int(scale * REAL["agentic system"].median) // size))
+    ids, index = itertools.count(len(system)), 0
+    while True:
+        blocks, follows, pause = system, None, 0.0
+        tokens = max(1, round(scale * REAL["agentic opening"].draw(rng)))
+        for _ in range(round(REAL["agentic turns"].draw(rng))):
+            answer = next(draws.answers)
+            if follows is None:
+                tokens = max(1, min(tokens, SESSION_TOKENS - answer))
+            elif tokens + answer > scale * SESSION_TOKENS:
+                break
+            whole = tokens // size
+            blocks = blocks[:whole] + tuple(itertools.islice(ids, max(0, whole - len(blocks))))
+            yield Request(pause, tokens, answer, blocks, follows, block_tokens=size)
+            follows, index = index, index + 1
+            tokens += answer + next(draws.prompts)
+            pause = scale * REAL["agentic pause"].draw(rng)
 
 
 @dataclass(frozen=True)
@@ -100,29 +82,40 @@ class Preset:
     assumed: str = ""  # What in it is not a published figure, where some of it is.
 
 
-_MLPERF_ASSUMED = "the mean input length, and the spread of both lengths"
-
-# MLPerf Inference publishes the caps, and the mean output of all but Llama 3.1 8B. Its rules
-# forbid reusing KV, so those prompts share nothing.
+# The last four have the input lengths of MLPerf Inference's data sets. Its rules forbid reusing
+# KV, so those prompts share nothing.
 PRESETS: Mapping[str, Preset] = MappingProxyType(
     {
-        "fixed": Preset(Lengths(1024), Lengths(128)),
-        "chat": Preset(Lengths(1155, 0.9, 16_384), Lengths(211, 0.8, 2048)),
-        "long-context": Preset(Lengths(32_000, 0.6, 120_000), Lengths(300, 0.7, 4096), _documents),
-        "agentic": Preset(Lengths(1000, 1.0, 16_384), Lengths(300, 0.9, 4096), _sessions),
+        "fixed": Preset(LogNormal(1024), LogNormal(128)),
+        "chat": Preset(LogNormal(1155, 0.9, 16_384), LogNormal(211, 0.8, 2048)),
+        "long-context": Preset(
+            LogNormal(32_000, 0.6, 120_000), LogNormal(300, 0.7, 4096), _documents
+        ),
+        "agentic": Preset(
+            REAL["agentic input"],
+            REAL["agentic output"],
+            _sessions,
+            f"one system prompt for all sessions, and no pause over {MAX_PAUSE_SECONDS:g} s",
+        ),
         "gpt-oss-120b": Preset(
-            Lengths(5000, 0.7, 15_330), Lengths(1278.2, 0.8, 10_000), assumed=_MLPERF_ASSUMED
+            REAL["gpt-oss-120b input"],
+            LogNormal(1278.2, 0.8, 10_000),
+            assumed="the spread of the answers' lengths",
         ),
         "llama-3.1-8b": Preset(
-            Lengths(800, 0.45, 2048),
-            Lengths(128, 0.0, 128),
-            assumed="the input lengths under their cap, and that every answer reaches its cap",
+            REAL["llama-3.1-8b input"],
+            LogNormal(128, 0.0, 128),
+            assumed="that every answer reaches its cap",
         ),
         "llama-2-70b": Preset(
-            Lengths(220, 0.8, 1024), Lengths(294.45, 0.6, 1024), assumed=_MLPERF_ASSUMED
+            REAL["llama-2-70b input"],
+            REAL["llama-2-70b output"],
+            assumed="that the model's answers spread in length as the data set's own do",
         ),
         "deepseek-r1": Preset(
-            Lengths(800, 0.6, 3136), Lengths(3886.2, 1.0, 20_000), assumed=_MLPERF_ASSUMED
+            REAL["deepseek-r1 input"],
+            REAL["deepseek-r1 output"],
+            assumed="that an answer's length does not depend on its prompt's",
         ),
     }
 )
@@ -145,7 +138,8 @@ def generate(
     if length_ratio < 1:
         prompts = _shortened(prompts, length_ratio, Random(f"input ratio {seed}"))
         answers = _shortened(answers, length_ratio, Random(f"output ratio {seed}"))
-    drawn = preset.pattern(prompts, answers, Random(f"pattern {seed}"))
+    scale = input_tokens / preset.input.mean if input_tokens else 1.0
+    drawn = preset.pattern(Draws(prompts, answers, Random(f"pattern {seed}"), scale))
     return with_poisson_arrivals(list(itertools.islice(drawn, count)), per_second, seed)
 
 
@@ -158,7 +152,7 @@ def with_poisson_arrivals(requests: list[Request], per_second: float, seed: int)
     openers = sum(request.follows is None for request in requests)
     for r in requests:
         if r.follows is None:
-            timed.append(structs.replace(r, at=now))
+            timed.append(replace(r, at=now))
             now += rng.expovariate(per_second * openers / len(requests))
         else:
             timed.append(r)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 BLOCK_TOKENS = 512  # The usual size of a block, and the largest.
+FINEST_BLOCK_TOKENS = 16  # As vLLM's.
+BLOCKS_A_PROMPT = 32  # At most, on average, below BLOCK_TOKENS. Each costs the simulator time.
 UNFINISHED = "unfinished"  # The error of a request that had not ended when its run did.
 MAX_REQUESTS = 2_000_000  # In one workload.
 MAX_TOKENS = 10_000_000  # In one prompt, or one answer.
@@ -26,6 +28,13 @@ class Request(Struct, frozen=True, gc=False):
     def whole_blocks(self) -> tuple[int, ...]:
         """An engine caches no partial block."""
         return self.blocks[: self.input_tokens // self.block_tokens]
+
+
+def block_tokens_for(mean_prompt: float, finest: int = FINEST_BLOCK_TOKENS) -> int:
+    """The finest size, doubled while a prompt would have many blocks."""
+    while finest * BLOCKS_A_PROMPT < mean_prompt:
+        finest *= 2
+    return min(finest, BLOCK_TOKENS)
 
 
 class Timing(Struct):

@@ -8,29 +8,35 @@ from collections.abc import Iterator, Sequence
 from xxhash import xxh3_64_intdigest
 
 from pdrouter.errors import UsageError
-from pdrouter.workloads.request import BLOCK_TOKENS, Request
+from pdrouter.workloads.request import (
+    BLOCK_TOKENS,
+    BLOCKS_A_PROMPT,
+    FINEST_BLOCK_TOKENS,
+    Request,
+    block_tokens_for,
+)
 from pdrouter.workloads.trace_file import TraceRow
 
-FINEST_TOKENS = 16  # vLLM's block, for a trace that has none of its own.
-BLOCKS_A_PROMPT = 32  # At most, on average, below BLOCK_TOKENS. Each costs the simulator time.
 MAX_BLOCKS = 20_000_000
 
 Blocks = tuple[int, ...]
 
 
 def block_tokens(rows: Sequence[TraceRow]) -> int:
-    """The trace's own block size, doubled while prompts would have many blocks."""
+    """One size for all the rows: the trace's own, unless that would make too many blocks."""
     sharing = [row for row in rows if row.hashes or row.cached_tokens is not None]
-    sizes = (row.block_tokens if row.hashes else FINEST_TOKENS for row in sharing)
-    size, tokens = min(sizes, default=BLOCK_TOKENS), sum(row.input_tokens for row in sharing)
-    while tokens / size > min(BLOCKS_A_PROMPT * len(sharing), MAX_BLOCKS):
-        size *= 2
-    size = min(size, BLOCK_TOKENS)
-    listed = (len(r.hashes) * r.block_tokens if r.hashes else r.input_tokens for r in sharing)
-    if tokens / size > MAX_BLOCKS and sum(listed) / size > MAX_BLOCKS:
-        most = MAX_BLOCKS * BLOCK_TOKENS
+    if not sharing:
+        return BLOCK_TOKENS
+    tokens = sum(
+        min(row.input_tokens, len(row.hashes) * row.block_tokens)
+        if row.hashes
+        else row.input_tokens
+        for row in sharing
+    )
+    if tokens > (most := MAX_BLOCKS * BLOCK_TOKENS):
         raise UsageError(f"a trace with reuse has at most {most:,} tokens in. Use a part of it.")
-    return size
+    finest = min(row.block_tokens if row.hashes else FINEST_BLOCK_TOKENS for row in sharing)
+    return block_tokens_for(tokens / min(len(sharing), MAX_BLOCKS / BLOCKS_A_PROMPT), finest)
 
 
 def blocks_of(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks]:

@@ -1,5 +1,5 @@
 from itertools import pairwise
-from statistics import fmean, pstdev
+from statistics import fmean, median, pstdev
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pdrouter.errors import UsageError
 from pdrouter.workloads.generators import PRESETS, generate
 from pdrouter.workloads.request import BLOCK_TOKENS, Request
+from pdrouter.workloads.reuse import reusable_tokens
 from pdrouter.workloads.shaping import at_rate, cut_to_context, rate_of
 
 
@@ -81,13 +82,47 @@ def test_arrivals_are_poisson():
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"), [("chat", 0, 0), ("long-context", 0.6, 0.8), ("agentic", 0.85, 0.95)]
+    ("name", "low", "high"), [("chat", 0, 0), ("long-context", 0.6, 0.8), ("agentic", 0.93, 0.97)]
 )
 def test_the_share_that_a_cache_could_serve(name, low, high):
     requests = generate(name, 1000)
-    ids = [block for request in requests for block in request.blocks]
-    reused = (len(ids) - len(set(ids))) * BLOCK_TOKENS
+    reused = reusable_tokens(requests)
     assert low <= reused / sum(request.input_tokens for request in requests) <= high
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "answer"),
+    [
+        ("gpt-oss-120b", 5011, 1278.2),
+        ("llama-3.1-8b", 871, 128),
+        ("llama-2-70b", 222, 294.45),
+        ("deepseek-r1", 804, 3886.2),
+    ],
+)
+def test_mlperf_presets_have_the_published_means(name, prompt, answer):
+    means = PRESETS[name].input.mean, PRESETS[name].output.mean
+    assert means == pytest.approx((prompt, answer), rel=0.01)
+    scaled = generate(name, 2000, input_tokens=50)
+    assert fmean(r.input_tokens for r in scaled) == pytest.approx(50, rel=0.06)
+
+
+def test_agentic_is_near_the_real_sessions_that_fit_its_context():
+    requests = generate("agentic", 4000)
+    pauses = [r.at for r in requests if r.follows is not None]
+    assert fmean(r.input_tokens for r in requests) == pytest.approx(79_641, rel=0.15)
+    assert len(requests) / (len(requests) - len(pauses)) == pytest.approx(26, rel=0.25)
+    assert median(pauses) == pytest.approx(9, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("added", "answer", "context", "pause"),
+    [(None, None, 131_072, 60), (3000, None, 131_072, 60), (20, 8, 2400, 1.1), (1, 1, 150, 0.1)],
+)
+def test_agentic_fits_a_context_at_any_scale(added, answer, context, pause):
+    requests = generate("agentic", 1000, input_tokens=added, output_tokens=answer)
+    assert max(r.input_tokens + r.output_tokens for r in requests) <= context
+    assert max(r.at for r in requests if r.follows is not None) <= pause
+    assert reusable_tokens(requests) > 0.8 * sum(r.input_tokens for r in requests)
 
 
 def test_the_seed_decides():
