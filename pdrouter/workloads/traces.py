@@ -90,7 +90,8 @@ def _unplaced_sessions(rows: Sequence[TraceRow]) -> list[list[TraceRow]]:
 
 def _place(sessions: Sequence[list[TraceRow]], note: Note) -> dict[int, float]:
     """Gives each row the earliest time at which it can be sent. Returns pauses by a row's `id`."""
-    gap, pauses, cut = sum(map(len, sessions)) / len(sessions), {}, 0
+    gap, cut = sum(map(len, sessions)) / len(sessions), 0
+    pauses: dict[int, float] = {}
     for place, session in enumerate(sessions):
         waits = [b.at - a.at if b.think is None else b.think for a, b in pairwise(session)]
         cut += sum(wait > MAX_PAUSE_SECONDS for wait in waits)

@@ -77,8 +77,10 @@ def test_a_plan_is_written_and_the_simulator_reads_it(tmp_path, capsys):
 
 
 def test_a_plan_says_when_its_runs_are_too_short_for_sessions(capsys):
-    assert run("plan", f"--workers h200=1 {QUICK} --workload agentic --json") == 0
-    assert "--duration 900" in json.loads(capsys.readouterr().out)["notes"][0]
+    assert (
+        run("plan", f"--workers h200=1 {QUICK} --workload agentic --input-tokens 200 --json") == 0
+    )
+    assert "--duration 900" in " ".join(json.loads(capsys.readouterr().out)["notes"])
 
 
 def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):

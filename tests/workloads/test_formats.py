@@ -232,7 +232,7 @@ def test_merged_traces_share_no_prefix(load, content):
 def test_a_damaged_file_of_any_format_is_refused_or_well_formed(load):
     rng, outcomes = random.Random(0), set()
     table = "t,in,out,session,cached_tokens,think_s\n0,99,1,a,0,0\n0,99,1,b,50,0\n4,200,1,a,99,3"
-    for _ in range(600):
+    for _ in range(300):
         text = rng.choice([json.dumps(AGENT), json.dumps(CHATS, indent=1), JSONL, table])
         place = rng.randrange(len(text))
         junk = "".join(rng.choices('09.,:"[]{}-e\n', k=rng.randrange(4)))

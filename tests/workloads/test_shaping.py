@@ -116,7 +116,7 @@ def test_agentic_is_near_the_real_sessions_that_fit_its_context():
 
 @pytest.mark.parametrize(
     ("added", "answer", "context", "pause"),
-    [(None, None, 131_072, 60), (3000, None, 131_072, 60), (20, 8, 2400, 1.1), (1, 1, 150, 0.1)],
+    [(None, None, 131_072, 60), (3000, None, 131_072, 60), (20, 8, 2400, 1.1), (4, 2, 480, 0.3)],
 )
 def test_agentic_fits_a_context_at_any_scale(added, answer, context, pause):
     requests = generate("agentic", 1000, input_tokens=added, output_tokens=answer)

@@ -153,7 +153,8 @@ def test_limits_that_an_idle_fleet_misses_give_no_goodput(simulate):
 
 
 def test_a_search_too_short_for_its_sessions_says_so(simulate):
-    line = "--workload agentic --requests 100 --ttft-seconds 2 --goodput --duration 1"
+    line = "--workload agentic --input-tokens 200 --requests 100 --ttft-seconds 2"
+    line += " --goodput --duration 1"
     assert "Raise --duration" in simulate(PLAIN, line)["warnings"][0]
 
 

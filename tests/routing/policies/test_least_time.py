@@ -147,7 +147,7 @@ def test_an_engines_limit_on_sequences_is_found():
 @pytest.mark.parametrize("workers", [4, 100])
 def test_a_conversation_returns_to_its_cache(workers, kv_events):
     setup = Setup(machines(*(f"b{n}" for n in range(workers))), kv_events=kv_events)
-    requests = generate("agentic", 300, workers / 4, output_tokens=30)
+    requests = generate("agentic", 300, workers / 4, input_tokens=250, output_tokens=30)
     later = [(r, t) for r, t in zip(requests, simulate(setup, requests), strict=True) if r.follows]
     reusable = sum(len(requests[request.follows].blocks) * 512 for request, _ in later)
     assert sum(timing.cached_tokens for _, timing in later) > 0.85 * reusable
