@@ -11,6 +11,7 @@ import yaml
 
 from pdrouter.errors import UsageError
 from pdrouter.files.yaml_file import Format, YamlFile
+from pdrouter.hardware import hf_config, hf_files
 from pdrouter.hardware.calibration import calibrated
 from pdrouter.hardware.constants import DEFAULT_ENGINE, ENGINES
 from pdrouter.hardware.parts import WEIGHT_BYTES, Accelerator, Model
@@ -38,6 +39,12 @@ def load_accelerator(name_or_path: str) -> Accelerator:
 
 
 def load_model(name_or_path: str) -> Model:
+    """A built-in name, a YAML file, or a checkpoint: its config.json, folder or hub name."""
+    names = built_in_names(MODELS)
+    choices = f"a config.json, a folder, a hub name, or {_one_of(names)}"
+    with explained("model", name_or_path, choices, "models"):
+        if name_or_path.lower() not in names and hf_files.is_checkpoint(name_or_path):
+            return hf_config.load(name_or_path)
     return _load_part(name_or_path, MODELS, Model)
 
 
@@ -86,7 +93,7 @@ def profile_text(profile: Profile) -> str:
 def beside(file: Path, name_or_path: str) -> str:
     """A path in a file starts from that file's folder."""
     path = file.parent / name_or_path
-    return str(path) if path.is_file() else name_or_path
+    return str(path) if path.is_file() or (path / hf_files.CONFIG).is_file() else name_or_path
 
 
 def _composed(
