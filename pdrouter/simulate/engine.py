@@ -11,6 +11,7 @@ from math import sqrt
 from random import Random
 from typing import Final
 
+from pdrouter.hardware.capacity import WindowKv
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.memory import Memory
 from pdrouter.simulate.setup import Machine
@@ -51,6 +52,7 @@ class Engine:
     ) -> None:
         self.machine = machine
         self.memory = Memory(machine.profile.kv_tokens, block_tokens)
+        self.window = WindowKv.of(machine.profile)
         self.waiting: deque[Sequence] = deque()
         self.prompt_tokens = 0
         self.output_tokens = 0
@@ -186,6 +188,7 @@ class Engine:
         # The last token is always computed.
         hits = min(self.memory.cached_blocks(sequence.blocks), (length - 1) // self._block_tokens)
         private = length - hits * self._block_tokens
+        private += self.window.tokens(sequence.prompt + sequence.output)
         if not self.memory.acquire(sequence.blocks[:hits], private, SPARE_TOKENS * self.running):
             return False
         sequence.pinned, sequence.private = hits, private

@@ -35,8 +35,7 @@ class SimulatedFleet:
     @property
     def context_tokens(self) -> int:
         """The longest prompt and answer that every worker can hold."""
-        profiles = (machine.profile for machine in self.setup.machines)
-        return min(min(p.context_tokens, p.kv_tokens) for p in profiles)
+        return min(min(m.profile.context_tokens, m.longest_tokens) for m in self.setup.machines)
 
     @property
     def watts(self) -> float | None:
@@ -62,7 +61,7 @@ def build_fleet(
         named = pool.simulated.profile if pool.simulated else None
         guess, why = _guess_profile(pool.name, profile)
         try:
-            loaded = _load(named or guess, model, folder)
+            loaded = _load(named or guess, model, folder, pool.engine)
         except UsageError as error:
             raise UsageError(f"pool {pool.name!r}: {error}") from None
         if not named:
@@ -103,38 +102,39 @@ def _guess_profile(pool_name: str, given: str | None) -> tuple[str, str]:
     return DEFAULT_ACCELERATOR, "the default; set `simulated.profile` or --profile"
 
 
-def _load(name: str, model: str | None, folder: Path) -> Profile:
+def _load(name: str, model: str | None, folder: Path, engine: str) -> Profile:
     if name.lower() in files.built_in_names(files.ACCELERATORS):
-        return _narrowest(name, model or files.DEFAULT_MODEL)
+        return _narrowest(name, model or files.DEFAULT_MODEL, engine)
     try:
         beside = (folder / name).is_file()
     except OSError:
         beside = False
-    return files.load_profile(str(folder / name) if beside else name)
+    return files.load_profile(str(folder / name) if beside else name, engine)
 
 
-def _narrowest(accelerator: str, model: str) -> Profile:
+def _narrowest(accelerator: str, model: str, engine: str) -> Profile:
     """On the fewest accelerators that hold the model and one full context."""
     chip, shape = files.load_accelerator(accelerator), files.load_model(model)
     for gpus in (1, 2, 4, 8, 16):
         try:
-            profile = files.compose(chip, shape, gpus)
+            profile = files.compose(chip, shape, gpus, engine)
         except ValueError:
             continue
-        if profile.kv_tokens >= profile.context_tokens:
+        if Machine("", profile).longest_tokens >= profile.context_tokens:
             return profile
     raise UsageError(f"{shape.name} does not fit on 16 of {chip.name}.")
 
 
 def _pool(pool: PoolSettings, entries: Sequence[WorkerEntry], profile: Profile) -> SimulatedPool:
     stated = pool.simulated or Simulated()
-    ranks = pool.data_parallel_size
+    ranks = max(1, pool.data_parallel_size // profile.data_parallel)  # A profile may cover several.
     count = stated.workers or len(entries) * ranks
     if not count:
         raise UsageError(
             f"pool {pool.name!r} has no workers. List some, or set `simulated.workers`."
         )
-    usual = Machine("", profile)
+    covered = pool.data_parallel_size // ranks
+    usual = Machine("", profile, max_inflight=pool.max_inflight * covered)
     if pool.kv:
         usual = replace(usual, kv=pool.kv.claim)
     chip = profile.accelerator

@@ -43,6 +43,7 @@ class SimulatedWorker:
         self.name = machine.name
         self.engine = engine
         self.kv_bytes_per_token = float(machine.profile.kv_bytes_per_token)
+        self.request_seconds = machine.profile.request_ms / 1000
         self.outbound = Port(machine.link_gbit_per_s)
         self.inbound = Port(machine.link_gbit_per_s)
 
@@ -76,10 +77,14 @@ class Call(Sequence):
         self._leg = leg
         self._timing = world.timings[leg.job]
 
+    def enter(self, _: int) -> None:
+        self.worker.engine.add(self)
+
     def on_room_for_kv(self) -> None:
         source, worker, world = self.source, self.worker, self._world
         assert source is not None
-        size = (self.prompt - self.computed) * worker.kv_bytes_per_token
+        tokens = self.prompt - self.computed
+        size = (tokens + worker.engine.window.tokens(tokens)) * worker.kv_bytes_per_token
         cap = world.cap_between(source.worker.engine.machine, worker.engine.machine)
         ends = (source.worker.outbound, worker.inbound)
         Transfer(world.clock, ends, size, cap, self._on_received).start()
@@ -130,7 +135,7 @@ class Simulation:
             )
             for machine in setup.machines
         }
-        self._longest = min(machine.profile.kv_tokens for machine in setup.machines)
+        self._longest = min(machine.longest_tokens for machine in setup.machines)
         self.gateways = [self._start_gateway() for _ in range(setup.gateways)]
         self._calls: dict[int, Call] = {}  # Each running request's latest.
         self._left = len(requests)
@@ -156,7 +161,12 @@ class Simulation:
         gateway = build_dispatcher(settings, self._fork_rng(), 0.0)
         for machine in setup.machines:
             spec = WorkerSpec(
-                machine.name, machine.role, DIALECT, kv=machine.kv, topology=machine.topology
+                machine.name,
+                machine.role,
+                DIALECT,
+                max_inflight=machine.max_inflight,
+                kv=machine.kv,
+                topology=machine.topology,
             )
             gateway.handle(m.WorkerListed(spec), 0.0)
             gateway.handle(self.workers[machine.name].report(), 0.0)
@@ -245,7 +255,7 @@ class Simulation:
         else:
             timing.prefill, timing.decode = leg.worker, action.placement.decode
         self._calls[leg.job] = call
-        call.worker.engine.add(call)
+        self.clock.call_at(self.clock.now + call.worker.request_seconds, call.enter)
 
     def _tick(self, _: int) -> None:
         if self.clock.now > MAX_SECONDS:

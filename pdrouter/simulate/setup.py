@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvtransfer.format import KvClaim
-from pdrouter.config.settings import Limits, Targets
+from pdrouter.config.settings import Limits, PoolSettings, Targets
+from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.profile import Profile
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.routing.types import Mode, Role
@@ -20,12 +21,18 @@ class Machine:
     link_gbit_per_s: float = 320.0  # Usable, each way, and shared by its transfers.
     topology: Mapping[str, str] = field(default_factory=dict)
     kv: KvClaim | None = None  # Workers pair only if their formats fit.
-    max_running: int = 1024
-    prefill_budget: int = 8192  # Prompt tokens in one step.
+    max_running: int = MAX_RUNNING
+    prefill_budget: int = PREFILL_BUDGET
+    max_inflight: int = PoolSettings("").max_inflight  # From each gateway.
     # vLLM samples in a prompt's last step. The built-in worker takes one more step.
     samples_with_prefill: bool = True
     slows_at: float | None = None  # From this time on, its steps take `slowdown` times as long.
     slowdown: float = 1.0
+
+    @property
+    def longest_tokens(self) -> int:
+        """Of a prompt and answer that its memory holds."""
+        return WindowKv.of(self.profile).longest(self.profile.kv_tokens)
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,12 @@ async def _serve_requests(
     agent = await _start_agent(settings, model)
     max_running = settings.max_num_seqs or model.max_running
     scheduler = Scheduler(
-        model.blocks, settings.block_size, max_running, model.prefill_budget, watcher
+        model.blocks,
+        settings.block_size,
+        max_running,
+        model.prefill_budget,
+        watcher,
+        model.window_tokens,
     )
     about = {
         "role": settings.role,
@@ -115,7 +120,14 @@ async def _serve_requests(
     }
     metrics = Metrics(settings.served_name, scheduler, agent, about)
     connector = KvConnector(agent, metrics, settings.kv_load_failure_policy == "recompute")
-    engine = Engine(scheduler, model.runner, connector, metrics, settings.max_num_queued_reqs)
+    engine = Engine(
+        scheduler,
+        model.runner,
+        connector,
+        metrics,
+        settings.max_num_queued_reqs,
+        model.request_seconds,
+    )
     config = uvicorn.Config(
         Api(settings, model, engine, metrics),
         http=TransportProtocol,

@@ -3,11 +3,15 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from pdrouter.config.settings import PoolSettings, Settings
+from pdrouter.config.simulated import Simulated
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, Stated
 from pdrouter.routing.types import Mode
+from pdrouter.simulate.fleet import build_fleet
 from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.links import LATENCY_SECONDS
 from pdrouter.simulate.run import Simulation, simulate
@@ -129,6 +133,39 @@ def test_every_request_ends_and_gives_its_memory_back(drawn, mode, policy, gatew
         assert (timing.error, timing.output_tokens) == ("", max(1, request.output_tokens))
         assert request.at <= timing.first_token <= timing.ended
     assert [node.engine.memory.used for node in world.workers.values()] == [0, 0]
+
+
+@pytest.mark.parametrize("policy", ["least-time", "round-robin"])
+def test_a_worker_is_sent_no_more_than_max_inflight(policy):
+    pool = PoolSettings("h200", max_inflight=3, simulated=Simulated(workers=2))
+    setup = build_fleet(Settings(pools=[pool], policy=policy)).setup
+    timings = simulate(setup, [Request(0, 100, 200)] * 20)
+    assert not any(timing.error for timing in timings)
+    at_once = (sum(t.first_token <= one.first_token < t.ended for t in timings) for one in timings)
+    assert max(at_once) == 6
+
+
+def test_a_pool_runs_its_engine_and_counts_ranks_once():
+    stated = Simulated("b200:deepseek-r1:8:ep:dp8")
+    pool = PoolSettings("p", ["a:1"], engine="sglang", data_parallel_size=8, simulated=stated)
+    [worker] = build_fleet(Settings(pools=[pool])).setup.machines
+    assert worker.profile.engine == "sglang"
+
+
+def test_a_requests_fixed_time_holds_up_no_other():
+    slow_door = machine("b", profile=Profile(3, step_ms=10, request_ms=500))
+    first, second = alone([Request(0, 10, 201), Request(1, 10, 1)], slow_door)
+    assert (first.ttft, first.tpot) == pytest.approx((0.51, 0.01))
+    assert second.ttft == pytest.approx(0.515, abs=0.0051)
+
+
+def test_windowed_layers_take_memory_and_cross_the_link():
+    windowed = replace(load_profile("h200:gpt-oss-120b"), stated=Stated(1128, 1000))
+    whole = machine("b", profile=windowed)  # Half its layers keep 128 tokens.
+    errors = [timing.error for timing in alone([Request(0, 999, 1), Request(0, 1000, 1)], whole)]
+    assert errors == ["", "too_long"]
+    pair = [machine(name, profile=windowed, link_gbit_per_s=0.0008) for name in "pd"]
+    assert alone([Request(0, 500, 2)], *pair)[0].ttft == pytest.approx(6.28, abs=0.25)
 
 
 def test_the_seed_alone_decides_the_result():

@@ -8,6 +8,7 @@ from zlib import crc32
 
 from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
+from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, StepLoad
 from pdrouter.worker.emulated import language
@@ -19,8 +20,6 @@ from pdrouter.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-MAX_RUNNING = 1024
-PREFILL_BUDGET = 8192
 MAX_POOL_BYTES = 1 << 30
 TIMER_SLACK_SECONDS = 0.002
 
@@ -98,11 +97,17 @@ def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
         layout=settings.kv_layout,
         dtype=settings.kv_dtype,
     )
-    blocks = settings.pool_blocks(profile.kv_tokens)
+    window, block_size = WindowKv.of(profile), settings.block_size
+    wanted = -(-(settings.max_model_len or 0) // block_size) * block_size
+    blocks = settings.pool_blocks(max(profile.kv_tokens, wanted + window.tokens(wanted)))
     if blocks * kv_format.block_bytes > MAX_POOL_BYTES:
         raise UsageError(
             f"a pool of {blocks} blocks is over {MAX_POOL_BYTES} bytes. Lower --kv-blocks."
         )
+    max_length = settings.context_length(
+        settings.max_model_len or profile.context_tokens,
+        window.longest(blocks * block_size) // block_size,
+    )
     pool = ToyPool(kv_format, blocks)
     log.info("Emulating %r (%s figures): no model is loaded", profile.name, profile.basis)
     return Model(
@@ -111,10 +116,10 @@ def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
         kv_format=kv_format,
         pool=pool.memory,
         blocks=blocks,
-        max_length=settings.context_length(
-            settings.max_model_len or profile.context_tokens, blocks
-        ),
+        max_length=max_length,
         max_running=MAX_RUNNING,
         prefill_budget=PREFILL_BUDGET,
         emulates=profile,
+        request_seconds=profile.request_ms / 1000,
+        window_tokens=lambda length: window.tokens(min(length, max_length)),
     )

@@ -25,6 +25,7 @@ class Engine:
         connector: KvConnector,
         metrics: Metrics,
         max_queued: int,
+        request_seconds: float = 0.0,
     ) -> None:
         self.connector = connector
         self.failure: str | None = None  # Why nothing more will be served.
@@ -32,6 +33,7 @@ class Engine:
         self._runner = runner
         self._metrics = metrics
         self._max_queued = max_queued
+        self._request_seconds = request_seconds
         self._reserved = 0
         self._choices: dict[Sequence, Choice] = {}
         self._heartbeats: dict[Sequence, asyncio.Task[None]] = {}
@@ -58,19 +60,27 @@ class Engine:
 
     def submit(self, choice: Choice) -> None:
         """Whoever submits a choice calls `discard` on every exit, unless `offer` took it over."""
-        self._reserved -= 1
         if self.failure:
+            self._reserved -= 1
             raise ApiError(503, self.failure)
         sequence = choice.sequence
         self._choices[sequence] = choice
-        self._scheduler.add(sequence)
         if choice.incoming:
             heartbeat = asyncio.create_task(
                 self.connector.keep_alive(choice.incoming, self._stalled)
             )
             heartbeat.add_done_callback(partial(self._heartbeat_ended, choice))
             self._heartbeats[sequence] = heartbeat
-        self._work.set()
+        if self._request_seconds:
+            asyncio.get_running_loop().call_later(self._request_seconds, self._enter, sequence)
+        else:
+            self._enter(sequence)
+
+    def _enter(self, sequence: Sequence) -> None:
+        self._reserved -= 1
+        if sequence in self._choices:
+            self._scheduler.add(sequence)
+            self._work.set()
 
     def discard(self, choice: Choice, reason: Finish = Finish.ABORT) -> None:
         sequence = choice.sequence

@@ -1,6 +1,6 @@
 """What the engine needs of a model, real or emulated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,3 +48,5 @@ class Model:
     max_running: int
     prefill_budget: int  # Prompt tokens in one step.
     emulates: Profile | None = None
+    request_seconds: float = 0.0  # Added before a request queues.
+    window_tokens: Callable[[int], int] | None = None  # See `Scheduler`.

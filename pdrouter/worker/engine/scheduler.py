@@ -9,7 +9,7 @@ received a prompt's KV therefore does the same arithmetic as one that computed i
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
@@ -42,6 +42,7 @@ class Sequence:
     computed: int = 0  # Leading tokens whose KV is in `blocks`.
     cached_tokens: int | None = None  # Found in the prefix cache when first admitted.
     blocks: list[int] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -95,9 +96,12 @@ class Scheduler:
         max_running: int,
         prefill_budget: int,
         watcher: CacheWatcher | None = None,
+        window_tokens: Callable[[int], int] | None = None,
     ) -> None:
+        """`window_tokens` is what a sequence of some length holds for sliding-window layers."""
         self.allocator = BlockAllocator(blocks, watcher.evicted if watcher else None)
         self._watcher = watcher
+        self._window_tokens = window_tokens
         self.block_size = block_size
         self.totals = Totals()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -199,16 +203,25 @@ class Scheduler:
         )
         # A spare block for each of the others, or the newcomer is preempted as soon as they grow.
         spare = len(self.running) + len(self.receiving)
-        blocks = self.allocator.acquire(shared, self._blocks_for(length) - len(shared), spare)
+        own = self._blocks_for(length)
+        fresh = own - len(shared) + self._window_blocks(sequence)
+        blocks = self.allocator.acquire(shared, fresh, spare)
         if blocks is None:
             return False
-        sequence.blocks = blocks
+        sequence.blocks, sequence.window_blocks = blocks[:own], blocks[own:]
         sequence.computed = len(shared) * self.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.totals.queried += length
             self.totals.cache_hits += sequence.computed
         return True
+
+    def _window_blocks(self, sequence: Sequence) -> int:
+        if self._window_tokens is None:
+            return 0
+        pool_tokens = self.allocator.total * self.block_size
+        longest = sequence.prompt_length + (sequence.sampling.max_tokens or pool_tokens)
+        return self._window_tokens(longest) // self.block_size
 
     def _run(self, sequence: Sequence) -> None:
         sequence.phase = Phase.RUNNING
@@ -245,8 +258,8 @@ class Scheduler:
             yield hashes[index]
 
     def _drop_blocks(self, sequence: Sequence) -> None:
-        self.allocator.release(sequence.blocks)
-        sequence.blocks = []
+        self.allocator.release(sequence.blocks + sequence.window_blocks)
+        sequence.blocks, sequence.window_blocks = [], []
         sequence.computed = 0
 
     def _blocks_for(self, tokens: int) -> int:
