@@ -47,7 +47,9 @@ def read_prompts(
             raise ValueError(f"it has no column of the name that --column gives for {role}")
         reader.tally.check(len(prompts))
         if not prompts:
-            raise ValueError("it has no prompts")
+            raise ValueError(
+                "it has no prompts, or no conversation in which gpt or assistant answers"
+            )
     reader.tally.tell(note)
     if ignored := reader.columns.ignored():
         note(f"Columns of the prompt file that are ignored: {ignored}.")

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Tally:
     def __init__(self) -> None:
-        self._faults = 0
+        self.faults = 0
         self._first: BadLine | None = None
         self._remarks: Counter[str] = Counter()
 
@@ -34,7 +34,7 @@ class Tally:
                     self.skip(fault)
             if len(kept) > MAX_REQUESTS:
                 raise ValueError(f"it has more than {MAX_REQUESTS:,} requests. Use a part of it")
-            if self._faults >= MANY_FAULTS:
+            if self.faults >= MANY_FAULTS:
                 self.check(len(kept))
         return kept
 
@@ -42,7 +42,7 @@ class Tally:
         if isinstance(fault, Total):
             self.remark("Rows of totals, which are skipped")
             return
-        self._faults += 1
+        self.faults += 1
         if self._first is None or fault.line < self._first.line:
             self._first = fault
 
@@ -51,14 +51,14 @@ class Tally:
         self._remarks[what] += 1
 
     def check(self, kept: int) -> None:
-        if self._first and self._faults >= kept:
-            rows = self._faults + kept
-            raise ValueError(f"{self._first} ({self._faults:,} of {rows:,} rows cannot be read)")
+        if self._first and self.faults >= kept:
+            rows = self.faults + kept
+            raise ValueError(f"{self._first} ({self.faults:,} of {rows:,} rows cannot be read)")
 
     def tell(self, note: Note) -> None:
         if first := self._first:
             note(
-                f"Rows that cannot be read, and are skipped: {self._faults:,}. "
+                f"Rows that cannot be read, and are skipped: {self.faults:,}. "
                 f"The first is in line {first.line:,}: {first.cause}."
             )
         for what, count in self._remarks.items():

@@ -20,6 +20,7 @@ SINCE_1970 = 1e9  # The seconds that a time after 2001 comes to, at least.
 MAX_DAYS = 366
 SAMPLE = 1000  # The first values, which say whether the column has numbers or dates.
 SPREADSHEET_DAYS = (36_526, 73_051)  # The years 2000 to 2100, as a spreadsheet numbers days.
+SPREADSHEET_1970 = 25_569
 # By decimal mark. The other mark, a space or an apostrophe may group thousands.
 NUMBERS = {
     mark: re.compile(
@@ -68,14 +69,16 @@ def to_seconds(
         if abs(moment - middle) * scale > MAX_DAYS * DAY:
             moments[index] = column.fault(index, f"is over {MAX_DAYS} days from the others")
     start = min(_known(moments))
+    is_serial = read_in == "days" and start >= SPREADSHEET_DAYS[0]
+    on_clock = (start - is_serial * SPREADSHEET_1970) * scale
     if are_numbers and not unit:
         span = (max(_known(moments)) - start) * scale
-        since = " since 1970" if start * scale >= SINCE_1970 else ""
+        since = " since 1970" if on_clock >= SINCE_1970 and not is_serial else ""
         note(
             f"The trace's times are read in {read_in}{since}, and so span {span:,g} s. "
             "See --time-unit."
         )
-    return Times([round((moment - start) * scale, 6) for moment in moments], start * scale)
+    return Times([round((moment - start) * scale, 6) for moment in moments], on_clock)
 
 
 def _known(moments: Iterable[float]) -> Iterator[float]:
@@ -107,7 +110,7 @@ def _number(value: str | float, mark: str) -> float:
         if not NUMBERS[mark].fullmatch(value):
             return math.nan
         value = re.sub(rf"[^\deE+\-{mark}]", "", value).replace(mark, ".")
-    return float(value)
+    return number if math.isfinite(number := float(value)) else math.nan
 
 
 def _guess_unit(ordered: Sequence[float], middle: float, named: str | None, usual: str) -> str:

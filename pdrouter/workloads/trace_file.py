@@ -143,7 +143,7 @@ class _Reader:
 
     def _missing(self, role: str) -> str:
         cause = f"the {'timestamp' if role == 'time' else f'{role} length'} is missing"
-        if role in dict(self.columns.roles(self.columns.seen)):
+        if self.tally.faults or role in dict(self.columns.roles(self.columns.seen)):
             return cause
         if set(map(plain, self.columns.seen)) & {"conversations", "messages", "bodymodel"}:
             return f"{cause}. A file of texts is for --prompts"

@@ -75,15 +75,16 @@ def _merged(files: Sequence[TraceFile], note: Note) -> list[TraceRow]:
 
 
 def _unplaced_sessions(rows: Sequence[TraceRow]) -> list[list[TraceRow]]:
-    """The sessions, if there are several and each is timed from its own start."""
+    """The sessions, if they have think times and each is timed from its own start."""
+    if all(row.think is None for row in rows):
+        return []
     sessions: dict[object, list[TraceRow]] = {}
     for row in rows:
         if not row.session:
             return []
         sessions.setdefault((row.scope, row.session), []).append(row)
-    if not 1 < len(sessions) < len(rows):
-        return []
-    if any(min(row.at for row in session) for session in sessions.values()):
+    at_zero = sum(not min(row.at for row in session) for session in sessions.values())
+    if at_zero <= max(1, len(sessions) / 2):  # Some may have lost their first rows.
         return []
     return [sorted(each, key=lambda row: (row.turn or 0, row.at)) for each in sessions.values()]
 
@@ -100,7 +101,7 @@ def _place(sessions: Sequence[list[TraceRow]], note: Note) -> dict[int, float]:
         for row, at in zip(session, accumulate(waits, initial=place * gap), strict=True):
             row.at = at
     note(
-        f"The trace's {len(sessions):,} sessions all start at 0, so they are started evenly, for "
+        f"The trace's {len(sessions):,} sessions are each timed from 0, so they start evenly, for "
         "one request a second unless a rate is given. Each request waits for the answer before "
         f"it, and then its think time; {cut:,} of those are cut to {MAX_PAUSE_SECONDS:g} s."
     )

@@ -207,6 +207,9 @@ def test_priority_is_kept_and_a_word_in_its_place_is_counted(load):
         pytest.param(
             HEADER + "2023-11-14 22:13:20,1,1", "t,in,out\n1700000007,1,1", [0, 7], id="calendar"
         ),
+        pytest.param(
+            HEADER + "2023-11-16 11:59:00,1,1", HEADER + "45246.5,1,1", [0, 60], id="spreadsheet"
+        ),
     ],
 )
 def test_traces_are_merged_by_time(load, first, second, times):

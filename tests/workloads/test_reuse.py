@@ -76,6 +76,20 @@ def test_sessions_that_all_start_at_0_are_spread_and_wait_for_their_answers(load
     assert "1 of those are cut to 60 s" in notes
 
 
+@pytest.mark.parametrize(
+    ("header", "starts", "waits"),
+    [
+        pytest.param("think_s", (0, 0, 4), True, id="one-has-lost-its-first-row"),
+        pytest.param("think_s", (0, 3, 4), False, id="on-one-clock"),
+        pytest.param("other", (0, 0, 0), False, id="users-who-began-together"),
+    ],
+)
+def test_when_turns_wait_for_answers(load, header, starts, waits):
+    rows = [f"{n},{t + turn},5,5,1" for n, t in enumerate(starts) for turn in (0, 9)]
+    requests = load("\n".join([f"session,t,in,out,{header}", *rows]))[0]
+    assert sum(r.follows is not None for r in requests) == 3 * waits
+
+
 @settings(max_examples=40, derandomize=True)
 @given(
     st.lists(st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=9), max_size=6),
