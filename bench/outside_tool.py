@@ -49,7 +49,7 @@ def ours(url: str, prompts: Path, users: int) -> Figures:
     result = call(
         *(sys.executable, "-m", "pdrouter", "bench", "sweep", "--url", url, "--json"),
         *("--prompts", prompts, "--output-tokens", OUTPUT_TOKENS),
-        *("--concurrency", users, "--requests", users * ROUNDS),
+        *("--concurrency", users, "--requests", users * ROUNDS, "--count-all"),
     )
     [point] = json.loads(result)["points"]
     if point["failed"]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from bench.routing.attainment import attains
 from bench.routing.cases import Arrangement, Case
-from pdrouter.simulate.goodput import attains, highest_rate
+from pdrouter.measure.scenarios.goodput import highest_rate
 
 # The first of each group is tried in every arrangement, and the rest near its best ones.
 GROUPS = {

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from peer_rules import CHUNK_TOKENS, prefill_seconds
 
+from bench.routing.attainment import Meets
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.routing.types import Mode, Role
-from pdrouter.simulate.goodput import Meets
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request, Timing

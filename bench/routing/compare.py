@@ -10,12 +10,13 @@ from pathlib import Path
 from msgspec import structs
 
 from bench.routing import baselines
+from bench.routing.attainment import attains
 from bench.routing.cases import Arrangement, Case, cases
 from bench.routing.ledger import Found, Ledger
 from pdrouter.config.settings import Targets
+from pdrouter.measure.scenarios.goodput import highest_rate
 from pdrouter.output.columns import table
 from pdrouter.routing.types import Mode
-from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.setup import Setup
 
 OURS = "least-time"

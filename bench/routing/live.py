@@ -17,14 +17,15 @@ from msgspec import to_builtins
 from bench.harness import command, routers
 from bench.harness.processes import Child
 from bench.harness.routers import Launcher, Router, url_of
+from bench.routing.attainment import MissCounter, attains
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.measure.client.endpoint import Endpoint, connect
 from pdrouter.measure.client.loops import open_loop
 from pdrouter.measure.client.sender import Options
+from pdrouter.measure.scenarios.goodput import highest_rate
 from pdrouter.net import free_port
 from pdrouter.routing.types import Mode, Role
-from pdrouter.simulate.goodput import MissCounter, attains, highest_rate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request, Timing

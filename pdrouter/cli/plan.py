@@ -34,10 +34,10 @@ from pdrouter.planner.summary import report_of
 from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
-from pdrouter.simulate.goodput import SESSION_SECONDS
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
+SESSION_SECONDS = 900.0
 FILES = ("fleet.yaml", "launch.sh", "plan.json", "plan.html")
 
 

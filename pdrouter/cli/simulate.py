@@ -2,8 +2,6 @@
 
 import argparse
 import dataclasses
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +17,25 @@ from pdrouter.errors import UsageError
 from pdrouter.measure.results import setup
 from pdrouter.measure.results.schema import (
     Basis,
+    Cost,
     LatencyLimits,
-    PolicyRun,
     Result,
     SimulationResult,
     Sweep,
 )
 from pdrouter.measure.scenarios import simulation
+from pdrouter.measure.scenarios.drivers import REQUESTS_A_USER, Simulated
+from pdrouter.measure.scenarios.presets import Scenario, scenario_for
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.trial import Trial, at_concurrency, attempt, merged_warnings
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
-from pdrouter.simulate.goodput import SESSION_SECONDS
+from pdrouter.simulate.run import MAX_SECONDS
 from pdrouter.workloads import shaping
-from pdrouter.workloads.request import Request
 
-SEARCH_SECONDS = 120.0
+PRECISION = 0.02
 MAX_CONCURRENCY = 65_536
-UNSETTLED = (
-    "The load was still building when the run ended, so goodput is too high. Raise --duration."
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--duration",
         type=positive_float,
         metavar="S",
-        help=f"repeat the workload up to this long; for --goodput, {SEARCH_SECONDS:g}, "
-        f"or {SESSION_SECONDS:g} with sessions",
+        help="repeat the workload for this long; default: a file or --requests once, "
+        "and else until the run is steady",
     )
     add(
         "--count-all",
@@ -84,7 +82,9 @@ def run(args: argparse.Namespace) -> int:
     fleet = fleets[0]
     limits = simulation.limits_of(fleet.setup.targets)
     _check(args, len(fleets), limits)
-    workload = workload_flags.build(args, default_workload="chat")
+    users = max(args.concurrency or [0]) if args.count_all else 0
+    count = max(workload_flags.DEFAULT_REQUESTS, REQUESTS_A_USER * users)
+    workload = workload_flags.build(args, default_workload="chat", default_requests=count)
     requests = shaping.cut_to_context(workload.requests, fleet.context_tokens)
     notes = [*fleet.assumed, *workload.assumed]
     if cut := sum(new is not old for new, old in zip(requests, workload.requests, strict=True)):
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     models = (machine.profile.model for machine in fleet.setup.machines)
     facts = simulation.fleet_facts(fleet) | report.facts_from(args)
     if args.concurrency:
-        facts["routing"] = f"{fleet.setup.policy}, {fleet.setup.placement}"
+        facts["routing"] = _name(fleet)
     header: dict[str, Any] = {
         "basis": Basis.SIMULATED,
         "target": args.config.name,
@@ -103,21 +103,26 @@ def run(args: argparse.Namespace) -> int:
         "notes": notes,
         "setup": setup.record_setup(facts, host=False),
     }
+    scenario = scenario_for(requests, bool(args.trace))
+    cost = Cost(fleet.watts, fleet.dollars_per_hour)
+    settings = RunSettings(scenario, requests, limits, args.duration, args.seed, cost=cost)
+    settings = dataclasses.replace(settings, precision=PRECISION, count_all=args.count_all)
     result: Result
     if args.concurrency:
-        points = [
-            simulation.counting_all(fleet, requests, users, args.requests)
-            if args.count_all
-            else simulation.at_concurrency(fleet, requests, users)
+        trials = {
+            f"concurrency {users}": _point(fleet, settings, users, args.requests)
             for users in args.concurrency
-        ]
-        result = Sweep(**header, points=points)
+        }
+        warnings = merged_warnings({step: trial.warnings for step, trial in trials.items()})
+        result = Sweep(**header, points=[t.point for t in trials.values()], warnings=warnings)
     else:
-        runs = [_run_one(each, requests, args) for each in fleets]
-        scenario = "goodput search" if args.goodput else "replay"
-        unsettled = any(r.goodput_per_s and not simulation.is_settled(r.point) for r in runs)
-        warnings = [UNSETTLED] if unsettled else []
-        result = SimulationResult(**header, scenario=scenario, runs=runs, warnings=warnings)
+        trials = {_name(each): _run_one(each, settings, args) for each in fleets}
+        result = SimulationResult(
+            **header,
+            scenario="goodput search" if args.goodput else "replay",
+            runs=[simulation.policy_run(f, trials[_name(f)], args.goodput) for f in fleets],
+            warnings=merged_warnings({step: trial.warnings for step, trial in trials.items()}),
+        )
     report.deliver(result, args, out)
     return 0
 
@@ -163,23 +168,35 @@ def _check(args: argparse.Namespace, arrangements: int, limits: LatencyLimits) -
         )
 
 
-def _run_one(
-    fleet: SimulatedFleet, requests: Sequence[Request], args: argparse.Namespace
-) -> PolicyRun:
-    def show(rate: float) -> None:
-        name = f"{fleet.setup.policy}, {fleet.setup.placement}"
-        print(f"{name}: trying {rate:,.2f} requests/s", file=sys.stderr)
+def _point(fleet: SimulatedFleet, settings: RunSettings, users: int, count: int | None) -> Trial:
+    if settings.count_all:
+        count = count or REQUESTS_A_USER * users
+        requests = shaping.at_rate(settings.requests, 1.0, count + len(settings.requests))[:count]
+        settings = dataclasses.replace(settings, requests=requests)
+    settings = dataclasses.replace(settings, until_steady=not settings.count_all)
+    return at_concurrency(Simulated(fleet.setup), settings, users)
 
+
+def _run_one(fleet: SimulatedFleet, settings: RunSettings, args: argparse.Namespace) -> Trial:
     if args.goodput:
-        has_sessions = any(request.follows is not None for request in requests)
-        usual = SESSION_SECONDS if has_sessions else SEARCH_SECONDS
-        return simulation.search(fleet, requests, args.duration or usual, show)
-    if args.duration:
-        rate = args.rate or shaping.rate_of(requests)
+        settings = dataclasses.replace(settings, until_steady=not args.duration)
+        return simulation.goodput(fleet.setup, settings, step=_name(fleet))
+    if not args.duration and max(request.at for request in settings.requests) > MAX_SECONDS:
+        raise UsageError("the workload lasts over a week. Raise --rate, or lower --requests.")
+    own = shaping.rate_of(settings.requests)
+    if args.duration or not (args.trace or args.prompts or args.requests or args.count_all):
+        rate = args.rate or own
         if rate is None:
             raise UsageError("these requests all start at once, so --duration needs a --rate.")
-        requests = shaping.at_rate(requests, rate, args.duration)
-    return simulation.replay(fleet, requests)
+        settings = dataclasses.replace(settings, until_steady=not args.duration)
+        return attempt(Simulated(fleet.setup), settings, rate)
+    once = dataclasses.replace(settings, scenario=Scenario.REPLAY)
+    trial = attempt(Simulated(fleet.setup), once, None)
+    return replace(trial, point=replace(trial.point, rate=own))
+
+
+def _name(fleet: SimulatedFleet) -> str:
+    return f"{fleet.setup.policy}, {fleet.setup.placement}"
 
 
 def _words(text: str) -> list[str]:

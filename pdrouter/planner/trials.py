@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from pdrouter.config.settings import Targets
+from pdrouter.measure.scenarios.drivers import Simulated
+from pdrouter.measure.scenarios.goodput import highest_rate
+from pdrouter.measure.scenarios.presets import scenario_for
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.simulation import limits_of
+from pdrouter.measure.scenarios.trial import attempt
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.planner.shortlist import shortlist
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
-from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.setup import Setup
-from pdrouter.workloads.request import Request, Timing
-from pdrouter.workloads.shaping import at_rate
+from pdrouter.workloads.request import Request
 
 MAX_SIMULATED_WORKERS = 24
 LEAST_REQUESTS = 4000  # In a run, so that its worst hundredth is more than a few.
@@ -41,10 +45,6 @@ class PlanInput:
     @property
     def targets(self) -> Targets:
         return Targets(self.ttft_seconds, self.tpot_seconds)
-
-    def meets(self, timing: Timing) -> bool:
-        ttft, tpot = timing.ttft, timing.tpot
-        return ttft is not None and ttft <= self.ttft_seconds and (tpot or 0) <= self.tpot_seconds
 
 
 class Trials:
@@ -81,5 +81,7 @@ class Trials:
             seed=inputs.seed,
         )
         count = max(FEWEST_THAT_TELL, round(rate * self.seconds))
-        requests = at_rate(inputs.requests[:count], rate, count / rate)
-        return attains(setup, requests, inputs.meets)
+        requests, limits = inputs.requests[:count], limits_of(inputs.targets)
+        scenario = scenario_for(requests, is_trace=True)
+        settings = RunSettings(scenario, requests, limits, count / rate, inputs.seed)
+        return bool(attempt(Simulated(setup), settings, rate, gives_up=True).point.valid)

@@ -1,5 +1,6 @@
 """Plays requests through real dispatchers, and carries out their actions on simulated workers."""
 
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 from math import inf
 from random import Random
@@ -16,6 +17,7 @@ from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.request import BLOCK_TOKENS, UNFINISHED, Request, Stop, Timing, sessions_of
+from pdrouter.workloads.shaping import numbered_from
 
 TOO_LONG: Final = "too_long"
 DIALECT: Final = "simulated"
@@ -23,18 +25,23 @@ GIVE_WAY_SECONDS: Final = 10.0
 MAX_SECONDS: Final = 7 * 24 * 3600.0
 SPLITTABLE: Final = frozenset({DIALECT})
 
+More = Callable[[Many[Timing]], Many[Request]]
+
 
 def simulate(
     setup: Setup,
     requests: Many[Request],
     concurrency: int | None = None,
     stop: Stop | None = None,
+    more: More | None = None,
 ) -> list[Timing]:
     """One timing for each request. With `concurrency`, each conversation starts as another ends.
 
     `stop` sees each request as it ends. If it returns True, the rest are left unfinished.
+    `more` is asked for further requests whenever every conversation has begun, until it has none.
+    A request that has not been sent is due at infinity.
     """
-    return Simulation(setup, requests, concurrency, stop).run()
+    return Simulation(setup, requests, concurrency, stop, more).run()
 
 
 class SimulatedWorker:
@@ -117,12 +124,17 @@ class Call(Sequence):
 
 class Simulation:
     def __init__(
-        self, setup: Setup, requests: Many[Request], concurrency: int | None, stop: Stop | None
+        self,
+        setup: Setup,
+        requests: Many[Request],
+        concurrency: int | None,
+        stop: Stop | None,
+        more: More | None = None,
     ) -> None:
         if not setup.machines:
             raise UsageError("the simulated fleet has no workers.")
-        self.requests = list(requests)
-        self.timings = [Timing(r.at, r.input_tokens, error=UNFINISHED) for r in requests]
+        self.requests: list[Request] = []
+        self.timings: list[Timing] = []
         self.clock = Clock()
         self._setup = setup
         self._stop = stop
@@ -138,12 +150,23 @@ class Simulation:
         self._longest = min(machine.longest_tokens for machine in setup.machines)
         self.gateways = [self._start_gateway() for _ in range(setup.gateways)]
         self._calls: dict[int, Call] = {}  # Each running request's latest.
-        self._left = len(requests)
+        self._left = 0
         self._concurrency = concurrency
-        self._openers, self._followers = sessions_of(requests)  # The openers go last first.
-        if concurrency is None:
-            self._openers.sort(key=lambda index: requests[index].at)
-        self._openers.reverse()
+        self._more = more
+        self._openers: list[int] = []  # They go last first.
+        self._followers: dict[int, list[int]] = {}
+        self._add(requests)
+
+    def _add(self, requests: Many[Request]) -> None:
+        first = len(self.requests)
+        self.requests += numbered_from(requests, first)
+        self.timings += [Timing(inf, r.input_tokens, error=UNFINISHED) for r in requests]
+        self._left += len(requests)
+        openers, followers = sessions_of(requests)
+        if self._concurrency is None:
+            openers.sort(key=lambda index: requests[index].at)
+        self._openers = [first + index for index in reversed(openers)]
+        self._followers |= {first + i: [first + f for f in fs] for i, fs in followers.items()}
 
     def _fork_rng(self) -> Random:
         return Random(self._rng.getrandbits(64))
@@ -202,16 +225,19 @@ class Simulation:
         timing.ended, timing.error = now, error
         self._calls.pop(index, None)
         self._left -= 1
-        if (self._stop is not None and self._stop(index, timing)) or not self._left:
-            self.clock.stopped = True
         if index in self._followers:
             for follower in self._followers[index]:
                 pause = 0.0 if self._concurrency else self.requests[follower].at
                 self.clock.call_at(now + pause, self._arrive, follower)
         elif self._concurrency:
             self._open_next()
+        if (self._stop is not None and self._stop(index, timing)) or not self._left:
+            self.clock.stopped = True
 
     def _open_next(self) -> None:
+        if not self._openers and self._more is not None:
+            self._add(self._more(self.timings))
+            self._more = self._more if self._openers else None
         if self._openers:
             index = self._openers.pop()
             at = self.clock.now if self._concurrency else self.requests[index].at

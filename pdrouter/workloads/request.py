@@ -49,6 +49,7 @@ class Timing(Struct):
     error: str = ""  # Empty for a complete answer.
     prefill: str = ""  # The workers' names, where known. They are equal for a whole placement.
     decode: str = ""
+    hidden_tokens: int = 0  # Of `output_tokens`: reasoning that came, unseen, before the first.
 
     @property
     def ttft(self) -> float | None:
@@ -57,9 +58,10 @@ class Timing(Struct):
     @property
     def tpot(self) -> float | None:
         """The mean gap between tokens."""
-        if self.first_token is None or self.output_tokens < 2:
+        gaps = self.output_tokens - self.hidden_tokens - 1
+        if self.first_token is None or gaps < 1:
             return None
-        return (self.ended - self.first_token) / (self.output_tokens - 1)
+        return (self.ended - self.first_token) / gaps
 
 
 # Sees each request as it ends, with its index. True ends the run.

@@ -96,3 +96,11 @@ def _append_repeat(
         moved[index] = len(shaped)
         blocks = r.blocks and tuple(map(fresh, r.blocks))
         shaped.append(replace(r, at=at, blocks=blocks, follows=follows))
+
+
+def numbered_from(requests: Sequence[Request], first: int) -> list[Request]:
+    """For a place after `first` others, so that each turn still follows its own."""
+    return [
+        replace(r, follows=r.follows + first) if first and r.follows is not None else r
+        for r in requests
+    ]

@@ -44,7 +44,8 @@ def tokens_of(body):
 
 def whole_answer(body, tokens_per_word=1, template=0):
     prompt = round(len(text_of(body).split()) * tokens_per_word) + template
-    return streamed(token(), token(finish="length"), usage(prompt, tokens_of(body)), DONE)
+    text = " cat" * (tokens_of(body) - 1)
+    return streamed(token(text), token(finish="length"), usage(prompt, tokens_of(body)), DONE)
 
 
 class Scripted:

@@ -66,7 +66,7 @@ def slow(seconds):
         pytest.param(
             STREAM_HEAD + chunk(token() + "x" * 200_000), "reply too long", id="endless-event"
         ),
-        pytest.param(plain(500, "x" * 9000)[:-1], "HTTP 500", id="endless-refusal"),
+        pytest.param(plain(500, " " * 9000)[:-1], "HTTP 500", id="endless-refusal"),
     ],
 )
 async def test_only_a_whole_answer_counts_and_by_its_usage(reply, error):
@@ -79,10 +79,74 @@ async def test_a_silent_server_times_out():
     assert timing.error == "timed out"
 
 
-async def test_comments_do_not_keep_a_request_alive():
-    pings = itertools.chain([STREAM_HEAD], itertools.cycle([chunk(": ping\n\n"), 0.05]))
-    outcome = await sent(Scripted(lambda path, body: pings), silence_seconds=1)
-    assert outcome.timings[0].error == "timed out"
+async def test_only_output_keeps_a_request_alive():
+    idle = [": ping\n\n", event(), event(choices=[]), token(""), usage(9, 7), DONE]
+    cases = [("", each) for each in idle[:5]] + [(token(), token("", "stop"))]
+    cases += [(LAST + usage(9, 7), each) for each in (idle[0], DONE)]
+
+    def script(path, body):
+        head, filler = cases[len(text_of(body).split()) - 1]
+        start = STREAM_HEAD + (chunk(head) if head else b"")
+        return itertools.chain([start], itertools.cycle([chunk(filler), 0.05]))
+
+    requests = [Request(0, words + 1, 7) for words in range(len(cases))]
+    outcome = await sent(Scripted(script), requests, silence_seconds=0.5)
+    assert [timing.error for timing in outcome.timings] == ["timed out"] * 6 + [""] * 2
+
+
+@pytest.mark.parametrize(
+    ("delta", "told", "hidden", "warning"),
+    [
+        pytest.param("content", 80, 80, "in TTFT, not in TPOT", id="hidden-and-counted"),
+        pytest.param("content", None, 0, "true TPOT is higher", id="hidden-in-silence"),
+        pytest.param("reasoning", 80, 0, "true TPOT is higher", id="summed-up"),
+    ],
+)
+async def test_hidden_reasoning_does_not_flatter_tpot(delta, told, hidden, warning):
+    counts = {"completion_tokens": 100, "completion_tokens_details": {"reasoning_tokens": told}}
+    shown = event(choices=[{"delta": {delta: " cat"}}]) * 19
+    reply = streamed(shown, LAST, event(usage=counts), DONE)
+    outcome = await sent(Scripted(lambda path, body: reply), [Request(0, 9, 100)])
+    [timing] = outcome.timings
+    assert timing.output_tokens == 100
+    assert timing.tpot == (timing.ended - timing.first_token) / (99 - hidden)
+    assert warning in outcome.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (streamed(event(error={"message": "no\x1b\nroom"})), "error event: no room"),
+        (streamed(token(), event(error="no room")), "error event: no room"),
+        (streamed(event(object="error", message="no room")), "error event: no room"),
+        (plain(400, '{"detail": "no room for sesame"}'), "HTTP 400: no room for ..."),
+        (plain(502, "no room"), "HTTP 502: no room"),
+        (plain(400, "bad 'my d\\u00e9ar secre' here"), "HTTP 400: bad '...' here"),
+    ],
+)
+async def test_a_failure_has_the_servers_message_but_no_key_or_prompt(reply, cause):
+    options = Options(prompts=["my d\u00e9ar secret"])
+    outcome = await sent(Scripted(lambda path, body: reply), options=options, api_key="sesame")
+    assert outcome.timings[0].error == cause
+
+
+@pytest.mark.parametrize(
+    ("in_probes", "ignore_eos", "warning"),
+    [(False, True, "--no-ignore-eos"), (False, False, ""), (True, True, "refuses `ignore_eos`")],
+)
+async def test_ignore_eos_can_be_left_out(in_probes, ignore_eos, warning):
+    def script(path, body):
+        refusal = streamed(event(error={"message": "ignore_eos broke the parser"}))
+        return refusal if "ignore_eos" in body else whole_answer(body)
+
+    outcome = await sent(Scripted(script, scripts_probes=in_probes), ignore_eos=ignore_eos)
+    assert bool(outcome.timings[0].error) is (ignore_eos and not in_probes)
+    assert [warning in each for each in outcome.warnings] == [True] * bool(warning)
+
+
+async def test_a_priority_is_sent():
+    await sent(server := Scripted(), [Request(0, 9, 7, priority=3), Request(0.01, 9, 7)])
+    assert [body.get("priority") for body in server.bodies] == [3, None]
 
 
 async def test_a_huge_list_of_models_is_refused():

@@ -2,29 +2,40 @@
 
 import json
 import os
+import resource
 import shutil
+import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from pdrouter.cli.bench import scenario, sweep
+from pdrouter.cli.workload_flags import Workload
 from pdrouter.errors import UsageError
 from pdrouter.files.write import write_whole
 from pdrouter.measure.client import endpoint
 from pdrouter.measure.results.file import read_result
+from pdrouter.measure.scenarios import drivers
+from pdrouter.measure.scenarios.watch import Lengths
 from pdrouter.measure.vs_sum import experiment
+from pdrouter.workloads.request import Request
 from tests.measure.scripted import (
     DONE,
     PROBE_TOKENS,
+    STREAM_HEAD,
     Scripted,
+    chunk,
     event,
     plain,
     streamed,
+    token,
     tokens_of,
     usage,
     whole_answer,
 )
 from tests.measure.test_vs_sum import bench
+from tests.support.processes import PDROUTER
 
 SAMPLE = Path(__file__).with_name("reports") / "samples/sweep.json"
 SMALL = "--requests 2 --input-tokens 20 --output-tokens 4"
@@ -198,7 +209,7 @@ def test_a_point_does_not_count_if_the_model_changed_under_it(server):
 
 
 def test_a_search_is_not_resumed_on_another_endpoint(server, interrupt):
-    flags = "--scenario replay --search --rate 100 --ttft-ms 60000"
+    flags = "--scenario replay --search --rate 100 --duration 0.2 --ttft-ms 60000"
     interrupt(line := f"run --url {server.url} {SMALL} {flags} --out out", scenario, "attempt")
     card(id="large-model")(server)
     with pytest.raises(UsageError, match="has changed"):
@@ -297,3 +308,58 @@ def test_a_split_arm_never_counts_if_it_is_served_whole(server, capsys, verdict,
     result = json.loads(capsys.readouterr().out)
     assert result["arms"][2]["runs"][0]["reasons"] == [reason]
     assert (result["ratios"][0]["value"], len(gateway.bodies)) == (0, sent)
+
+
+@pytest.mark.parametrize("out", ["", "--out out"])
+def test_a_full_disk_does_not_lose_a_finished_run(server, out):
+    """No file may grow past a few bytes, LoadGen's logs included."""
+    line = f"bench run --url {server.url} --rate 50 --duration 0.2 --output-tokens 4 --json {out}"
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (16, 16))
+    ran = subprocess.run([*PDROUTER, *line.split()], capture_output=True, preexec_fn=limit)
+    result = json.loads(ran.stdout)
+    assert result["point"]["output_tokens"] > 0
+    assert any("disk full" in warning for warning in result["warnings"])
+    assert (ran.returncode, b"cannot write" in ran.stderr) == (2 * bool(out), bool(out))
+
+
+@pytest.mark.parametrize("same_name", [True, False])
+def test_progress_that_was_counted_the_old_way_is_not_mixed_in(server, interrupt, same_name):
+    interrupt(line := f"sweep --url {server.url} {SWEEP} --out out --overwrite")
+    [path] = Path("out").glob("progress-*")
+    path.write_text(path.read_text().replace('"version":3', '"version":2'))
+    if same_name:
+        with pytest.raises(UsageError, match=r"counted the old way.*--restart"):
+            bench(line)
+    else:
+        kept = path.rename("out/progress-0.jsonl")
+        assert bench(line) == 0
+        assert "counted the old way" in read_result(Path("out")).notes[-1]
+        assert kept.exists()
+
+
+def test_a_result_of_format_1_stays_labelled(pdrouter, server):
+    pdrouter("bench", "report", SAMPLE, "--out", "copy")
+    assert "counted the old way" in pdrouter("bench", "report", "copy")
+    new = pdrouter("bench", "sweep", "--url", server.url, *SWEEP.split(), "--out", "new")
+    assert "old way" not in new
+    compared = pdrouter("bench", "compare", "copy", "new")
+    assert "A is of format 1, so it was counted the old way" in compared
+    assert "B is of format 1" not in compared
+
+
+@pytest.mark.parametrize(
+    "command", ["sweep --concurrency 4", "run --rate 100", "run --max-inflight 8"]
+)
+def test_a_default_run_goes_on_until_it_is_steady(server, capsys, monkeypatch, command):
+    monkeypatch.setattr(drivers, "SWEEP_SECONDS", 0.15)
+    monkeypatch.setattr(drivers, "LIVE_LENGTHS", Lengths(0.15, 1, 4.0, 1000, 2.0))
+    monkeypatch.setattr("pdrouter.cli.workload_flags.build", lambda args: workload)
+    workload = Workload("few", [Request(0, 9, 4)] * 8)
+    answer = token() + token(finish="length") + usage(9, 4)
+    pieces = [STREAM_HEAD + chunk(token()), 0.1, chunk(answer) + chunk("")]
+    server.script = lambda path, body: pieces
+    assert bench(f"{command} --url {server.url} --json") == 0
+    result = json.loads(capsys.readouterr().out)
+    [point] = result.get("points") or [result["point"]]
+    assert point["steady"]
+    assert point["window_seconds"] >= 0.35

@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from random import Random
 
 import pytest
 from msgspec.structs import replace
@@ -8,9 +8,12 @@ from pdrouter.measure.client import mlperf
 from pdrouter.measure.client.endpoint import Endpoint, connect
 from pdrouter.measure.client.sender import Options, Outcome
 from pdrouter.measure.results.schema import LatencyLimits
+from pdrouter.measure.scenarios.drivers import LIVE_LENGTHS
+from pdrouter.measure.scenarios.goodput import highest_rate, search
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import RunSettings, attempt, search
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.trial import attempt
 from pdrouter.workloads.request import Request, Timing
 from tests.measure.scripted import Scripted, plain, text_of, whole_answer
 
@@ -55,10 +58,12 @@ async def test_a_stopped_run_has_no_verdict(tmp_path):
 class Capacity:
     """Misses the limit above a rate."""
 
+    lengths = LIVE_LENGTHS
+
     def __init__(self, rate, failures=0, verdict=None):
         self.rate, self.failures, self.verdict = rate, failures, verdict
 
-    def scenario(self, settings, rate, step, stop):
+    def scenario(self, settings, rate, step, watch):
         first = 0.05 if (rate or 0) <= self.rate else 0.5
         good = Timing(0, 9, 9, first_token=first, ended=1)
         timings = [good] * (100 - self.failures) + [replace(good, error="cut")] * self.failures
@@ -94,6 +99,16 @@ def test_the_search_finds_the_highest_valid_rate(capacity, guess):
     assert capacity / 1.051 <= best.point.rate <= capacity
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_ends_just_under_the_limit(seed):
+    limit = 10 ** Random(seed).uniform(-1, 4)
+    assert limit / 1.02 <= highest_rate(lambda rate: rate <= limit, 30) <= limit
+
+
+def test_the_search_gives_zero_if_nothing_passes():
+    assert highest_rate(lambda rate: False, 30) == 0
+
+
 def test_a_search_that_finds_nothing_stops_at_a_useful_number_of_requests():
     best, trials = search(lambda rate: attempt(Capacity(0), SETTINGS, rate, ""), SETTINGS, 8)
     assert (best.point.valid, best.point.rate) == (False, 1)
@@ -108,7 +123,7 @@ def test_a_replay_that_is_cut_keeps_whole_sessions():
         Request(1, 3, 1),
         Request(8, 4, 1, follows=2),
     ]
-    cut = RunSettings(Scenario.REPLAY, turns, seconds=5).replayed(None)
+    cut = RunSettings(Scenario.REPLAY, turns).replayed(None, 5)
     assert cut == [Request(1, 3, 1), Request(8, 4, 1, follows=0)]
 
 
@@ -130,17 +145,3 @@ def test_a_damaged_journal_is_refused_until_a_restart(tmp_path, monkeypatch, con
     with pytest.raises(UsageError, match=f"{cause}.*--restart"):
         Journal(path)
     assert Journal(path, restart=True).once("a", int, lambda: 1) == 1
-
-
-@pytest.mark.parametrize(("seconds", "warned"), [(0.5, True), (10, False)])
-def test_a_search_warns_of_trials_that_are_shorter_than_their_answers(seconds, warned):
-    settings = RunSettings(Scenario.SERVER, REQUESTS, SETTINGS.limits, seconds)
-    best, _ = search(lambda rate: attempt(Capacity(99), settings, rate, ""), settings, 50)
-    assert any("still building" in warning for warning in best.warnings) is warned
-
-
-@pytest.mark.parametrize(("last", "warned"), [(1.2, False), (2, True)])
-def test_offline_warns_of_a_long_tail(last, warned):
-    timings = [Timing(0, 9, 9, first_token=0.1, ended=end) for end in [1] * 9 + [last]]
-    driver = SimpleNamespace(scenario=lambda *_: Outcome(timings))
-    assert bool(attempt(driver, RunSettings(Scenario.OFFLINE, []), None, "").warnings) is warned

@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from pdrouter.cli.main import build_parser
 from pdrouter.errors import UsageError
@@ -97,7 +98,7 @@ def test_the_headline_is_against_the_best_placement_alone():
             name=name,
             pools=name.split("/")[0].split("+"),
             placement=name.split("/")[1],
-            runs=[summarize([], tokens_per_s=speed)],
+            runs=[replace(summarize([]), tokens_per_s=speed)],
         )
         for name, speed in speeds.items()
     ]

@@ -1,6 +1,5 @@
 from pdrouter.hardware.profile import Profile
 from pdrouter.routing.types import Role
-from pdrouter.simulate.goodput import WARM_UP_SHARE
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine
 
@@ -22,5 +21,5 @@ def machine(name, slowness=1.0, **options):
 
 def attainment(setup, requests, meets):
     """The share of requests that are answered within limits, leaving out the first tenth."""
-    counted = simulate(setup, requests)[int(len(requests) * WARM_UP_SHARE) :]
+    counted = simulate(setup, requests)[len(requests) // 10 :]
     return sum(not timing.error and meets(timing) for timing in counted) / max(1, len(counted))

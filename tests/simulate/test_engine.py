@@ -1,5 +1,3 @@
-from random import Random
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,7 +10,6 @@ from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, Stated
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import build_fleet
-from pdrouter.simulate.goodput import attains, highest_rate
 from pdrouter.simulate.links import LATENCY_SECONDS
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
@@ -20,7 +17,7 @@ from pdrouter.worker.emulated.runner import step_load
 from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request
-from tests.simulate.support import attainment, machine
+from tests.simulate.support import machine
 
 SMALL = Profile(2, step_ms=10, stated=Stated(kv_tokens=8000, kv_bytes_per_token=1000))
 
@@ -188,23 +185,3 @@ def test_what_cannot_run_is_named():
     assert alone([Request(0, 9000, 1)], machine("b", profile=SMALL))[0].error == "too_long"
     with pytest.raises(UsageError, match="no workers"):
         simulate(Setup([]), [Request(0, 1, 1)])
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_search_ends_just_under_the_limit(seed):
-    limit = 10 ** Random(seed).uniform(-1, 4)
-    assert limit / 1.02 <= highest_rate(lambda rate: rate <= limit, 30) <= limit
-
-
-def test_the_search_gives_zero_if_nothing_passes():
-    assert highest_rate(lambda rate: False, 30) == 0
-
-
-@pytest.mark.parametrize("rate", [3, 6, 12])
-def test_ending_a_run_early_does_not_change_its_verdict(rate):
-    setup, requests = Setup([machine("b")]), generate("chat", 300, rate, output_tokens=20)
-
-    def meets(timing):
-        return timing.ttft < 1.5
-
-    assert attains(setup, requests, meets) == (attainment(setup, requests, meets) >= 0.99)

@@ -22,12 +22,13 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ca-file", metavar="FILE", help="the authority of the endpoint's certificate")
     add("--client-cert", metavar="FILE", help="a certificate to show the endpoint")
     add("--client-key", metavar="FILE", help="its private key, if in a file of its own")
+    add("--no-ignore-eos", action="store_true", help="leave that field out; answers may be short")
     add(
         "--timeout",
         type=positive_float,
         default=Endpoint.silence_seconds,
         metavar="S",
-        help="fail a request that hears nothing for this long (default: %(default)g)",
+        help="fail a request that gets no output for this long (default: %(default)g)",
     )
 
 
@@ -40,6 +41,7 @@ def endpoint_from(args: argparse.Namespace, url: str | None = None) -> Endpoint:
         Tls(args.client_cert, args.client_key, args.ca_file),
         args.timeout,
         local_key=_variable("PDROUTER_API_KEY"),
+        ignore_eos=not args.no_ignore_eos,
     )
 
 

@@ -6,11 +6,12 @@ from pdrouter.cli import workload_flags
 from pdrouter.cli.bench import endpoint_flags, report, scenario_flags, session
 from pdrouter.errors import UsageError
 from pdrouter.measure.client import mlperf
-from pdrouter.measure.results.schema import Basis, Point, Run
+from pdrouter.measure.results.schema import Basis, Run
 from pdrouter.measure.results.setup import now, record_setup
 from pdrouter.measure.scenarios.drivers import live
+from pdrouter.measure.scenarios.goodput import best_of, search
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import Trial, attempt, guess_rate, search
+from pdrouter.measure.scenarios.trial import Trial, attempt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,37 +44,47 @@ def run(args: argparse.Namespace) -> int:
         session.opened(args, workload) as (runner, journal, logs, out),
         live(runner, endpoint_flags.endpoint_from(args), logs) as driver,
     ):
+        done: list[Trial] = []
 
         def at(rate: float | None) -> Trial:
             step = f"{settings.scenario} at {rate:g} a second" if rate else str(settings.scenario)
-            return journal.once(
-                step, Trial, lambda: attempt(driver, settings, rate, step, searches)
+            done.append(
+                journal.once(step, Trial, lambda: attempt(driver, settings, rate, step, searches))
             )
+            return done[-1]
+
+        def deliver(best: Trial, complete: bool) -> None:
+            result = Run(
+                basis=Basis.EMULATED if best.emulated else Basis.LIVE,
+                started=started,
+                target=driver.client.url,
+                model=driver.client.model or "",
+                workload=workload.name,
+                scenario=settings.scenario,
+                seed=args.seed,
+                limits=settings.limits,
+                complete=complete,
+                warnings=best.warnings,
+                notes=[*workload.assumed, *journal.notes],
+                setup=setup,
+                point=best.point,
+                trials=[trial.point for trial in done] if searches else [],
+            )
+            report.deliver(result, args, out)
 
         journal.check_same(driver.client.url, driver.client.facts)
         driver.warm_up(settings, args.warm_up)
-        trials: list[Point] = []
-        if searches:
-            guess = args.rate or journal.once(
-                "guess", float, lambda: guess_rate(driver, settings, "a first guess")
-            )
-            best, trials = search(at, settings, guess)
-        else:
-            best = at(args.rate)
-        result = Run(
-            basis=Basis.EMULATED if best.emulated else Basis.LIVE,
-            started=started,
-            target=driver.client.url,
-            model=driver.client.model or "",
-            workload=workload.name,
-            scenario=settings.scenario,
-            seed=args.seed,
-            limits=settings.limits,
-            warnings=best.warnings,
-            notes=[*workload.assumed, *journal.notes],
-            setup=setup,
-            point=best.point,
-            trials=trials,
-        )
-        report.deliver(result, args, out)
+        try:
+            if searches:
+                guess = args.rate or journal.once(
+                    "guess", float, lambda: driver.guess_rate(settings, "a first guess")
+                )
+                best = search(at, settings, guess)[0]
+            else:
+                best = at(args.rate)
+        except UsageError:
+            if done:  # As when the disk has no room for the next trial's logs.
+                deliver(best_of(done), complete=False)
+            raise
+        deliver(best, complete=True)
     return 0 if best.point.valid else 1

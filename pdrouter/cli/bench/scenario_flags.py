@@ -8,11 +8,10 @@ from pdrouter.cli.workload_flags import Workload
 from pdrouter.errors import UsageError
 from pdrouter.measure.client.sender import Options
 from pdrouter.measure.results.schema import Cost, LatencyLimits
-from pdrouter.measure.scenarios.presets import PRESETS, Scenario
-from pdrouter.measure.scenarios.trial import RunSettings
+from pdrouter.measure.scenarios.drivers import LIVE_LENGTHS
+from pdrouter.measure.scenarios.presets import PRESETS, Scenario, scenario_for
+from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.workloads.request import MAX_REQUESTS
-
-DEFAULT_SECONDS = 60.0
 
 milliseconds = bounded(float, 0, 1e9, above=True)
 
@@ -43,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--duration",
         type=session.seconds,
         metavar="S",
-        help=f"how long each run sends (default: {DEFAULT_SECONDS:g}, or all of a replay)",
+        help="how long each run sends (default: until it is steady, or all of a replay)",
     )
     add(
         "--precision",
@@ -52,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="a search ends this close to a rate that fails (default: %(default)s)",
     )
-    add("--strict", action="store_true", help="a run is valid only if LoadGen also says so")
+    add("--strict", action="store_true", help="a run is valid only if MLPerf's rule also says so")
     add(
         "--max-inflight",
         type=session.connections,
@@ -81,9 +80,9 @@ def settings_from(
                 f"Leave out --{given[0].replace('_', '-')}, or choose another --scenario."
             )
     elif scenario is not Scenario.REPLAY:
-        seconds = seconds or DEFAULT_SECONDS
-        if args.rate and args.rate * seconds < 1:  # LoadGen would wait for the next one.
-            raise UsageError(f"--rate gives under one request in {seconds:g} s. Raise --duration.")
+        longest = seconds or LIVE_LENGTHS.most_seconds / 2
+        if args.rate and args.rate * longest < 1:  # LoadGen would wait for the next one.
+            raise UsageError(f"--rate gives under one request in {longest:g} s. Raise --duration.")
     if scenario is Scenario.INTERACTIVE:
         require_limits(limits, "the interactive scenario")
     if (args.rate or 0) * (seconds or 0) > MAX_REQUESTS:
@@ -101,7 +100,16 @@ def settings_from(
         args.precision,
         options,
         cost,
+        until_steady=not seconds and _has_no_length(args, scenario, searches),
     )
+
+
+def _has_no_length(args: argparse.Namespace, scenario: Scenario, searches: bool) -> bool:
+    """Offline and a replay send a file, or --requests, once."""
+    is_counted = args.requests or args.trace or args.prompts
+    if scenario is Scenario.OFFLINE:
+        return not is_counted
+    return scenario is not Scenario.REPLAY or searches or bool(args.rate and not is_counted)
 
 
 def require_limits(limits: LatencyLimits, what: str) -> None:
@@ -111,7 +119,7 @@ def require_limits(limits: LatencyLimits, what: str) -> None:
 
 def _implied(args: argparse.Namespace, workload: Workload, searches: bool) -> Scenario:
     timed = args.rate or args.duration or args.ttft_ms or args.tpot_ms or args.preset or searches
-    if args.trace or any(request.follows is not None for request in workload.requests):
+    if scenario_for(workload.requests, bool(args.trace)) is Scenario.REPLAY:
         return Scenario.REPLAY
     return Scenario.SERVER if timed else Scenario.OFFLINE
 

@@ -20,7 +20,7 @@ from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench import report
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.measure.reports.folder import ResultFolder
-from pdrouter.measure.scenarios.journal import Journal
+from pdrouter.measure.scenarios.journal import OLD_COUNTING, Journal, is_old
 
 seconds = bounded(float, 0, 1e6, above=True)
 connections = bounded(int, 1, 60_000)  # One address has about as many ports.
@@ -67,6 +67,9 @@ def opened(args: argparse.Namespace, workload: Workload, *inputs: object) -> Ite
         else:
             journal = Journal(folder / _journal_name(args, workload, inputs), args.restart)
             journal.check_same("pdrouter", {"version": version("pdrouter")})
+            for old in filter(is_old, sorted(folder.glob("progress-*.jsonl"))):
+                journal.notes.append(f"{old.name} was not resumed: {OLD_COUNTING}.")
+                log.warning("%s", journal.notes[-1])
         out = report.folder_from(args, journal)
         stack.enter_context(_signals_as_interrupts())
         runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))

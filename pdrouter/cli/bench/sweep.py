@@ -10,9 +10,9 @@ from pdrouter.measure.results.schema import Basis, Sweep
 from pdrouter.measure.results.setup import now, record_setup
 from pdrouter.measure.scenarios.drivers import live
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import RunSettings, Trial, at_concurrency, merged_warnings
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.trial import Trial, at_concurrency, merged_warnings
 
-DEFAULT_SECONDS = 30.0
 MAX_POINTS = 64
 
 
@@ -36,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--duration",
         type=session.seconds,
         metavar="S",
-        help=f"how long each point sends (default: {DEFAULT_SECONDS:g}, or --requests once)",
+        help="how long each point sends (default: until it is steady, or --requests once)",
     )
+    parser.add_argument("--count-all", action="store_true", help="count the ramp and the drain too")
     workload_flags.add_arguments(parser, rate=False)
     session.add_arguments(parser)
     report.add_result_arguments(parser)
@@ -48,9 +49,11 @@ def run(args: argparse.Namespace) -> int:
     settings = RunSettings(
         Scenario.REPLAY,
         workload.requests,
-        seconds=args.duration or (None if args.requests else DEFAULT_SECONDS),
+        seconds=args.duration,
         options=Options(workload.texts),
         cost=report.cost_from(args),
+        until_steady=not (args.duration or args.requests),
+        count_all=args.count_all,
     )
     started, setup = now(), record_setup(report.facts_from(args))
     with (

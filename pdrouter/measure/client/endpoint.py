@@ -23,7 +23,7 @@ from pdrouter.errors import UsageError
 from pdrouter.http.client import Fetched, Pool
 from pdrouter.http.connection import Call
 from pdrouter.http.errors import FetchFailed
-from pdrouter.measure.client import gateway_status, stream, synthetic_prompts
+from pdrouter.measure.client import gateway_status, messages, stream, synthetic_prompts
 from pdrouter.measure.client.gateway_status import GatewayStatus
 from pdrouter.measure.client.stream import Stream
 from pdrouter.measure.client.synthetic_prompts import TokenCalibration
@@ -65,9 +65,10 @@ class Endpoint:
     route: Route | None = None  # Chat if it serves that, unless given.
     api_key: str | None = field(default=None, repr=False)
     tls: Tls = field(default_factory=Tls)
-    silence_seconds: float = 600.0  # A request that hears nothing for this long has failed.
+    silence_seconds: float = 600.0  # A request that gets no output for this long has failed.
     # The key of a gateway on this machine. It is sent only to loopback, and only after a 401.
     local_key: str | None = field(default=None, repr=False)
+    ignore_eos: bool = True
 
 
 class Client:
@@ -85,6 +86,7 @@ class Client:
         self.facts: dict[str, str] = {}  # Whatever tells this endpoint from another at its URL.
         self.warnings: list[str] = []
         self._left_out: frozenset[str] = frozenset()
+        self._unwanted = set() if endpoint.ignore_eos else {"ignore_eos"}
         self._length_field = "max_tokens"
         self._use_key(endpoint.api_key)
         try:
@@ -132,7 +134,7 @@ class Client:
         self.warnings += [
             f"The endpoint refuses `{name}`, so {cost}."
             for name, cost in OPTIONAL_FIELDS.items()
-            if cost and name in self._left_out
+            if cost and name in self._left_out - self._unwanted
         ]
         status = await self._await_pair_probe() if first.timing.decode else None
         every_word = synthetic_prompts.spell(bytes(range(len(synthetic_prompts.WORDS))))
@@ -160,6 +162,9 @@ class Client:
             return bool(read_cards(reply.body))  # A gateway lists none until a worker is up.
         except ValueError:
             return reply.status < 500
+
+    def message_of(self, answer: Stream, own_prompt: str = "") -> str:
+        return messages.message_of(answer.detail, self._key, own_prompt)
 
     def close(self) -> None:
         for connection in list(self._pool.connections):
@@ -242,9 +247,13 @@ class Client:
         for route, length_field in product(routes, ("max_tokens", "max_completion_tokens")):
             self.route, self._length_field = route, length_field
             for left_out in ([], *([name] for name in optional), optional[:2], optional[:3]):
-                self._left_out = frozenset(left_out)
+                self._left_out = frozenset(left_out) | self._unwanted
                 answer = await self._ask(prompt)
-                if answer.status not in REFUSALS:
+                # A server that has begun its stream can refuse only with an event.
+                blames_a_field = answer.timing.error == stream.ERROR_EVENT and any(
+                    name in answer.detail for name in optional
+                )
+                if answer.status not in REFUSALS and not blames_a_field:
                     self._check(answer)
                     return answer
                 refusal = refusal or answer
@@ -280,7 +289,7 @@ class Client:
             try:
                 await asyncio.wait_for(done.get(), self.endpoint.silence_seconds)
             except TimeoutError:
-                answer.fail(stream.TIMED_OUT)
+                answer.time_out()
             finally:
                 call.cancel()
             if self._takes_local_key(answer.status):
@@ -290,11 +299,8 @@ class Client:
         return answer
 
     def _describe(self, answer: Stream) -> str:
-        detail = answer.detail
-        if self._key:
-            detail = detail.replace(self._key, "...")
-        detail = "".join(filter(str.isprintable, " ".join(detail.split())))[:300]
-        return f"{answer.timing.error} ({detail})" if detail else answer.timing.error
+        message = self.message_of(answer)
+        return f"{answer.timing.error} ({message})" if message else answer.timing.error
 
 
 def is_loopback(url: str) -> bool:

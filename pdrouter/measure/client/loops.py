@@ -1,6 +1,6 @@
 """The load generator's two loops: open, by the clock, and closed, by concurrency."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -45,10 +45,12 @@ async def closed_loop(
     options: Options,
     concurrency: int,
     seconds: float | None = None,
+    lengthening: Callable[[Sequence[Timing]], float] | None = None,
 ) -> Outcome:
     """Each of `concurrency` users goes through a session, then takes the next. `at` is ignored.
 
-    With `seconds`, the workload starts again when it runs out, and nothing is sent after that time.
+    With `seconds`, the workload starts again when it runs out, and nothing is sent after that time,
+    unless `lengthening` then multiplies it.
     """
     openers, followers = sessions_of(requests)
     laps = range(1) if seconds is None else count()
@@ -56,6 +58,10 @@ async def closed_loop(
     turns: list[int] = []
 
     def send_next(due: float) -> None:
+        nonlocal seconds, lengthening
+        if seconds is not None and due >= seconds and lengthening is not None:
+            times = lengthening(sender.timings)
+            seconds, lengthening = (due * times, lengthening) if times > 1 else (seconds, None)
         number = turns.pop() if turns else next(sessions, None)
         if number is not None and number < MAX_REQUESTS and (seconds is None or due < seconds):
             sender.schedule(number, due)

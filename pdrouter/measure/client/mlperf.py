@@ -74,9 +74,12 @@ async def run(
         bridge.answers.close()
     if not bridge.loadgen_ended:
         return outcome
-    if child.returncode != 0:
+    if child.returncode != 0 or not outcome.timings:
         raise UsageError(f"LoadGen ended with status {child.returncode}. Its logs are in {folder}.")
-    outcome.verdict = _read_logs(folder, outcome.timings)
+    with contextlib.suppress(OSError):
+        outcome.verdict = _read_logs(folder, outcome.timings)
+    if outcome.verdict is None:
+        outcome.warnings.append("LoadGen's logs are cut short or missing. Is the disk full?")
     return outcome
 
 
@@ -132,11 +135,8 @@ class _Bridge:
 
 def _read_logs(folder: Path, timings: Sequence[Timing]) -> str | None:
     """Also moves each timing's `due` from when LoadGen issued it to when it was scheduled."""
-    try:
-        with (folder / "mlperf_log_trace.json").open("rb") as trace:
-            for found in filter(None, map(ISSUED_LATE.search, trace)):
-                timings[int(found[1])].due -= int(found[2]) / 1e9
-        verdict = VERDICT.search((folder / "mlperf_log_summary.txt").read_text())
-    except OSError as error:
-        raise UsageError(f"cannot read LoadGen's logs in {folder}: {error.strerror}.") from None
+    with (folder / "mlperf_log_trace.json").open("rb") as trace:
+        for found in filter(None, map(ISSUED_LATE.search, trace)):
+            timings[int(found[1])].due -= int(found[2]) / 1e9
+    verdict = VERDICT.search((folder / "mlperf_log_summary.txt").read_text())
     return verdict[1] if verdict else None

@@ -23,6 +23,7 @@ SENDS_A_TURN = 16  # Then streams are read, so that a burst does not delay their
 TICK_SECONDS = 0.05
 PROGRESS_SECONDS = 10.0
 SPARE_FILES = 64
+MAX_CAUSES = 6
 BUSY_SHARE = 0.85
 LATE_SECONDS = 0.02
 LATE_SHARE_OF_TTFT = 0.05
@@ -47,6 +48,7 @@ class Outcome:
     generator_bound: bool = False
     emulated: bool = False
     verdict: str | None = None  # LoadGen's, where it gave the send times.
+    sent: Sequence[Request] = ()  # One for each timing, where they may have sessions.
 
 
 class Sender:
@@ -76,12 +78,13 @@ class Sender:
         self._flying: dict[int, tuple[Stream, Call]] = {}
         self._uses: Counter[str] = Counter()
         self._resent: set[int] = set()
+        self._causes: set[str] = set()
         self._alarm: asyncio.Handle | None = None
         self._over: asyncio.Future[None] = self._loop.create_future()
         self._delays: list[float] = []
         self._was_full = False
         self._emulated = client.emulated
-        self._ended = self._failed = self._short = self._tokens = 0
+        self._ended = self._failed = self._short = self._hiding = self._tokens = 0
 
     @property
     def now(self) -> float:
@@ -90,6 +93,10 @@ class Sender:
     @property
     def idle(self) -> bool:
         return not (self._due or self._flying)
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [self._timings[number] for number in sorted(self._timings)]
 
     def schedule(self, number: int, due: float) -> None:
         request = self._requests[number % len(self._requests)]
@@ -159,7 +166,7 @@ class Sender:
         else:
             salt = f"{self._salt}-{lap}"
             prompt = synthetic_prompts.prompt_for(request, index, salt, self._client.calibration)
-        timing.error = ""
+        timing.error = UNFINISHED
         on_first = self._on_first_token and partial(self._on_first_token, number)
         listener = Stream(
             timing,
@@ -180,6 +187,9 @@ class Sender:
             self._resent.add(number)  # The server closed an idle connection, and saw nothing.
             self._send(number)
             return
+        if answer.detail and (answer.status != 200 or timing.error == stream.ERROR_EVENT):
+            self._name_cause(number, answer)
+        self._hiding += answer.seems_to_hide
         self._ended += 1
         self._failed += bool(timing.error)
         self._tokens += timing.output_tokens
@@ -193,11 +203,21 @@ class Sender:
         if not self._over.done():
             self._on_end(number, timing)
 
+    def _name_cause(self, number: int, answer: Stream) -> None:
+        """Past a few, messages differ only in an id, and would hide how many failed alike."""
+        prompts = self._options.prompts
+        prompt = prompts[number % len(self._requests) % len(prompts)] if prompts else ""
+        if answer.status and (message := self._client.message_of(answer, prompt)):
+            cause = f"{answer.timing.error}: {message}"
+            if cause in self._causes or len(self._causes) < MAX_CAUSES:
+                self._causes.add(cause)
+                answer.timing.error = cause
+
     def _fail_silent(self) -> None:
         since = monotonic() - self._client.endpoint.silence_seconds
         for listener, _ in list(self._flying.values()):
             if listener.heard_at < since:
-                listener.fail(stream.TIMED_OUT)
+                listener.time_out()
 
     def _abandon(self) -> None:
         self.stop()
@@ -237,10 +257,19 @@ class Sender:
             warnings.append(f"The load generator was itself a limit: {own_limit}.")
         if self._short:
             warnings.append(f"{self._short} of {self._ended} answers were shorter than asked.")
-        if any(timing.error == "HTTP 400" for timing in self._timings.values()):
+        if any(timing.error.startswith("HTTP 400") for timing in self._timings.values()):
             warnings.append("HTTP 400 often means a prompt is too long. See --context-tokens.")
+        if any("ignore_eos" in cause for cause in self._causes):
+            warnings.append("The endpoint objects to `ignore_eos`. Pass --no-ignore-eos.")
+        if self._hiding:
+            warnings.append(
+                f"{self._hiding} of {self._ended} answers count far more tokens than they "
+                "streamed. If the endpoint hides its reasoning, the true TPOT is higher."
+            )
+        elif any(timing.hidden_tokens for timing in self._timings.values()):
+            warnings.append("The endpoint hides its reasoning: that time is in TTFT, not in TPOT.")
         return Outcome(
-            [self._timings[number] for number in numbers],
+            self.timings,
             [self._texts.get(number, "") for number in numbers] if self._texts else [],
             warnings,
             own_limit is not None,

@@ -19,6 +19,7 @@ MAX_REFUSAL_BYTES = 4096
 MAX_NAME = 128
 
 CUT = "cut stream"
+ERROR_EVENT = "error event"
 NO_USAGE = "no usage"
 NOT_A_STREAM = "not a stream"
 STALE = "stale connection"
@@ -50,12 +51,14 @@ class _Choice(Struct, gc=False):
 
 class _Details(Struct, gc=False):
     cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Chunk(Struct, gc=False):
@@ -83,10 +86,11 @@ class Stream:
     ) -> None:
         self.timing = timing
         self.status = 0
-        self.heard_at = monotonic()  # Of the last event. A comment shows only that HTTP lives.
+        self.heard_at = monotonic()  # Of the last output. Other events show only that HTTP lives.
         self.fingerprint = ""
         self.text = ""
-        self.detail = ""  # A server may quote the prompt here, so it is never stored.
+        self.seems_to_hide = False  # Whether it counts far more tokens than it sent.
+        self.detail = ""  # A server may quote the prompt here, so it is never stored as it is.
         self._origin = origin
         self._on_done: Callable[[Stream], None] | None = on_done
         self._on_first_token = on_first_token
@@ -94,7 +98,8 @@ class Stream:
         self._room = REPLY_BYTES + REPLY_BYTES_A_TOKEN * tokens
         self._splitter = EventSplitter()
         self._refusal = b""
-        self._events = 0
+        self._events = self._outputs = self._characters = 0
+        self._shows_reasoning = False
         self._finished = False
         self._usage: _Usage | None = None
 
@@ -130,6 +135,13 @@ class Stream:
     def on_failure(self, failure: Failure, detail: str) -> None:
         self.fail(ERROR_OF.get(failure, NOT_A_STREAM), detail)
 
+    def time_out(self) -> None:
+        """An answer that is whole counts, although its server holds the stream open."""
+        if self._finished and self._usage is not None:
+            self._conclude()
+        else:
+            self.fail(TIMED_OUT)
+
     def fail(self, error: str, detail: str = "") -> None:
         if self._on_done is not None:
             self.timing.error, self.timing.ended = error, monotonic() - self._origin
@@ -141,7 +153,6 @@ class Stream:
         if not data or self._on_done is None:
             return
         self._events += 1
-        self.heard_at = monotonic()
         if data.startswith(b"[DONE]"):
             self._finished = True
             return
@@ -151,7 +162,7 @@ class Stream:
             self.fail("bad event")
             return
         if chunk.error or chunk.kind == "error":
-            self.fail("error event", data[:MAX_REFUSAL_BYTES].decode(errors="replace"))
+            self.fail(ERROR_EVENT, data[:MAX_REFUSAL_BYTES].decode(errors="replace"))
             return
         self._usage = chunk.usage or self._usage
         if chunk.choices:
@@ -166,12 +177,16 @@ class Stream:
         delta = choice.delta
         text = choice.text
         if delta is not None:
-            text = text or delta.content or delta.reasoning or delta.reasoning_content
-        if choice.finish_reason:
-            self._finished = True
-        elif not (text or (delta is not None and delta.tool_calls)):
+            if reasoning := delta.reasoning or delta.reasoning_content:
+                self._shows_reasoning = True
+            text = text or delta.content or reasoning
+        if text or (delta is not None and delta.tool_calls):
+            self._outputs += 1
+            self._characters += len(text or "")
+        elif self._finished or not choice.finish_reason:
             return  # A role alone is no token.
-        timing = self.timing
+        self._finished = self._finished or bool(choice.finish_reason)
+        timing, self.heard_at = self.timing, monotonic()
         timing.ended = self.heard_at - self._origin
         if text and self._keeps_text:
             self.text = (self.text + text)[:MAX_KEPT_CHARACTERS]
@@ -189,11 +204,21 @@ class Stream:
         elif timing.first_token is None or usage.completion_tokens < 1:
             self.fail("empty answer")
         elif self._on_done is not None:
-            timing.output_tokens = usage.completion_tokens
+            timing.error, timing.output_tokens = "", usage.completion_tokens
             timing.input_tokens = usage.prompt_tokens or timing.input_tokens
             if usage.prompt_tokens_details is not None:
                 timing.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
+            self._count_hidden(usage.completion_tokens_details)
             self._report()
+
+    def _count_hidden(self, details: _Details | None) -> None:
+        timing = self.timing
+        if details is not None and details.reasoning_tokens and not self._shows_reasoning:
+            unseen = max(0, timing.output_tokens - self._outputs)
+            timing.hidden_tokens = min(details.reasoning_tokens, unseen)
+        # An event may bring several tokens, but then it also brings their text.
+        seen = max(self._outputs * 2, self._characters // 2)
+        self.seems_to_hide = timing.output_tokens - timing.hidden_tokens > seen
 
     def _report(self) -> None:
         on_done, self._on_done, self._on_first_token = self._on_done, None, None

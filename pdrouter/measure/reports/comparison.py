@@ -19,7 +19,7 @@ from pdrouter.output.document import NOTHING, Chart, Document, Table, number
 
 Figures = dict[str, float | None]
 # Results that differ in these did not do the same work.
-CONDITIONS = ("Basis", "Model", "Workload", "Scenario", "Limits")
+CONDITIONS = ("Basis", "Counting", "Model", "Workload", "Scenario", "Limits")
 
 
 class Change(Struct, frozen=True):
@@ -151,6 +151,7 @@ def _means(runs: list[Point]) -> Figures:
 def _facts(result: Result) -> dict[str, str]:
     facts = {"Basis": result.basis.value} | content.facts_of(result)
     del facts["Started"]
+    facts["Counting"] = f"format {result.format}"
     record = result.setup
     parts = {"Fleet": record.fleet, "Host": record.host, "Version": record.versions}
     for part, named in parts.items():
@@ -161,6 +162,8 @@ def _facts(result: Result) -> dict[str, str]:
 def _caveats(side: str, result: Result) -> list[str]:
     points = [point for _, point in tables.labelled_points(result)[1]]
     caveats = {
+        "is of format 1, so it was counted the old way": bool(result.counting_note),
+        "has a run that was not steady": any(point.steady is False for point in points),
         "was interrupted": not result.complete,
         "has a run that is not valid": any(point.valid is False for point in points),
         "was limited by its load generator": any(point.generator_bound for point in points),

@@ -62,7 +62,7 @@ def describe(result: Result) -> Document:
     if bound := [label for label, point in points if point.generator_bound]:
         warnings.append(f"The load generator was itself the limit in: {', '.join(bound)}.")
     facts = [(name, value) for name, value in facts_of(result).items() if value]
-    warnings += result.warnings
+    warnings += filter(None, [result.counting_note, *result.warnings])
     basis = result.basis.label
     return Document(title, basis, findings, facts, charts, own + common, warnings, result.notes)
 

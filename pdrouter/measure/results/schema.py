@@ -7,7 +7,11 @@ from msgspec import Struct, field
 
 from pdrouter.workloads.percentiles import Percentiles
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OLD_COUNTING = (
+    "This result is of format 1, so it was counted the old way: `bench` then included the ramp "
+    "and the drain in tokens/s, and no run had to be steady. Do not set it beside a newer one."
+)
 
 
 class Basis(StrEnum):
@@ -42,7 +46,10 @@ class Cost(Struct, frozen=True):
 
 
 class Point(Struct, frozen=True, kw_only=True):
-    """One run at one load. Tokens and latencies are those of complete answers."""
+    """One run at one load. Tokens and latencies are those of complete answers.
+
+    Counts are of the whole run. Rates and latencies leave out its ramp and its drain.
+    """
 
     concurrency: int | None = None
     rate: float | None = None  # Offered, in requests a second.
@@ -59,14 +66,20 @@ class Point(Struct, frozen=True, kw_only=True):
     ttft_ms: Percentiles
     tpot_ms: Percentiles
     latency_ms: Percentiles
-    within_limits: float | None = None  # The share of all requests that met both limits.
-    valid: bool | None = None  # Whether each p99 is inside its limit. None with no limits.
+    within_limits: float | None = None  # The share of those counted that met both limits.
+    valid: bool | None = None  # None where nothing judged it.
     reasons: list[str] = []  # Why it is not valid.
     loadgen_verdict: str | None = None  # MLCommons LoadGen's own, where it gave the send times.
     generator_bound: bool = False  # The load generator could not keep up.
     split_share: float | None = None  # Where a gateway named the workers.
     tokens_per_joule: float | None = None
     tokens_per_dollar: float | None = None
+    steady: bool | None = None  # None where the whole run was counted on purpose, or in format 1.
+    window_seconds: float | None = None  # What the rates are over.
+    counted: int | None = None  # The requests that the latencies are of.
+    mlperf_tokens_per_s: float | None = None  # By LoadGen's formula, in its scenarios.
+    mlperf_valid: bool | None = None  # By its early-stopping rule.
+    mlperf_requests_needed: int | None = None  # By that rule, with so many late ones.
 
 
 class SetupRecord(Struct, frozen=True):
@@ -142,6 +155,10 @@ class ResultHeader(Struct, frozen=True, kw_only=True, tag_field="kind"):
     warnings: list[str] = []
     notes: list[str] = []  # Such as what a simulation assumed.
     setup: SetupRecord = field(default_factory=SetupRecord)
+
+    @property
+    def counting_note(self) -> str:
+        return OLD_COUNTING if self.format == 1 else ""
 
 
 class Run(ResultHeader, frozen=True, kw_only=True, tag="run"):

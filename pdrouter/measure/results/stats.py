@@ -10,6 +10,7 @@ from statistics import variance
 from msgspec.structs import replace
 
 from pdrouter.errors import UsageError
+from pdrouter.measure.results.mlperf_rules import LATE_SHARE
 from pdrouter.measure.results.schema import (
     ArmResult,
     Cost,
@@ -21,6 +22,7 @@ from pdrouter.measure.results.schema import (
     SimulationResult,
     Sweep,
 )
+from pdrouter.measure.results.window import Window, delivered, whole
 from pdrouter.workloads.percentiles import in_milliseconds, percentile
 from pdrouter.workloads.request import Timing
 
@@ -31,68 +33,57 @@ TOO_MANY_FAILED = "more than 1% of the requests failed"
 
 def summarize(
     timings: Sequence[Timing],
+    window: Window | None = None,
     *,
     concurrency: int | None = None,
     rate: float | None = None,
     limits: LatencyLimits | None = None,
     cost: Cost | None = None,
-    seconds: float | None = None,
-    tokens_per_s: float | None = None,
 ) -> Point:
-    """Rates are over the time from the first send to the last end, unless `seconds` is given.
-
-    A caller that counts tokens in a window of its own passes `tokens_per_s`.
-    """
+    """The figures of a run, and its verdict. Without a window, all of it counts."""
     limits, cost = limits or LatencyLimits(), cost or Cost()
+    all_of_it = whole(timings)
+    part = window or all_of_it
+    counted, seconds = part.timed(timings), part.end - part.start
     done = [timing for timing in timings if not timing.error]
-    if seconds is None:
-        start = min((timing.due for timing in timings), default=0.0)
-        seconds = max([start, *(timing.ended for timing in timings)]) - start
-    tokens = sum(timing.output_tokens for timing in done)
-    if tokens_per_s is None:
-        tokens_per_s = tokens / seconds if seconds else 0.0
-    tpot_ms = in_milliseconds(timing.tpot for timing in done)
+    timed = [timing for timing in counted if not timing.error]
+    answers, tokens = delivered(done, part, paced=concurrency is not None)
+    tpot_ms = in_milliseconds(timing.tpot for timing in timed)
     errors = Counter(timing.error for timing in timings if timing.error)
     splits = [bool(t.prefill) and t.prefill != t.decode for t in done if t.decode]
     limited = limits != LatencyLimits()
-    reasons = _broken_limits(timings, limits) if limited else []
-    within = sum(meets(timing, limits) for timing in done) / max(1, len(timings))
+    reasons = _broken_limits(counted, limits) if limited else []
+    if not reasons and errors.total() > LATE_SHARE * len(timings):
+        reasons.append(TOO_MANY_FAILED)
+    if concurrency is None and part.overloaded:
+        growth = max(part.waiting.growth, part.latency.growth)
+        reasons.append(f"its queue was still growing: latency rose by {60 * growth:.1f} s a minute")
+    within = sum(meets(timing, limits) for timing in timed) / max(1, len(counted))
     point = Point(
         concurrency=concurrency,
         rate=rate,
-        seconds=seconds,
+        seconds=all_of_it.sending,
         requests=len(timings),
         failed=errors.total(),
         errors=dict(errors.most_common(MAX_ERROR_KINDS)),
         input_tokens=sum(timing.input_tokens for timing in done),
-        output_tokens=tokens,
+        output_tokens=sum(timing.output_tokens for timing in done),
         cached_tokens=sum(timing.cached_tokens for timing in done),
-        requests_per_s=len(done) / seconds if seconds else 0.0,
-        tokens_per_s=tokens_per_s,
+        requests_per_s=answers / seconds if seconds else 0.0,
+        tokens_per_s=tokens / seconds if seconds else 0.0,
         tokens_per_s_per_user=1000 / tpot_ms.mean if tpot_ms.mean else None,
-        ttft_ms=in_milliseconds(timing.ttft for timing in done),
+        ttft_ms=in_milliseconds(timing.ttft for timing in timed),
         tpot_ms=tpot_ms,
-        latency_ms=in_milliseconds(timing.ended - timing.due for timing in done),
+        latency_ms=in_milliseconds(timing.ended - timing.due for timing in timed),
         within_limits=within if limited else None,
-        valid=not reasons if limited else None,
+        valid=not reasons if limited or reasons else None,
         reasons=reasons,
         split_share=sum(splits) / len(splits) if splits else None,
+        steady=window.steady if window else None,
+        window_seconds=seconds,
+        counted=len(counted),
     )
     return _priced(point, cost)
-
-
-def tokens_per_s_between(timings: Sequence[Timing], start: float, end: float) -> float | None:
-    """Each complete answer's tokens count as evenly spaced. None for an empty window."""
-    if end <= start:
-        return None
-    tokens = 0.0
-    for timing in timings:
-        first, last = timing.first_token, timing.ended
-        if timing.error or first is None or last < start or first > end:
-            continue
-        inside = (min(last, end) - max(first, start)) / (last - first) if last > first else 1.0
-        tokens += timing.output_tokens * inside
-    return tokens / (end - start)
 
 
 def _priced(point: Point, cost: Cost) -> Point:
@@ -121,10 +112,16 @@ def restated(result: Result, cost: Cost, fleet_facts: Mapping[str, str]) -> Resu
 
 
 def meets(timing: Timing, limits: LatencyLimits) -> bool:
+    return not any(misses(timing, limits))
+
+
+def misses(timing: Timing, limits: LatencyLimits) -> tuple[bool, bool]:
+    """The limit on TTFT, and that on TPOT. A failure misses both."""
+    if timing.error:
+        return True, True
     return (
-        not timing.error
-        and _charged_ttft(timing, limits) * 1000 <= (limits.ttft_ms or math.inf)
-        and (timing.tpot or 0.0) * 1000 <= (limits.tpot_ms or math.inf)
+        _charged_ttft(timing, limits) * 1000 > (limits.ttft_ms or math.inf),
+        (timing.tpot or 0.0) * 1000 > (limits.tpot_ms or math.inf),
     )
 
 

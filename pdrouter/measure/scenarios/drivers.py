@@ -3,69 +3,114 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import re
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
+from pdrouter.hardware.profile import StepLoad
 from pdrouter.host.facts import processor_ticks
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.client.endpoint import Client, Endpoint, is_loopback
 from pdrouter.measure.client.loops import closed_loop, open_loop
 from pdrouter.measure.client.sender import Outcome
+from pdrouter.measure.results.stats import summarize
+from pdrouter.measure.results.window import under_backlog, under_load
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import RunSettings
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.watch import Lengths, Watch
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Setup
-from pdrouter.workloads.request import Request, Stop
+from pdrouter.workloads import shaping
+from pdrouter.workloads.request import MAX_REQUESTS, UNFINISHED, Request, Timing
 
-WARM_UP_CONCURRENCY = 32
+FEW_USERS = 32  # For a warm-up, and for a first guess.
 BUSY_SHARE = 0.9
+SWEEP_SECONDS = 30.0
+REQUESTS_A_USER = 10  # As in published closed-loop runs.
+LIVE_LENGTHS = Lengths(60.0, 100, 1200.0, MAX_REQUESTS // 2, step=2.0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Live:
+    """LoadGen fixes its schedule at the start, so a run that was too short is made again."""
+
     runner: asyncio.Runner
     client: Client
     logs: Path
+    lengths: Lengths
 
     def scenario(
-        self, settings: RunSettings, rate: float | None, step: str, stop: Stop | None
+        self, settings: RunSettings, rate: float | None, step: str, watch: Watch
     ) -> Outcome:
-        options = replace(settings.options, label=step)
-        if settings.scenario is Scenario.REPLAY:
-            return self._watched(open_loop(self.client, settings.replayed(rate), options, stop))
-        plan = mlperf.LoadGenSettings(len(settings.requests), seed=settings.seed % 2**32)
-        if settings.scenario is not Scenario.OFFLINE:
-            plan = replace(
-                plan,
-                queries=settings.fewest_queries,
-                rate=rate,
-                seconds=settings.seconds or 0.0,
-                ttft_ms=settings.limits.ttft_ms,
-                tpot_ms=settings.limits.tpot_ms,
+        if settings.scenario is Scenario.OFFLINE:
+            return _offline(
+                lambda n: self._loadgen(settings, mlperf.LoadGenSettings(n), step, watch),
+                len(settings.requests),
+                watch,
             )
+        while True:
+            outcome = self._at_rate(settings, rate, step, watch)
+            window = under_load(outcome.timings, outcome.sent)
+            if not watch.seconds or (times := watch.lengthening(window, len(outcome.timings))) == 1:
+                return outcome
+            watch.plan(watch.seconds * times, anew=True)
+            # The next rate of a search would need as long.
+            self.lengths = self.lengths._replace(least_seconds=watch.seconds)
+
+    def users(self, settings: RunSettings, users: int, step: str, watch: Watch) -> Outcome:
+        seconds = SWEEP_SECONDS if settings.until_steady else settings.seconds
+
+        def lengthening(timings: Sequence[Timing]) -> float:
+            return watch.lengthening(under_load(timings), len(timings))
+
+        options = replace(settings.options, label=step)
+        return self._watched(
+            closed_loop(self.client, settings.requests, options, users, seconds, lengthening)
+        )
+
+    def guess_rate(self, settings: RunSettings, step: str) -> float:
+        return summarize(self._few(settings, 2 * FEW_USERS, step).timings).requests_per_s or 1.0
+
+    def warm_up(self, settings: RunSettings, count: int) -> None:
+        if count:
+            self._few(settings, count, "warm-up")
+
+    def _few(self, settings: RunSettings, count: int, step: str) -> Outcome:
+        options = replace(settings.options, label=step)
+        return self._watched(
+            closed_loop(self.client, settings.requests[:count], options, FEW_USERS)
+        )
+
+    def _at_rate(
+        self, settings: RunSettings, rate: float | None, step: str, watch: Watch
+    ) -> Outcome:
+        if settings.scenario is Scenario.REPLAY:
+            sent = settings.replayed(rate, watch.seconds)
+            options = replace(settings.options, label=step)
+            outcome = self._watched(open_loop(self.client, sent, options, watch.stop))
+            return replace(outcome, sent=sent)
+        limits, seconds = settings.limits, watch.seconds or 0.0
+        plan = mlperf.LoadGenSettings(
+            settings.fewest_queries, rate, seconds, limits.ttft_ms, limits.tpot_ms
+        )
+        return self._loadgen(settings, plan, step, watch)
+
+    def _loadgen(
+        self, settings: RunSettings, plan: mlperf.LoadGenSettings, step: str, watch: Watch
+    ) -> Outcome:
         name = re.sub(r"[^\w.]+", "-", step).strip(".-")[:200]
         # LoadGen would replace the logs of an earlier run.
         names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
         folder = self.logs / next(each for each in names if not (self.logs / each).exists())
-        return self._watched(
-            mlperf.run(self.client, settings.requests, options, plan, folder, stop)
-        )
-
-    def users(
-        self, settings: RunSettings, concurrency: int, seconds: float | None, step: str
-    ) -> Outcome:
+        plan = replace(plan, seed=settings.seed % 2**32)
         options = replace(settings.options, label=step)
         return self._watched(
-            closed_loop(self.client, settings.requests, options, concurrency, seconds)
+            mlperf.run(self.client, settings.requests, options, plan, folder, watch.stop)
         )
-
-    def warm_up(self, settings: RunSettings, count: int) -> None:
-        if count:
-            some = replace(settings, requests=settings.requests[:count])
-            self.users(some, WARM_UP_CONCURRENCY, None, "warm-up")
 
     def _watched(self, run: Coroutine[None, None, Outcome]) -> Outcome:
         idle_before, total_before = processor_ticks()
@@ -88,7 +133,7 @@ def live(runner: asyncio.Runner, endpoint: Endpoint, logs: Path) -> Iterator[Liv
 
     with contextlib.closing(runner.run(create())) as client:
         runner.run(client.learn())
-        yield Live(runner, client, logs)
+        yield Live(runner, client, logs, LIVE_LENGTHS)
 
 
 @dataclass(frozen=True)
@@ -96,41 +141,117 @@ class Simulated:
     """Draws its own Poisson arrivals, since LoadGen knows no virtual clock."""
 
     setup: Setup
+    least_requests: int = 4000  # So that a run's worst hundredth is more than a few.
+    most_requests: int = 200_000
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(30.0, self.least_requests, 4 * 3600.0, self.most_requests, step=1.5)
 
     def scenario(
-        self, settings: RunSettings, rate: float | None, step: str, stop: Stop | None
+        self, settings: RunSettings, rate: float | None, step: str, watch: Watch
     ) -> Outcome:
-        rng = Random(settings.seed)
-        requests: Sequence[Request]
-        if settings.scenario is Scenario.REPLAY:
-            requests = settings.replayed(rate)
-        elif rate is None:
-            requests = _as_queries(settings.requests, [0.0] * len(settings.requests))
-        else:
-            times = [0.0]
-            while times[-1] < (settings.seconds or 0.0):
-                times.append(times[-1] + rng.expovariate(rate))
-            requests = _as_queries(settings.requests, times)
-        return Outcome(simulate(replace(self.setup, seed=settings.seed), requests, stop=stop))
+        setup = replace(self.setup, seed=settings.seed)
+        if settings.scenario is Scenario.OFFLINE:
+            at_once = itertools.repeat(0.0)
+            return _offline(
+                lambda n: Outcome(
+                    simulate(setup, list(itertools.islice(settings.queries(at_once), n)))
+                ),
+                max(len(settings.requests), self.least_requests * settings.until_steady),
+                watch,
+            )
+        return _OpenLoop(settings, rate, watch).play(setup)
 
-    def users(
-        self, settings: RunSettings, concurrency: int, seconds: float | None, step: str
-    ) -> Outcome:
-        return Outcome(simulate(self.setup, settings.requests, concurrency))
+    def users(self, settings: RunSettings, users: int, step: str, watch: Watch) -> Outcome:
+        count = len(settings.requests)
+        if settings.until_steady:
+            sessions = sum(request.follows is None for request in settings.requests)
+            count = min(max(count, REQUESTS_A_USER * users * count // sessions), MAX_REQUESTS)
+        # At one request a second, a time is a count. A closed loop ignores the times.
+        planned = float(count)
 
+        def more(timings: Sequence[Timing]) -> Sequence[Request]:
+            nonlocal planned
+            sent = [timing for timing in timings if timing.due < math.inf]
+            since = planned
+            planned = min(planned * watch.lengthening(under_load(sent), len(sent)), MAX_REQUESTS)
+            return settings.replayed(1.0, planned, since) if planned > since else ()
 
-def _as_queries(samples: Sequence[Request], times: Sequence[float]) -> list[Request]:
-    """None waits for another, and a lap shares no prefix with an earlier one."""
-    ids: dict[tuple[int, int], int] = {}
-    laps = ((lap, sample) for lap in itertools.count() for sample in samples)
-    return [
-        Request(
-            at,
-            sample.input_tokens,
-            sample.output_tokens,
-            tuple(ids.setdefault((lap, block), len(ids)) for block in sample.blocks),
-            priority=sample.priority,
-            block_tokens=sample.block_tokens,
+        first = settings.replayed(1.0, planned)
+        return Outcome(simulate(replace(self.setup, seed=settings.seed), first, users, more=more))
+
+    def guess_rate(self, settings: RunSettings, step: str = "") -> float:
+        prompt = round(fmean(request.input_tokens for request in settings.requests))
+        answer = fmean(request.output_tokens for request in settings.requests)
+        prefill = StepLoad(prompt, 0, prompt, prompt * prompt // 2)
+        decode = StepLoad(0, FEW_USERS, FEW_USERS * prompt, FEW_USERS * prompt)
+        return sum(
+            1 / max(1e-3, p.step_seconds(prefill) + answer * p.step_seconds(decode) / FEW_USERS)
+            for p in (machine.profile for machine in self.setup.machines)
         )
-        for at, (lap, sample) in zip(times, laps, strict=False)
-    ]
+
+
+class _OpenLoop:
+    """One simulation, which is given more requests for as long as the watch wants them."""
+
+    def __init__(self, settings: RunSettings, rate: float | None, watch: Watch) -> None:
+        self._settings, self._rate, self._watch = settings, rate, watch
+        self._sent: list[Request] = []
+        self._awaited: set[int] | None = None  # Once sending is over, those that still count.
+        rng = Random(settings.seed)
+        gaps = (rng.expovariate(1.0) / (rate or 1.0) for _ in itertools.count())
+        self._queries = settings.queries(itertools.accumulate(gaps, initial=0.0))
+
+    def play(self, setup: Setup) -> Outcome:
+        first = self._stretch(-math.inf)
+        more = self._more if self._watch.seconds else None
+        return Outcome(simulate(setup, first, stop=self._stop, more=more), sent=self._sent)
+
+    def _stretch(self, since: float) -> Sequence[Request]:
+        settings, until, before = self._settings, self._watch.seconds, len(self._sent)
+        if settings.scenario is Scenario.REPLAY:
+            stretch = settings.replayed(self._rate, until, since)
+            self._sent += shaping.numbered_from(stretch, before)
+            return stretch
+        for query in self._queries:  # As in LoadGen, the first one past the time is the last.
+            self._sent.append(query)
+            if query.at >= (until or 0.0) and len(self._sent) >= settings.fewest_queries:
+                break
+        return self._sent[before:]
+
+    def _more(self, timings: Sequence[Timing]) -> Sequence[Request]:
+        watch = self._watch
+        window = under_load(timings, self._sent) if self._settings.until_steady else None
+        if window and watch.seconds and (times := watch.lengthening(window, len(timings))) > 1:
+            since = watch.seconds
+            watch.plan(since * times)
+            if stretch := self._stretch(since):
+                return stretch
+        if not self._settings.count_all:
+            sent = ((index, t) for index, t in enumerate(timings) if t.due < math.inf)
+            self._awaited = {index for index, timing in sent if timing.error == UNFINISHED}
+        return ()
+
+    def _stop(self, index: int, timing: Timing) -> bool:
+        if self._awaited is not None:
+            self._awaited.discard(index)
+        return self._watch.stop(index, timing) or self._awaited == set()
+
+
+def _offline(run: Callable[[int], Outcome], count: int, watch: Watch) -> Outcome:
+    """A backlog cannot be added to, so one that was too short is made again, longer."""
+    outcome = run(count)
+    while not _has_failures(outcome):
+        if (times := watch.lengthening(under_backlog(outcome.timings), count)) == 1:
+            break
+        count = math.ceil(count * times)
+        if _has_failures(longer := run(count)):
+            outcome.warnings.append(f"A backlog of {count:,} was also tried, and some failed.")
+            break
+        outcome = longer
+    return outcome
+
+
+def _has_failures(outcome: Outcome) -> bool:
+    return summarize(outcome.timings).valid is False

@@ -13,7 +13,9 @@ from pdrouter.errors import UsageError
 from pdrouter.files.text import read_verbatim
 from pdrouter.files.write import write_whole
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+OLD_COUNTING = "its runs were counted the old way, with their ramp and their drain"
+UNSAVED = "Its progress could not be saved."
 MAX_BYTES = 64 << 20
 
 T = TypeVar("T")
@@ -86,9 +88,9 @@ class Journal:
         try:
             first, _, rest = read_verbatim(path, MAX_BYTES).partition("\n")
             header = msgspec.json.decode(first, type=_Header)
-            if header.version != FORMAT_VERSION:
-                raise ValueError("another version of pdrouter wrote it")
             self._header = _Header(files=header.files) if restart else header
+            if header.version != FORMAT_VERSION:
+                raise ValueError(OLD_COUNTING if is_old(path) else "a later pdrouter wrote it")
             if not restart:
                 steps = msgspec.json.Decoder(_Step).decode_lines(rest)
                 self._steps = {each.step: each.value for each in steps}
@@ -101,4 +103,18 @@ class Journal:
         if self._path is not None:
             lines = [self._header, *(_Step(*each) for each in self._steps.items())]
             text = msgspec.json.Encoder().encode_lines(lines).decode()
-            write_whole(self._path, text, overwrite=True)
+            try:
+                write_whole(self._path, text, overwrite=True)
+            except UsageError as error:  # What has been measured is still to be reported.
+                if UNSAVED not in self.notes:
+                    log.warning("%s", error)
+                    self.notes.append(UNSAVED)
+
+
+def is_old(path: Path) -> bool:
+    """Whether it holds runs that a result of today's format cannot take."""
+    try:
+        first = read_verbatim(path, MAX_BYTES).partition("\n")[0]
+        return msgspec.json.decode(first, type=_Header).version < FORMAT_VERSION
+    except (OSError, ValueError, RecursionError):
+        return False

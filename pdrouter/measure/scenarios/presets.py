@@ -3,8 +3,11 @@
 The limits are those of `loadgen/mlperf.conf` in mlcommons/inference, for v6.1.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
+
+from pdrouter.workloads.request import Request
 
 
 class Scenario(StrEnum):
@@ -12,6 +15,12 @@ class Scenario(StrEnum):
     SERVER = "server"  # Poisson arrivals.
     INTERACTIVE = "interactive"  # The same, with tighter limits.
     REPLAY = "replay"  # At the workload's own times.
+
+
+def scenario_for(requests: Sequence[Request], is_trace: bool) -> Scenario:
+    """Under a rate. Poisson arrivals would lose a trace's peaks, and the order of a session."""
+    has_sessions = any(request.follows is not None for request in requests)
+    return Scenario.REPLAY if is_trace or has_sessions else Scenario.SERVER
 
 
 class P99(NamedTuple):

@@ -16,9 +16,10 @@ from pdrouter.measure.client.endpoint import Endpoint, wait_until_up
 from pdrouter.measure.scenarios.drivers import Live, Simulated, live
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import RunSettings
+from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.vs_sum.arms import Arm
 from pdrouter.simulate.setup import Setup
+from pdrouter.workloads.request import MAX_REQUESTS
 
 READY_SECONDS = 20.0  # For workers that no command of ours has just started.
 PATIENT_SECONDS = 1e6
@@ -105,7 +106,7 @@ class ArmRun(ExitStack):
             return fleet.limits
         return structs.replace(
             fleet.limits,
-            queue_length=max(fleet.limits.queue_length, len(self._settings.requests)),
+            queue_length=MAX_REQUESTS,
             queue_seconds=PATIENT_SECONDS,
             first_token_seconds=PATIENT_SECONDS,
         )

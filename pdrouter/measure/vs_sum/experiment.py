@@ -10,16 +10,11 @@ from msgspec.structs import replace
 from pdrouter.measure.results.schema import Accuracy, ArmResult, Point, Ratio
 from pdrouter.measure.results.stats import ratio_of, summarize
 from pdrouter.measure.scenarios.drivers import Live
+from pdrouter.measure.scenarios.goodput import search
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
-from pdrouter.measure.scenarios.trial import (
-    RunSettings,
-    Trial,
-    attempt,
-    guess_rate,
-    merged_warnings,
-    search,
-)
+from pdrouter.measure.scenarios.run_settings import RunSettings
+from pdrouter.measure.scenarios.trial import Trial, attempt, merged_warnings
 from pdrouter.measure.vs_sum import accuracy
 from pdrouter.measure.vs_sum.arm_run import ArmRun, RunContext
 from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
@@ -104,9 +99,9 @@ class Experiment:
 
         earlier = [trial.point.rate for trial in self._trials[arm.name] if trial.point.valid]
         guess = (earlier[-1] if earlier else self._method.first_rate) or once(
-            f"{step}, guess", float, lambda: guess_rate(run.driver(), settings, step)
+            f"{step}, guess", float, lambda: run.driver().guess_rate(settings, step)
         )
-        return search(at, settings, guess)[0]
+        return search(at, settings, guess, settings.precision if earlier else None)[0]
 
     @property
     def emulated(self) -> bool:

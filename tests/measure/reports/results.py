@@ -1,5 +1,7 @@
 """Made-up results of each kind."""
 
+from msgspec.structs import replace
+
 from pdrouter.measure.results.schema import (
     Accuracy,
     ArmResult,
@@ -14,7 +16,7 @@ from pdrouter.measure.results.schema import (
     Sweep,
     VsSum,
 )
-from pdrouter.measure.results.stats import ratio_of, summarize
+from pdrouter.measure.results.stats import _priced, ratio_of, summarize
 from pdrouter.workloads.request import Timing
 
 LIMITS = LatencyLimits(ttft_ms=2000, tpot_ms=80)
@@ -28,7 +30,8 @@ def point(users=1, tpot=0.01, error="", **options):
 
 
 def arm(name, pools, *speeds, layout=""):
-    runs = [point(tokens_per_s=speed, limits=LIMITS, cost=Cost(700, 4)) for speed in speeds]
+    base = point(limits=LIMITS)
+    runs = [_priced(replace(base, tokens_per_s=speed), Cost(700, 4)) for speed in speeds]
     return ArmResult(name=name, pools=pools, placement="whole", layout=layout, runs=runs)
 
 

@@ -48,10 +48,14 @@ def test_files_of_format_1_stay_readable(kind, finding, pdrouter):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_files_of_format_1_open_whole_even_after_a_later_format(kind, monkeypatch):
-    monkeypatch.setattr("pdrouter.measure.results.file.FORMAT_VERSION", 2)
+def test_files_of_format_1_open_whole_even_after_a_later_format(kind):
+    def known(value):
+        if isinstance(value, dict):
+            return {key: known(item) for key, item in value.items() if item not in (None, [])}
+        return list(map(known, value)) if isinstance(value, list) else value
+
     path = SAMPLES / f"{kind}.json"
-    assert json.loads(to_json(read_result(path))).items() >= json.loads(path.read_text()).items()
+    assert known(json.loads(to_json(read_result(path)))) == known(json.loads(path.read_text()))
 
 
 def test_the_json_of_a_sweep_has_its_fixed_names():
@@ -64,9 +68,9 @@ def test_the_json_of_a_sweep_has_its_fixed_names():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "formats up to 1, not 2"),
-        ('"format": 1,', "", "did not write it"),
-        ('"format": 1,', '"format": 1', "line 4 is not JSON"),
+        ('"format": 2', '"format": 3', "formats up to 2, not 3"),
+        ('"format": 2,', "", "did not write it"),
+        ('"format": 2,', '"format": 2', "line 4 is not JSON"),
         ('"failed": 0', '"failed": 1' + "0" * 400, "'failed' is too large"),
         ('"sweep"', '"swoop"', r"\$.kind"),
         ('"failed": 0', '"failed": "none"', r"\$.points\[0\].failed"),
@@ -153,7 +157,7 @@ def test_a_comparison_pairs_points_and_says_what_else_differs(pdrouter):
     changes = {c["point"]: c["change"] for c in got["changes"] if c["figure"] == "tokens_per_s"}
     assert changes == pytest.approx({"1": None, "8": 0.25, "64": 0.25})
     assert got["differences"] == [{"fact": "Basis", "a": "emulated", "b": "live"}]
-    assert "not like for like" in got["warnings"][0]
+    assert "not like for like" in got["warnings"][-1]
     assert Path("c.html").read_text().count("<polyline") == 8
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from pdrouter.measure.results.schema import ArmResult, Cost, LatencyLimits
-from pdrouter.measure.results.stats import ratio_of, student_t, summarize, tokens_per_s_between
+from pdrouter.measure.results.stats import ratio_of, student_t, summarize
 from pdrouter.workloads.percentiles import in_milliseconds
 from pdrouter.workloads.request import Timing
 from tests.measure.reports.results import LIMITS, arm, point
@@ -25,7 +25,7 @@ def test_a_failure_takes_time_and_gives_no_tokens():
     assert (got.requests, got.failed, got.errors) == (3, 1, {"cut": 1})
     assert (got.seconds, got.output_tokens, got.tokens_per_s) == (4, 22, 5.5)
     assert (got.ttft_ms.min, got.tpot_ms.max, got.latency_ms.max) == (500, 50, 3000)
-    assert (got.tokens_per_s_per_user, got.split_share, got.valid) == (20, 0.5, None)
+    assert (got.tokens_per_s_per_user, got.split_share, got.valid) == (20, 0.5, False)
     assert (got.tokens_per_joule, got.tokens_per_dollar) == (0.5, 9900)
 
 
@@ -49,12 +49,6 @@ def test_validity(odd, limits, reason, within):
 def test_no_requests_is_no_valid_run():
     got = summarize([], limits=LIMITS)
     assert (got.valid, got.tokens_per_s, got.ttft_ms.p50) == (False, 0, None)
-
-
-@pytest.mark.parametrize(("start", "end", "want"), [(0, 11, 2), (1.75, 2.25, 22), (2, 2, None)])
-def test_tokens_in_a_window(start, end, want):
-    timings = [GOOD, CUT, LATE if end > 10 else GOOD]
-    assert tokens_per_s_between(timings, start, end) == want
 
 
 @pytest.mark.parametrize(("freedom", "want"), [(1, 12.706), (2, 4.303), (10, 2.228), (120, 1.980)])

@@ -155,7 +155,7 @@ def test_limits_that_an_idle_fleet_misses_give_no_goodput(simulate):
 def test_a_search_too_short_for_its_sessions_says_so(simulate):
     line = "--workload agentic --input-tokens 200 --requests 100 --ttft-seconds 2"
     line += " --goodput --duration 1"
-    assert "Raise --duration" in simulate(PLAIN, line)["warnings"][0]
+    assert "longer --duration" in simulate(PLAIN, line)["warnings"][-1]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-"""The highest rate at which enough requests meet their limits."""
+"""Whether enough requests meet limits that are any function of a request, as papers state them."""
 
 from collections.abc import Callable, Sequence
-from math import sqrt
 
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Setup
@@ -9,8 +8,6 @@ from pdrouter.workloads.request import Request, Timing
 
 WARM_UP_SHARE = 0.1
 REQUIRED_SHARE = 0.99
-SESSION_SECONDS = 900.0  # Sessions overlap for minutes before their load is steady.
-WIDEST_SEARCH = 4096.0  # Times the guess, either way.
 
 Meets = Callable[[Timing], bool]
 
@@ -40,24 +37,3 @@ def attains(
     misses = MissCounter(len(requests), meets, share)
     simulate(setup, requests, stop=misses.note)
     return not misses.too_many
-
-
-def highest_rate(passes: Callable[[float], bool], guess: float, precision: float = 0.02) -> float:
-    """A rate that passes, within `precision` of one that fails. 0 if none is found to pass."""
-    low, high, factor = 0.0, 0.0, 1 + 4 * precision
-    rate = guess
-    while not (low and high):
-        if not 1 / WIDEST_SEARCH <= rate / guess <= WIDEST_SEARCH:
-            return low
-        if passes(rate):
-            low, rate = rate, rate * factor
-        else:
-            high, rate = rate, rate / factor
-        factor = min(2.0, factor * factor)
-    while high > low * (1 + precision):
-        middle = sqrt(low * high)
-        if passes(middle):
-            low = middle
-        else:
-            high = middle
-    return low
