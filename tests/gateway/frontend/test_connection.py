@@ -82,27 +82,24 @@ ARRIVALS = {
     ],
 )
 def test_a_request_gets_the_same_reply_however_it_arrives(rig, body, behaviour):
-    prefill, decode, front = rig.pair(limits={"retries": 0})
-    with_events = rig.gateway(
-        pool("prefill", prefill, kv_events=KvEvents(endpoint="ipc:///nowhere/{port}")),
-        pool("decode", decode),
-        limits={"retries": 0},
-    )
-    decode.behaviour = behaviour
-    ways = {name: (front, pieces) for name, pieces in ARRIVALS.items()}
-    ways["kv-events"] = (with_events, ARRIVALS["plain"])
-    replies = {}
-    for name, (gateway, pieces) in ways.items():
-        with connect(gateway) as sock:
+    prefill, decode, _ = rig.pair()
+    events = {"kv_events": KvEvents(endpoint="ipc:///nowhere/{port}")}
+    ways = {name: (pieces, {}) for name, pieces in ARRIVALS.items()}
+    ways["kv-events"] = (ARRIVALS["plain"], events)
+    results = {}
+    for name, (pieces, options) in ways.items():
+        # Each gets a new gateway, since routing learns from the requests before it.
+        pools = pool("prefill", prefill, **options), pool("decode", decode)
+        front = rig.gateway(*pools, limits={"retries": 0})
+        decode.behaviour = behaviour
+        with connect(front) as sock:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for piece in pieces(json.dumps(body).encode()):
                 sock.sendall(piece)
-            replies[name] = reply_on(sock)
-        time.sleep(0.3 * (replies[name][0] == 429))  # Routing shuns a busy worker briefly.
-    assert replies == dict.fromkeys(ways, replies["plain"])
-    wait_until(lambda: front.metric("requests_total") == len(ARRIVALS))
-    records = front.http.get("/admin/requests").json()["requests"]
-    assert len({(record["outcome"], record["status"]) for record in records}) == 1
+            reply = reply_on(sock)
+        (record,) = front.http.get("/admin/requests").json()["requests"]
+        results[name] = reply, record["outcome"], record["status"]
+    assert results == dict.fromkeys(ways, results["plain"])
 
 
 def test_pipelined_requests_are_answered_in_order(rig):
