@@ -5,7 +5,7 @@ from statistics import fmean
 from msgspec import Struct
 
 from pdrouter.errors import UsageError
-from pdrouter.measure.reports import content, tables
+from pdrouter.measure.reports import content, tables, vs_sum
 from pdrouter.measure.results.schema import (
     FORMAT_VERSION,
     Point,
@@ -97,7 +97,7 @@ def describe(a: Result, b: Result, names: tuple[str, str]) -> Document:
         charts = content.sweep_charts({"A": a.points, "B": b.points})
     if isinstance(a, VsSum) and isinstance(b, VsSum):
         headlines = [(side, r) for side, one in (("A", a), ("B", b)) for r in one.ratios[:1]]
-        findings = [f"{side}: {content.ratio_text(ratio)}." for side, ratio in headlines]
+        findings = [f"{side}: {vs_sum.ratio_text(ratio)}." for side, ratio in headlines]
     same = a.basis is b.basis
     return Document(
         "Comparison",
@@ -129,6 +129,8 @@ def _figures(result: Result) -> dict[str, Figures]:
 
 
 def _of_point(point: Point) -> Figures:
+    if not tables.counts(point):
+        return {"failed": point.failed}
     return {
         "tokens_per_s": point.tokens_per_s,
         "rate": point.rate,
@@ -144,7 +146,8 @@ def _of_point(point: Point) -> Figures:
 
 def _means(runs: list[Point]) -> Figures:
     each = [_of_point(run) for run in runs]
-    known = {name: [v for one in each if (v := one[name]) is not None] for name in each[0]}
+    names = dict.fromkeys(name for one in each for name in one)
+    known = {name: [v for one in each if (v := one.get(name)) is not None] for name in names}
     return {name: fmean(values) if values else None for name, values in known.items()}
 
 

@@ -1,14 +1,11 @@
 """What the report of each kind of result says."""
 
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
 
-from pdrouter.measure.reports import tables
+from pdrouter.measure.reports import tables, vs_sum
 from pdrouter.measure.results.schema import (
-    ArmResult,
     LatencyLimits,
     Point,
-    Ratio,
     Result,
     Run,
     SimulationResult,
@@ -16,9 +13,9 @@ from pdrouter.measure.results.schema import (
     VsSum,
 )
 from pdrouter.output.document import (
-    NOTHING,
     Bar,
     BarChart,
+    Brief,
     Chart,
     Document,
     LineChart,
@@ -40,16 +37,8 @@ P99_TTFT: Axis = ("P99 TTFT, ms", lambda point: point.ttft_ms.p99)
 P99_TPOT: Axis = ("P99 TPOT, ms", lambda point: point.tpot_ms.p99)
 
 
-def describe(result: Result) -> Document:
+def describe(result: Result) -> Document | Brief:
     key, points = tables.labelled_points(result)
-    if isinstance(result, Run):
-        title, findings, charts, own = _run(result)
-    elif isinstance(result, Sweep):
-        title, findings, charts, own = _sweep(result)
-    elif isinstance(result, VsSum):
-        title, findings, charts, own = _vs_sum(result)
-    else:
-        title, findings, charts, own = _simulation(result)
     detail = isinstance(result, VsSum)
     common = [
         tables.throughput("Throughput", key, points, detail),
@@ -63,6 +52,14 @@ def describe(result: Result) -> Document:
         warnings.append(f"The load generator was itself the limit in: {', '.join(bound)}.")
     facts = [(name, value) for name, value in facts_of(result).items() if value]
     warnings += filter(None, [result.counting_note, *result.warnings])
+    if isinstance(result, VsSum):
+        return vs_sum.describe(result, facts, common, warnings)
+    if isinstance(result, Run):
+        title, findings, charts, own = _run(result)
+    elif isinstance(result, Sweep):
+        title, findings, charts, own = _sweep(result)
+    else:
+        title, findings, charts, own = _simulation(result)
     basis = result.basis.label
     return Document(title, basis, findings, facts, charts, own + common, warnings, result.notes)
 
@@ -91,8 +88,11 @@ def _limits(limits: LatencyLimits) -> str:
 
 
 def sweep_charts(sweeps: Mapping[str, Sequence[Point]]) -> list[Chart]:
-    """The four of MLPerf Endpoints."""
-    ordered = {name: sorted(ps, key=lambda p: p.concurrency or 0) for name, ps in sweeps.items()}
+    """The four of MLPerf Endpoints, with the valid points."""
+    ordered = {
+        name: sorted(filter(tables.counts, points), key=lambda point: point.concurrency or 0)
+        for name, points in sweeps.items()
+    }
     return [
         _lines("Throughput against interactivity", PER_USER, TOKENS, ordered),
         _lines("Throughput", CONCURRENCY, TOKENS, ordered),
@@ -110,15 +110,24 @@ def _lines(title: str, x: Axis, y: Axis, named: Mapping[str, Sequence[Point]]) -
 
 
 def _sweep(result: Sweep) -> Body:
-    findings = []
-    if result.points:
-        best = max(result.points, key=lambda point: point.tokens_per_s)
-        failed, sent = (sum(getattr(p, n) for p in result.points) for n in ("failed", "requests"))
+    findings = ["No point is valid."]
+    if valid := list(filter(tables.counts, result.points)):
+        best = max(valid, key=lambda point: point.tokens_per_s)
         findings = [
-            f"Up to {number(best.tokens_per_s)} tokens/s, at a concurrency of {best.concurrency}.",
-            f"{failed:,} of {sent:,} requests failed.",
+            f"Up to {number(best.tokens_per_s)} tokens/s, at a concurrency of {best.concurrency}."
         ]
+    findings += [
+        f"Not valid at {point.concurrency}: {_why(point)}."
+        for point in result.points
+        if not tables.counts(point)
+    ]
+    failed, sent = (sum(getattr(p, n) for p in result.points) for n in ("failed", "requests"))
+    findings.append(f"{failed:,} of {sent:,} requests failed.")
     return "Concurrency sweep", findings, sweep_charts({"": result.points}), []
+
+
+def _why(point: Point) -> str:
+    return "; ".join(point.reasons) or "a limit was not met"
 
 
 def _run(result: Run) -> Body:
@@ -128,7 +137,7 @@ def _run(result: Run) -> Body:
         f"over {number(point.seconds)} s."
     ]
     if point.valid is False:
-        findings.append(f"Not valid: {'; '.join(point.reasons) or 'a limit was not met'}.")
+        findings = [f"Not valid: {_why(point)}."]
     elif point.valid and result.trials:
         findings.append(f"The highest valid rate found is {number(point.rate)} requests/s.")
     elif point.valid:
@@ -148,87 +157,13 @@ def _run(result: Run) -> Body:
     return "Benchmark run", findings, charts, [tables.throughput("The search", "Trial", trials)]
 
 
-def ratio_text(ratio: Ratio) -> str:
-    if ratio.value is None:
-        return "none, since the pools alone served nothing valid"
-    if ratio.low is None or ratio.high is None:
-        return f"{percent(ratio.value)} (no interval: that takes two repeats)"
-    interval = f"{percent(ratio.low)} to {percent(ratio.high)}"
-    return f"{percent(ratio.value)} ({ratio.confidence:.0%} interval {interval})"
-
-
-def _vs_sum(result: VsSum) -> Body:
-    arms = [arm for arm in result.arms if arm.runs]
-    bars = [
-        Bar(a.name, a.mean, number(a.mean), (min(a.scores), max(a.scores)), int(len(a.pools) > 1))
-        for a in arms
-    ]
-    findings = []
-    for headline in result.ratios[:1]:
-        findings.append(f"{headline.name}: {ratio_text(headline)}.")
-        if headline.low is not None and headline.low <= 1 <= (headline.high or 0):
-            findings.append("The interval holds 100%, so these runs show no difference.")
-        total = sum(arm.mean for arm in arms if arm.name in headline.alone)
-        bars.append(Bar(f"Sum: {' + '.join(headline.alone)}", total, number(total), tone=2))
-    if failed := [check.arm for check in result.accuracy if not check.passed]:
-        findings.append(f"The accuracy check failed for: {', '.join(failed)}.")
-    dots = [
-        Bar(r.name, 100 * r.value, percent(r.value), _interval(r), tone=1)
-        for r in result.ratios
-        if r.value is not None
-    ]
-    charts: list[Chart] = [
-        BarChart("Together over the sum, with its interval", "Percent of the sum", dots, 100.0),
-        BarChart("Each arm, with the range of its repeats", "Tokens/s", bars),
-    ]
-    ratios = [
-        (r.name, r.together, " + ".join(r.alone), *map(percent, (r.value, r.low, r.high)))
-        for r in result.ratios
-    ]
-    checks = [
-        (
-            *(c.arm, c.reference, c.note or NOTHING),
-            *(number(c.compared), percent(c.agreement), tables.VERDICTS[c.passed]),
-        )
-        for c in result.accuracy
-    ]
-    arm_columns = ("Arm", "Layout", "Valid runs", "Tokens/s", "Lowest", "Highest", "Split")
-    own = [
-        Table("Ratios", ("Ratio", "Together", "Sum of", "Value", "Low", "High"), ratios, 3),
-        Table("Arms", (*arm_columns, "Tokens/joule", "Tokens/dollar"), [*map(_arm_row, arms)], 2),
-        Table("Accuracy", ("Arm", "Against", "Note", "Answers", "Agreement", "Passed"), checks, 3),
-    ]
-    return "Pools together against their sum", findings, charts, own
-
-
-def _interval(ratio: Ratio) -> tuple[float, float] | None:
-    return None if ratio.low is None or ratio.high is None else (100 * ratio.low, 100 * ratio.high)
-
-
-def _arm_row(arm: ArmResult) -> Sequence[str]:
-    valid = [run for run in arm.runs if run.valid is not False]
-
-    def mean_of(field: str) -> float | None:
-        known = [value for run in valid if (value := getattr(run, field)) is not None]
-        return fmean(known) if known else None
-
-    return (
-        arm.name,
-        arm.layout or arm.placement or NOTHING,
-        f"{len(valid)} of {len(arm.runs)}",
-        *map(number, (arm.mean, min(arm.scores), max(arm.scores))),
-        percent(mean_of("split_share")),
-        number(mean_of("tokens_per_joule")),
-        number(mean_of("tokens_per_dollar")),
-    )
-
-
 def _simulation(result: SimulationResult) -> Body:
     findings, goodputs, shares = [], [], []
     _, points = tables.labelled_points(result)
     for (label, point), run in zip(points, result.runs, strict=True):
-        text = f"{number(point.tokens_per_s)} tokens/s"
-        if run.goodput_per_s is not None:
+        valid = tables.counts(point)
+        text = f"{number(point.tokens_per_s)} tokens/s" if valid else f"not valid ({_why(point)})"
+        if run.goodput_per_s and valid:
             goodputs.append(Bar(label, run.goodput_per_s, number(run.goodput_per_s), tone=1))
             text = f"a goodput of {number(run.goodput_per_s)} requests/s, or {text}"
         if run.goodput_per_s == 0:
@@ -243,7 +178,9 @@ def _simulation(result: SimulationResult) -> Body:
         ("Time to first token", P99_TTFT),
         ("Time per output token", P99_TPOT),
     ):
-        values = ((label, read(point)) for label, point in points)
+        values = [
+            (label, read(p)) for label, p in points if tables.counts(p) or read is not TOKENS[1]
+        ]
         bars = [Bar(label, value, number(value)) for label, value in values if value is not None]
         charts.append(BarChart(title, unit, bars))
     pools = Table("Who did the work", ("Policy", "Pool", "Prefills", "Decodes"), shares, 2)

@@ -26,14 +26,28 @@ def labelled_points(result: Result) -> tuple[str, Labelled]:
     return "Policy", [(f"{run.policy}, {run.placement}", run.point) for run in result.runs]
 
 
+def counts(point: Point) -> bool:
+    """Whether a report may quote its speed."""
+    return point.valid is not False
+
+
+def _quoted(point: Point, *figures: float | None) -> list[str]:
+    return [number(figure) if counts(point) else NOTHING for figure in figures]
+
+
 def throughput(title: str, key: str, points: Labelled, detail: bool = False) -> Table:
-    columns = (key, "Offered/s", "Requests", "Failed", "Tokens/s", "Per user", "In limits", "Valid")
+    ours = ("Tokens/s", "Per user", "In limits", "Valid", "Steady")
+    columns = (key, "Offered/s", "Requests", "Failed", *ours, "MLPerf tokens/s", "MLPerf valid")
     rows = [
         (
             label,
-            *map(number, (p.rate, p.requests, p.failed, p.tokens_per_s, p.tokens_per_s_per_user)),
+            *map(number, (p.rate, p.requests, p.failed)),
+            *_quoted(p, p.tokens_per_s, p.tokens_per_s_per_user),
             percent(p.within_limits),
             VERDICTS[p.valid],
+            VERDICTS[p.steady],
+            *_quoted(p, p.mlperf_tokens_per_s),
+            VERDICTS[p.mlperf_valid],
         )
         for label, p in points
     ]
@@ -46,8 +60,7 @@ def efficiency(key: str, points: Labelled, detail: bool = False) -> Table:
             label,
             percent(p.split_share),
             percent(p.cached_tokens / p.input_tokens if p.input_tokens else None),
-            number(p.tokens_per_joule),
-            number(p.tokens_per_dollar),
+            *_quoted(p, p.tokens_per_joule, p.tokens_per_dollar),
         )
         for label, p in points
         if p.split_share is not None or p.cached_tokens or p.tokens_per_joule or p.tokens_per_dollar
