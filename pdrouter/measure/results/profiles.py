@@ -5,4 +5,5 @@ from pdrouter.measure.results.schema import ProfileRecord
 
 
 def record_of(pool: str, profile: Profile) -> ProfileRecord:
-    return ProfileRecord(pool, profile.name, profile.basis)
+    errors = (profile.error.median, profile.error.p95) if profile.error else (None, None)
+    return ProfileRecord(pool, profile.name, profile.basis, *errors)

@@ -10,6 +10,7 @@ from pdrouter.measure.results.schema import (
     LatencyLimits,
     PolicyRun,
     PoolShare,
+    ProfileRecord,
     Run,
     SetupRecord,
     SimulationResult,
@@ -17,6 +18,8 @@ from pdrouter.measure.results.schema import (
     VsSum,
 )
 from pdrouter.measure.results.stats import _priced, ratio_of, summarize
+from pdrouter.planner.schema import Gateways, Option, Pool, Report, TracePace
+from pdrouter.routing.types import Mode
 from pdrouter.workloads.request import Timing
 
 LIMITS = LatencyLimits(ttft_ms=2000, tpot_ms=80)
@@ -33,6 +36,34 @@ def arm(name, pools, *speeds, layout=""):
     base = point(limits=LIMITS)
     runs = [_priced(replace(base, tokens_per_s=speed), Cost(700, 4)) for speed in speeds]
     return ArmResult(name=name, pools=pools, placement="whole", layout=layout, runs=runs)
+
+
+def plan(text="plain", together=4200, multiple=2.0):
+    """Of two kinds, which serve 4,000 apart, for a trace. The profiles are within 5%."""
+
+    def option(speed, *kinds):
+        pools = [Pool(kind, "both", 2, 4, text, text, kind=kind) for kind in kinds]
+        run = replace(point(tokens_per_s=speed), steady=True, mlperf_tokens_per_s=0.9 * speed)
+        return Option(text, Mode.WHOLE, pools, speed / 100, speed, None, run)
+
+    return Report(
+        **dict.fromkeys(("basis", "model", "workload", "policy", "fleet_file"), text),
+        version=2,
+        ttft_ms=2000,
+        tpot_ms=80,
+        run_seconds=60,
+        best=option(together, text, "b"),
+        runners_up=[option(3000, text, "b")],
+        alone=[option(1000, text), option(3000, "b")],
+        ratio_to_sum=together / 4000,
+        splitting_gain=None,
+        break_even_gbit_per_s=None,
+        profiles=[ProfileRecord(kind, text, text, 0.02, 0.05) for kind in (text, "b")],
+        trace=multiple and TracePace(3600, together / 100 / multiple, 90, multiple),
+        gateways=Gateways(0.5, 2),
+        notes=[text],
+        launch={},
+    )
 
 
 def results(text="plain"):
@@ -59,6 +90,7 @@ def results(text="plain"):
             arms=[*alone, together],
             ratios=[ratio_of(text, together, alone)],
             accuracy=[Accuracy("together", text, 20, 0.95, True, text)],
+            profiles=[ProfileRecord(text, text, text)],
         ),
         "simulation": SimulationResult(**header, runs=[policy]),
     }

@@ -7,7 +7,8 @@ from pdrouter.measure.reports import comparison, content, page, text
 from pdrouter.measure.reports.advice import Grounds
 from pdrouter.measure.results.schema import Accuracy, Basis, ProfileRecord, VsSum
 from pdrouter.measure.results.stats import ratio_of
-from tests.measure.reports.results import LIMITS, arm, results
+from pdrouter.planner import report
+from tests.measure.reports.results import LIMITS, arm, plan, results
 
 NOT_SHOWN = "A gain from mixing a and b is not shown"
 
@@ -46,11 +47,19 @@ def simulated(speed, error):
         (simulated(1100, 0.05), "Run a and b together", "(range 106% to 114%; simulated)"),
         (simulated(1100, 0.2), NOT_SHOWN, "(range 94% to 126%; simulated)"),
         (simulated(1100, None), "If the profiles are right, run", "110%"),
+        (plan("a", 4200, None), NOT_SHOWN, "4,200 tokens a second (range 3,990 to 4,410; simul"),
+        (plan("a", 5000, None), "Run a and b together", "125% of what they serve apart (range 118"),
+        (plan("a", 3000, None), "Keep a and b apart", "75%"),
+        (plan(multiple=0.999), "Add hardware", "0.99 times"),
+        (plan(multiple=1.03), "Leave room for more hardware", "1.03 times"),
+        (plan(multiple=1.5), "This hardware holds your trace", "1.50 times"),
+        (replace(plan(multiple=None), alone=[]), "Deploy 16 plain and b", "4,200 tokens a second"),
         (vs_sum(0, 0), "Do not decide", "no run of the pools together was valid"),
     ],
 )
 def test_a_report_opens_with_advice_that_its_range_supports(result, advice, figure):
-    opening = " ".join(text.render(content.describe(result)).split("\n\n")[0].split())
+    describe = content.describe if isinstance(result, VsSum) else report.describe
+    opening = " ".join(text.render(describe(result)).split("\n\n")[0].split())
     assert opening.startswith(advice)
     assert figure in opening
 
@@ -88,8 +97,8 @@ def spoiled(result):
 @pytest.mark.parametrize("kind", results())
 def test_the_speed_of_a_point_that_is_not_valid_is_never_shown(kind):
     result = spoiled(results()[kind])
-    for report in (content.describe(result), comparison.describe(result, result, ("a", "b"))):
-        for shown in (text.render(report), page.render(report)):
+    for described in (content.describe(result), comparison.describe(result, result, ("a", "b"))):
+        for shown in (text.render(described), page.render(described)):
             assert "777,777" not in shown
             assert "778,000" not in shown
 

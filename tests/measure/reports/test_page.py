@@ -3,9 +3,11 @@ from itertools import combinations
 
 import pytest
 
-from pdrouter.measure.reports.folder import ResultFolder
+from pdrouter.measure.reports import content, page
+from pdrouter.planner import report
+from pdrouter.planner.schema import Report
 from tests.gateway.admin.browser import chromium, find_chromium
-from tests.measure.reports.results import results
+from tests.measure.reports.results import plan, results
 
 pytestmark = pytest.mark.skipif(
     not find_chromium() and not os.environ.get("REQUIRE_BROWSER"), reason="no chromium is on PATH"
@@ -25,7 +27,8 @@ def tab():
 @pytest.fixture
 def show(tab, tmp_path):
     def show(result):
-        ResultFolder(tmp_path, overwrite=True).write(result)
+        describe = report.describe if isinstance(result, Report) else content.describe
+        (tmp_path / "report.html").write_text(page.render(describe(result)))
         tab.goto((tmp_path / "report.html").as_uri())
         return tab
 
@@ -38,19 +41,21 @@ def overlap(a, b):
     )
 
 
-@pytest.mark.parametrize("kind", results())
+@pytest.mark.parametrize("kind", [*results(), "plan"])
 def test_it_stands_alone_fits_a_phone_and_shows_text_as_text(kind, tab, show):
     heard = []
     for event in ("request", "console", "pageerror"):
         tab.on(event, lambda what: heard.append(what))
-    show(results(MARKUP)[kind])
+    show((results(MARKUP) | {"plan": plan(MARKUP)})[kind])
     assert len(heard) == 1
     assert tab.locator("img, u, script").count() == 0
-    assert MARKUP in tab.inner_text("dl")
+    assert MARKUP in tab.inner_text("section")
     assert tab.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     assert tab.locator("figure").count() >= 2
     for figure in tab.locator("figure").all():
-        assert "emulated" in figure.locator("figcaption").inner_text()
+        assert ("simulated" if kind == "plan" else "emulated") in figure.locator(
+            "figcaption"
+        ).inner_text()
         [frame] = figure.locator("svg").evaluate_all(BOXES)
         texts = figure.locator("text").evaluate_all(BOXES)
         assert all(frame["left"] <= t["left"] + 1 and t["right"] <= frame["right"] for t in texts)
@@ -81,10 +86,14 @@ def test_a_sweep_has_four_charts_and_the_percentiles(show):
 
 def test_vs_sum_draws_its_arms_and_interval_to_scale(show):
     tab = show(results()["vs-sum"])
-    widths = [bar["width"] for bar in tab.locator("rect").evaluate_all(BOXES)]
-    assert [width / widths[0] for width in widths] == pytest.approx([1, 3, 4.2, 4], rel=0.01)
+    assert (
+        "105% of what they serve apart (range 103% to 107%" in tab.locator("p").first.inner_text()
+    )
+    one, other, *_ = bars = tab.locator("svg").first.locator("rect").evaluate_all(BOXES)
+    assert [bar["width"] / one["width"] for bar in bars] == pytest.approx([1, 3, 4, 4.2], rel=0.01)
+    assert other["left"] == pytest.approx(one["right"], abs=0.5)
     par, span, *_ = tab.locator("line.reference, line.span").evaluate_all(BOXES)
-    assert span["width"] / (span["left"] - par["left"]) == pytest.approx(3.45 / 3.275, rel=0.05)
+    assert span["width"] / (span["left"] - par["left"]) == pytest.approx(4 / 3, rel=0.05)
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
