@@ -21,6 +21,7 @@ from bench.harness.command import table
 from bench.harness.processes import BenchError, describe_machine, pdrouter_at
 from pdrouter import net
 from pdrouter.errors import UsageError
+from pdrouter.files.write import write_whole
 from pdrouter.measure.results.file import read_result
 from pdrouter.measure.results.schema import VsSum
 from pdrouter.measure.vs_sum.arms import TOGETHER
@@ -33,8 +34,8 @@ HARDWARE = "--gpus h200=2,mi350x=2 --model llama-3.1-70b"
 LOAD = "--workload chat --input-tokens 1500 --output-tokens 60 --ttft-ms 2000 --tpot-ms 80"
 
 
-async def start(option: Option, plan: Report, path: Path, stack: AsyncExitStack) -> None:
-    """Starts the layout's workers, and writes the plan's fleet file with them as its pools."""
+async def start(option: Option, plan: Report, stack: AsyncExitStack) -> str:
+    """Starts the layout's workers, and gives the plan's fleet file with them as its pools."""
     pools = []
     for pool in option.pools:
         urls = [f"http://127.0.0.1:{port}" for port in net.free_ports(pool.workers)]
@@ -42,13 +43,13 @@ async def start(option: Option, plan: Report, path: Path, stack: AsyncExitStack)
             await stack.enter_async_context(pdrouter_at(url, "worker", f"--emulate={pool.profile}"))
         pools.append({"name": pool.name, "role": pool.role, "workers": urls})
     own = {"pools": pools, "placement": option.placement.value}
-    path.write_text(yaml.safe_dump(yaml.safe_load(plan.fleet_file) | own))
+    return yaml.safe_dump(yaml.safe_load(plan.fleet_file) | own)
 
 
 async def measure(layouts: dict[str, Option], plan: Report, flags: list[str], out: Path) -> None:
     async with AsyncExitStack() as stack:
         for name, option in layouts.items():
-            await start(option, plan, path := out / f"{name}.yaml", stack)
+            write_whole(path := out / f"{name}.yaml", await start(option, plan, stack), False)
             flags = [*flags, "--arm", f"{name}/planned", str(path)]
         command = [*PDROUTER, "bench", "vs-sum", *flags, f"--out={out}"]
         await asyncio.to_thread(subprocess.run, command, stdout=sys.stderr)
