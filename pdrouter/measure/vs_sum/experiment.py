@@ -22,6 +22,7 @@ from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 
 STRAY_SHARE = 0.05
+CONTENDER_SHARE = 0.93  # Of the best of its sort, in a first simulated run.
 NOT_SPLIT = "it was not run, since its gateway is not splitting requests"
 SERVED_WHOLE = "requests were served whole, although the arm is split"
 SERVED_SPLIT = "requests were split, although the arm is whole"
@@ -57,7 +58,8 @@ class Experiment:
             with ArmRun(context, arm, self._settings, self._journal) as run:
                 self._ask(arm, run)
                 for repeat in repeats:
-                    self._trials[arm.name].append(self._repeat(arm, repeat, run))
+                    if not repeat or self._is_worth_repeating(arm):
+                        self._trials[arm.name].append(self._repeat(arm, repeat, run))
                     done += 1
                     log.info("%d of %d runs are done", done, total)
 
@@ -69,6 +71,33 @@ class Experiment:
         for repeat in repeats:  # To and fro, so that drift reaches every arm alike.
             for arm in reversed(self._arms) if repeat % 2 else self._arms:
                 yield arm, [repeat]
+
+    def _is_worth_repeating(self, arm: Arm) -> bool:
+        """A simulation has little noise, so an arm that is far behind will be in no headline."""
+        if not isinstance(arm.target, Setup):
+            return True
+
+        def first(each: Arm) -> float:
+            point = self._trials[each.name][0].point
+            return point.tokens_per_s if point.valid else 0.0
+
+        pool = [each for each in self._arms if each.pool == arm.pool]
+        rivals = [each for each in pool if _splits(each) or not _splits(arm)]
+        return first(arm) >= CONTENDER_SHARE * max(map(first, rivals))
+
+    def _best_rate(self, pool: str) -> float:
+        """So far. A search starts there, since a rate that is too high fails soon."""
+        rates = [
+            trial.point.rate or 0.0
+            for arm in self._arms
+            for trial in self._trials[arm.name]
+            if arm.pool == pool and trial.point.valid
+        ]
+        if rates or pool != TOGETHER:
+            return max(rates, default=0.0)
+        return sum(
+            map(self._best_rate, dict.fromkeys(a.pool for a in self._arms if a.pool != pool))
+        )
 
     def _ask(self, arm: Arm, run: ArmRun) -> None:
         if isinstance(arm.target, Setup):
@@ -98,7 +127,8 @@ class Experiment:
             return once(name, Trial, lambda: _attempt(arm, run, settings, rate, name))
 
         earlier = [trial.point.rate for trial in self._trials[arm.name] if trial.point.valid]
-        guess = (earlier[-1] if earlier else self._method.first_rate) or once(
+        known = earlier[-1] if earlier else self._method.first_rate or self._best_rate(arm.pool)
+        guess = known or once(
             f"{step}, guess", float, lambda: run.driver().guess_rate(settings, step)
         )
         return search(at, settings, guess, settings.precision if earlier else None)[0]

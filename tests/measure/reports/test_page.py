@@ -86,9 +86,7 @@ def test_a_sweep_has_four_charts_and_the_percentiles(show):
 
 def test_vs_sum_draws_its_arms_and_interval_to_scale(show):
     tab = show(results()["vs-sum"])
-    assert (
-        "105% of what they serve apart (range 103% to 107%" in tab.inner_text(".sentence")
-    )
+    assert "105% of what they serve apart (range 103% to 107%" in tab.inner_text(".sentence")
     one, other, *_ = bars = tab.locator("svg").first.locator("rect").evaluate_all(BOXES)
     assert [bar["width"] / one["width"] for bar in bars] == pytest.approx([1, 3, 4, 4.2], rel=0.01)
     assert other["left"] == pytest.approx(one["right"], abs=0.5)
