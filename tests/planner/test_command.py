@@ -66,7 +66,7 @@ def split(inventory_file):
 
 def test_a_plan_is_written_and_the_simulator_reads_it(tmp_path, capsys):
     assert run("plan", f"--gpus H200=1,b200=1 --model llama-3.1-70b {QUICK} --out {tmp_path}") == 0
-    assert "of the sum of each kind alone" in capsys.readouterr().out
+    assert "of what they serve apart" in " ".join(capsys.readouterr().out.split())
     report = json.loads((tmp_path / "plan.json").read_text())
     total = sum(option["tokens_per_s"] for option in report["alone"])
     assert report["ratio_to_sum"] == pytest.approx(report["best"]["tokens_per_s"] / total)

@@ -43,7 +43,7 @@ def plan(text="plain", together=4200, multiple=2.0):
 
     def option(speed, *kinds):
         pools = [Pool(kind, "both", 2, 4, text, text, kind=kind) for kind in kinds]
-        run = replace(point(tokens_per_s=speed), steady=True, mlperf_tokens_per_s=0.9 * speed)
+        run = replace(point(), tokens_per_s=speed, steady=True, mlperf_tokens_per_s=0.9 * speed)
         return Option(text, Mode.WHOLE, pools, speed / 100, speed, None, run)
 
     return Report(
@@ -76,11 +76,15 @@ def results(text="plain"):
         "setup": SetupRecord({text: text}, {text: text}, {text: text}),
     }
     trials = [point(rate=rate, tpot=rate / 50, limits=LIMITS) for rate in (2.0, 8.0, 3.0)]
-    points = [point(n, 0.01 + n / 2000, text * (n > 8), concurrency=n) for n in (1, 8, 64)]
+    points = [point(n, 0.01 + n / 2000, concurrency=n) for n in (1, 8, 64)]
     alone = [arm(text, [text], 1000, 1010, 990, layout=text), arm("b", ["b"], 3000, 3030, 2970)]
     together = arm("together", [text, "b"], 4200, 4230, 4170)
     policy = PolicyRun(
-        policy=text, placement="auto", point=point(), goodput_per_s=3, pools=[PoolShare(text, 1, 1)]
+        policy=text,
+        placement="auto",
+        point=point(200, error=text),
+        goodput_per_s=3,
+        pools=[PoolShare(text, 1, 1)],
     )
     return {
         "run": Run(**header, point=trials[2], trials=trials),

@@ -39,7 +39,7 @@ def test_each_output_says_how_it_was_got_and_the_json_reads_back(kind, pdrouter)
     [
         ("run", "The highest valid rate found is 3.00 requests/s."),
         ("sweep", "1 of 74 requests failed."),
-        ("vs-sum", "plain: 105.0% (95% interval 103.3% to 106.7%)."),
+        ("vs-sum", "Their 95% interval alone is 103.3% to 106.7%"),
         ("simulation", "a goodput of 3.00 requests/s"),
     ],
 )
