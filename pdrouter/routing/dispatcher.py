@@ -362,7 +362,7 @@ class Dispatcher:
 
     def _forget_leavers(self) -> None:
         """An operator may stop a worker as soon as it is gone, so it stays while it holds KV."""
-        idle = {w.name for w in self.workers.values() if w.intent is Intent.LEAVE and not w.legs}
+        idle = {w.name for w in self.workers.values() if not w.legs and w.intent is Intent.LEAVE}
         if idle:
             for name in idle - {r.unread.worker for r in self._requests.values() if r.unread}:
                 del self.workers[name]

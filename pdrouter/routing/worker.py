@@ -24,6 +24,9 @@ class Health(StrEnum):
     DOWN = "down"
 
 
+HEALTHY, SERVE = Health.HEALTHY, Intent.SERVE  # Quicker to name, as in `types.py`.
+
+
 class Breaker:
     """Steers requests away from a worker that passes its probes but fails its requests."""
 
@@ -90,7 +93,7 @@ class Worker:
 
     @property
     def takes_work(self) -> bool:
-        return self.health is Health.HEALTHY and self.intent is Intent.SERVE
+        return self.health is HEALTHY and self.intent is SERVE
 
     @property
     def takes_legs(self) -> bool:
@@ -248,7 +251,7 @@ class Worker:
             self.breaker = Breaker()
             self.whole_only_until = None
         self.report = report
-        self.health = Health.HEALTHY
+        self.health = HEALTHY
         self._started = report.started or self._started
         if report.models is not None:
             self.models = report.models

@@ -61,7 +61,8 @@ class Engine:
         self._clock = clock
         self._block_tokens = block_tokens
         self._timer = machine.profile.timer()
-        self._spread = noise * sqrt(12)  # Of a uniform draw with that deviation.
+        # Of a uniform draw with that deviation, unless a step could then take no time.
+        self._spread = min(noise * sqrt(12), 1.8)
         self._random: Callable[[], float] = rng.random
         self._max_running = machine.max_running
         self._budget = machine.prefill_budget
@@ -115,7 +116,8 @@ class Engine:
     def _steps_done(self) -> int:
         if self._steps < 2 or self._step_seconds <= 0:
             return 0
-        return min(self._steps - 1, int((self._clock.now - self._began) / self._step_seconds))
+        done = int((self._clock.now - self._began) / self._step_seconds)
+        return done if done < self._steps else self._steps - 1
 
     def _wake(self) -> None:
         if not self._steps:
@@ -140,7 +142,8 @@ class Engine:
         budget = self._budget
         for sequence in self._prefilling:
             budget -= self._add_chunk(sequence, budget)
-        self._admit(budget)
+        if self.waiting:
+            self._admit(budget)
         if self._batch or self._chunks:
             self.stalled_since = None
             self._start_run()
@@ -153,7 +156,7 @@ class Engine:
         decoding, steps = len(self._batch), 1
         if not self._chunks and not self._silent:
             room = (self.memory.capacity - self.memory.used) // decoding
-            steps = max(1, min(self._endings[0][0] - self._step, min(room, LONGEST_RUN_STEPS)))
+            steps = min(self._endings[0][0] - self._step, room, LONGEST_RUN_STEPS) or 1
         context = pairs = self._context + decoding * (steps - 1) // 2
         prefill = 0
         for sequence, size in self._chunks:
@@ -161,7 +164,7 @@ class Engine:
             context += sequence.computed + size
             pairs += size * (2 * sequence.computed + size + 1) // 2
         seconds = self._timer.seconds(prefill, decoding, context, pairs)
-        seconds *= max(0.1, 1 + (self._random() - 0.5) * self._spread / sqrt(steps))
+        seconds *= 1 + (self._random() - 0.5) * self._spread / sqrt(steps)
         self._began = self._clock.now
         slows_at = self.machine.slows_at
         if slows_at is not None and self._began >= slows_at:
@@ -212,12 +215,13 @@ class Engine:
         self.output_tokens += tokens
         self.memory.grow(tokens)
         self._steps = 1  # Still busy, so that what the callbacks add waits for the next plan.
-        first, self._silent = self._silent, []
-        for sequence, size in self._chunks:
-            self._compute(sequence, size, first)
-        self._chunks.clear()
-        for sequence in first:
-            sequence.on_first_token()
+        if self._chunks or self._silent:
+            first, self._silent = self._silent, []
+            for sequence, size in self._chunks:
+                self._compute(sequence, size, first)
+            self._chunks.clear()
+            for sequence in first:
+                sequence.on_first_token()
         self._end_answers()
         self._steps = 0
         self._plan()

@@ -12,29 +12,31 @@ class Memory:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
 
     def cached_blocks(self, blocks: tuple[int, ...]) -> int:
-        count = 0
+        count, users, idle = 0, self._users, self._idle
         for block in blocks:
-            if block not in self._users and block not in self._idle:
+            if block not in idle and block not in users:
                 break
             count += 1
         return count
 
     def acquire(self, shared: tuple[int, ...], private: int, spare: int) -> bool:
         """Pin cached blocks and take more tokens, unless fewer than `spare` would stay free."""
-        needed = private
-        for block in shared:
-            if block in self._idle:
-                needed += self.block_tokens
-        if self.used + needed + spare > self.capacity:
-            return False
+        free = self.capacity - self.used - private - spare
+        if free < len(shared) * self.block_tokens:  # Only then does it matter which are in use.
+            free -= sum(block in self._idle for block in shared) * self.block_tokens
+            if free < 0:
+                return False
         self._pin(shared)
         self.grow(private)
         return True
 
     def grow(self, tokens: int) -> None:
         self.used += tokens
-        while self._idle and self.used + len(self._idle) * self.block_tokens > self.capacity:
-            self._idle.popitem(last=False)
+        if idle := self._idle:
+            excess = len(idle) - (self.capacity - self.used) // self.block_tokens
+            while excess > 0 and idle:
+                idle.popitem(False)
+                excess -= 1
 
     def publish(self, blocks: tuple[int, ...]) -> None:
         """Private tokens have been computed, and become these blocks."""
@@ -42,22 +44,23 @@ class Memory:
         self._pin(blocks)
 
     def release(self, shared: tuple[int, ...], private: int) -> None:
-        self.used -= private
-        users = self._users
+        users, idle = self._users, self._idle
+        before = len(users)
         for block in reversed(shared):  # So a prefix is evicted from its end.
-            if users[block] > 1:
-                users[block] -= 1
+            if others := users.pop(block) - 1:
+                users[block] = others
             else:
-                del users[block]
-                self._idle[block] = None
-                self.used -= self.block_tokens
+                idle[block] = None
+        self.used -= private + (before - len(users)) * self.block_tokens
 
     def _pin(self, blocks: tuple[int, ...]) -> None:
-        users = self._users
+        users, idle = self._users, self._idle
+        before = len(users)
         for block in blocks:
             if block in users:
                 users[block] += 1
             else:
                 users[block] = 1
-                self._idle.pop(block, None)
-                self.used += self.block_tokens
+                if block in idle:
+                    del idle[block]
+        self.used += (len(users) - before) * self.block_tokens

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from collections.abc import Sequence as Many
+from itertools import count
 from math import inf
 from random import Random
 from typing import Final
@@ -267,7 +268,7 @@ class Simulation:
                 for name, worker in self.workers.items()
             }
         step = int(request.block_tokens * scale)
-        prefix_hashes = tuple([(block, step * (place + 1)) for place, block in enumerate(blocks)])
+        prefix_hashes = tuple(zip(blocks, count(step, step)))
         tokens = int(request.input_tokens * scale)
         return Job(
             index, None, tokens, prefix_hashes, SPLITTABLE, priority=request.priority, held=held

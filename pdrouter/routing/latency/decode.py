@@ -11,6 +11,8 @@ from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.types import Leg
 
 SEQ_LOAD: Final = 1000  # Being in the batch costs about as much as reading this many tokens.
+FEW_LOAD: Final = 16.0 * SEQ_LOAD
+MANY_LOAD: Final = 64.0 * SEQ_LOAD
 MEMORY_STEPS: Final = 12.0
 MIN_SAMPLE_SECONDS: Final = 0.05
 MIN_SLOPE_SHARE: Final = 0.25
@@ -129,9 +131,12 @@ class Batch:
 
     def _draw_line(self) -> None:
         # Near the floor the two points are too close to give a slope.
-        least = self._step * MIN_SLOPE_SHARE / max(self._load, 64.0 * SEQ_LOAD)
-        self.slope = max(least, (self._step - self.floor) / max(self._load, 16.0 * SEQ_LOAD))
-        self.base = max(1e-6, self._step - self.slope * self._load)
+        step, load = self._step, self._load
+        least = step * MIN_SLOPE_SHARE / (load if load > MANY_LOAD else MANY_LOAD)
+        slope = (step - self.floor) / (load if load > FEW_LOAD else FEW_LOAD)
+        self.slope = slope if slope > least else least
+        base = step - self.slope * load
+        self.base = base if base > 1e-6 else 1e-6
 
     def decay(self, share: float) -> None:
         """Move a stale belief towards the fleet's best, so that the worker is tried again."""

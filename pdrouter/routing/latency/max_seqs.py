@@ -25,7 +25,8 @@ class MaxNumSeqs:
         self._gain = 1.0
 
     def tick(self, taken: int, reserved: int, overdue: bool, usual: float, seconds: float) -> None:
-        self._peak = max(float(taken), self._peak * PEAK_DECAY_PER_TICK)
+        peak = self._peak * PEAK_DECAY_PER_TICK
+        self._peak = peak if peak > taken else taken
         self.nearly_full = taken + reserved >= NEAR_SHARE * self.limit
         if overdue and taken >= max(FEWEST, NEAR_SHARE * self._peak):
             self.seen, self._gain = taken + 1.0, 1.0

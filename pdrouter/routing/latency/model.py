@@ -143,14 +143,14 @@ class LatencyModel:
     def tick(self, seconds: float, now: float) -> None:
         self._settle(now)
         prompts, batch = self.prompts, self.batch
-        while (leg := prompts.take_unheard(now)) is not None:
+        while prompts.line and (leg := prompts.take_unheard(now)) is not None:
             batch.begin(leg, heard=False)
-        taken, reserved = batch.count - len(batch.coming), len(batch.coming)
-        self.max_seqs.tick(taken, reserved, self._overdue(now), self._stats.max_seqs, seconds)
+        reserved, overdue = len(batch.coming), self._overdue(now) if batch.handed else False
+        self.max_seqs.tick(batch.count - reserved, reserved, overdue, self._stats.max_seqs, seconds)
         self._link_at_tick = list(self.link_seconds) if self.max_seqs.nearly_full else None
         busy, self._stalled_at_tick = self._stalled - self._stalled_at_tick, self._stalled
         self.busy_share += (busy - self.busy_share * seconds) / (BUSY_MEMORY_SECONDS + seconds)
-        share = min(1.0, DECAY_PER_SECOND * seconds)
+        share = DECAY_PER_SECOND * seconds if DECAY_PER_SECOND * seconds < 1 else 1.0
         if not (prompts.line or batch.count) and now - prompts.since > STALE_SECONDS:
             prompts.decay(share)
         if not prompts.timed:
@@ -164,18 +164,21 @@ class LatencyModel:
 
     def grace(self) -> float:
         """The stall that an answer can bear as soon as it has begun."""
-        stats = self._stats
-        spare = stats.step_ceiling - self.batch.step_seconds(self.batch.load)
+        stats, batch = self._stats, self.batch
+        spare = stats.step_ceiling - (batch.base + batch.slope * batch.load)
         return spare * stats.shortest_answer / 2 if spare > 0 else 0.0
 
     def _settle(self, now: float) -> None:
+        if now == self._settled:
+            return
         seconds, self._settled = now - self._settled, now
         if self.prompts.line:
             self._stalled += seconds
             self._credit -= seconds
         elif self.batch.streaming and self._credit < inf:
             # Answers that are on their way will slow those that earn it now.
-            spare = self._stats.step_ceiling / self.batch.step_seconds(self.batch.load) - 1
+            batch = self.batch
+            spare = self._stats.step_ceiling / (batch.base + batch.slope * batch.load) - 1
             self._credit += seconds * spare if spare > 0 else 0.0
 
     def _time_link(self, seq: Sequence, seconds: float) -> None:

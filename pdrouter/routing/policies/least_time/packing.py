@@ -52,10 +52,10 @@ class Packing:
         busy = max_seqs = 0.0
         for worker in workers:
             latency = worker.latency
-            if latency.prompts.timed:
-                unit_seconds = min(unit_seconds, latency.prompts.unit_seconds)
-            if latency.batch.timed:
-                step_seconds = min(step_seconds, latency.batch.floor)
+            if latency.prompts.timed and latency.prompts.unit_seconds < unit_seconds:
+                unit_seconds = latency.prompts.unit_seconds
+            if latency.batch.timed and latency.batch.floor < step_seconds:
+                step_seconds = latency.batch.floor
             if max_seqs < latency.max_seqs.seen < inf:
                 max_seqs = latency.max_seqs.seen
             everyone += worker.all_requests
@@ -87,11 +87,12 @@ class Packing:
             return
         subset.arranged_at = self._updated_at
         with_replicas = self._stats.gateways > 1
+        decode = Role.DECODE
 
         def order(candidate: Candidate) -> tuple[bool, float, int, str]:
             worker = candidate.worker
             rank = 0.0 if with_replicas else self._rank.of(worker)
-            return worker.spec.role is not Role.DECODE, -rank, -worker.kv_tokens, worker.name
+            return worker.spec.role is not decode, -rank, -worker.kv_tokens, worker.name
 
         subset.decoders.sort(key=order)
         clear = self.saturated and with_replicas
