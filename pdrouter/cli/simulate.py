@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     count = max(workload_flags.DEFAULT_REQUESTS, REQUESTS_A_USER * users)
     workload = workload_flags.build(args, default_workload="chat", default_requests=count)
     requests = shaping.cut_to_context(workload.requests, fleet.context_tokens)
-    notes = [*fleet.assumed, *workload.assumed]
+    notes = [*fleet.assumed, *workload.assumed, *fleet.bases]
     if cut := sum(new is not old for new, old in zip(requests, workload.requests, strict=True)):
         notes.append(f"{cut:,} prompts were cut to fit a context of {fleet.context_tokens:,}.")
     models = (machine.profile.model for machine in fleet.setup.machines)

@@ -16,6 +16,13 @@ from pdrouter.simulate.setup import Machine, Setup
 
 DEFAULT_ACCELERATOR = "h200"
 LINK_EFFICIENCY = 0.8  # The share of a link's rated speed that carries KV.
+BASES = {
+    "assumed": "assumed",
+    "datasheet": "made from a datasheet",
+    "derived": "derived from a sibling's fit",
+    "fitted": "fitted to measured runs",
+    "measured": "measured",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class SimulatedFleet:
     def context_tokens(self) -> int:
         """The longest prompt and answer that every worker can hold."""
         return min(min(m.profile.context_tokens, m.longest_tokens) for m in self.setup.machines)
+
+    @property
+    def bases(self) -> list[str]:
+        """What each profile rests on, and how far off it may be, as sentences."""
+        return list(dict.fromkeys(_basis(pool.machines[0].profile) for pool in self.pools))
 
     @property
     def watts(self) -> float | None:
@@ -89,6 +101,17 @@ def build_fleet(
         kv_events=all(pool.kv_events for pool in settings.pools),
     )
     return SimulatedFleet(setup, pools, assumed)
+
+
+def _basis(profile: Profile) -> str:
+    error = "Its error is not known."
+    if profile.error:
+        error = (
+            f"On published runs left out of the fit, such profiles' TPOT was off by "
+            f"{profile.error.median:.0%} at the median and {profile.error.p95:.0%} at the 95th "
+            "percentile."
+        )
+    return f"The profile {profile.name} is {BASES[profile.basis]}. {error}"
 
 
 def _guess_profile(pool_name: str, given: str | None) -> tuple[str, str]:

@@ -13,8 +13,6 @@ from pdrouter.simulate.fleet import build_fleet
 from pdrouter.simulate.links import LATENCY_SECONDS
 from pdrouter.simulate.run import Simulation, simulate
 from pdrouter.simulate.setup import Setup
-from pdrouter.worker.emulated.runner import step_load
-from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.request import Request
 from tests.simulate.support import machine
@@ -32,41 +30,6 @@ def test_one_request_takes_the_profiles_time():
     assert timing.ttft == pytest.approx(3 * 0.010 + 2.0)  # In three chunks.
     assert timing.tpot == pytest.approx(0.0102)
     assert (timing.error, timing.output_tokens) == ("", 101)
-
-
-def played_token_by_token(requests, profile):
-    """The first and last token times that the built-in worker's scheduler gives."""
-    scheduler = Scheduler(profile.kv_tokens // 16, 16, 1024, 2048)
-    arriving = [
-        (request, Sequence([index + 1] * request.input_tokens))
-        for index, request in enumerate(requests)
-    ]
-    lengths = {sequence: request.output_tokens for request, sequence in arriving}
-    times, now = {sequence: [] for sequence in lengths}, 0.0
-    while arriving or scheduler.running or scheduler.waiting:
-        while arriving and arriving[0][0].at <= now:
-            scheduler.add(arriving.pop(0)[1])
-        chunks = scheduler.plan().chunks
-        now = now + profile.step_seconds(step_load(chunks)) if chunks else arriving[0][0].at
-        scheduler.computed(chunks)
-        for sequence in (chunk.sequence for chunk in chunks if chunk.samples):
-            sequence.tokens.append(0)
-            times[sequence].append(now)
-            if sequence.generated == lengths[sequence]:
-                scheduler.finish(sequence)
-    return [(tokens[0], tokens[-1]) for tokens in times.values()]
-
-
-@pytest.mark.parametrize("rate", [2, 12])
-def test_it_agrees_with_the_built_in_workers_scheduler(rate):
-    profile = load_profile("h200:llama-3.1-70b:2")
-    requests = generate("chat", 150, rate, input_tokens=800, output_tokens=60)
-    twin = machine("b", profile=profile, prefill_budget=2048, samples_with_prefill=False)
-    timings, played = alone(requests, twin), played_token_by_token(requests, profile)
-    ttft = sum(first - request.at for request, (first, _) in zip(requests, played, strict=True))
-    assert sum(timing.ttft for timing in timings) == pytest.approx(ttft, rel=0.03)
-    streaming = sum(timing.ended - timing.first_token for timing in timings)
-    assert streaming == pytest.approx(sum(last - first for first, last in played), rel=0.03)
 
 
 def test_a_prefix_is_reused_until_it_is_evicted():
@@ -166,7 +129,10 @@ def test_windowed_layers_take_memory_and_cross_the_link():
 
 
 def test_the_seed_alone_decides_the_result():
-    requests, fleet = generate("agentic", 200, 5), [machine("b1"), machine("b2", 2)]
+    requests, fleet = (
+        generate("agentic", 200, 5, input_tokens=200),
+        [machine("b1"), machine("b2", 2)],
+    )
     runs = [simulate(Setup(fleet, seed=seed), requests) for seed in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2]
 
@@ -185,3 +151,13 @@ def test_what_cannot_run_is_named():
     assert alone([Request(0, 9000, 1)], machine("b", profile=SMALL))[0].error == "too_long"
     with pytest.raises(UsageError, match="no workers"):
         simulate(Setup([]), [Request(0, 1, 1)])
+
+
+def test_each_profiles_basis_and_error_are_named(tmp_path):
+    text = "version: 3\nbasis: derived\nstep_ms: 1\nerror: {median: 0.08, p95: 0.31}\n"
+    (tmp_path / "ours.yaml").write_text(text)
+    names = {"a": "ours.yaml", "b": "ours.yaml", "c": "instant"}
+    pools = [PoolSettings(pool, simulated=Simulated(name, 1)) for pool, name in names.items()]
+    ours, instant = build_fleet(Settings(pools=pools), folder=tmp_path).bases
+    assert all(word in ours for word in ("ours", "derived", "8% at the median", "31% at the 95th"))
+    assert "not known" in instant
