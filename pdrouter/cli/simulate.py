@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the fleet").add_argument
     add("--config", type=Path, required=True, metavar="FILE", help="a YAML fleet file")
     add("--profile", metavar="P", help="the hardware of a pool that names none, such as h200")
-    add("--model", metavar="M", help="for a profile that names only an accelerator")
+    add("--model", metavar="M", help="built-in, or a config.json, folder or hub name")
     add(
         "--crossing",
         type=_crossing,
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     count = max(workload_flags.DEFAULT_REQUESTS, REQUESTS_A_USER * users)
     workload = workload_flags.build(args, default_workload="chat", default_requests=count)
     requests = shaping.cut_to_context(workload.requests, fleet.context_tokens)
-    notes = [*fleet.assumed, *workload.assumed, *fleet.bases]
+    notes = [*fleet.assumed, *fleet.bases, *workload.assumed]
     if cut := sum(new is not old for new, old in zip(requests, workload.requests, strict=True)):
         notes.append(f"{cut:,} prompts were cut to fit a context of {fleet.context_tokens:,}.")
     models = (machine.profile.model for machine in fleet.setup.machines)

@@ -94,9 +94,8 @@ def test_a_plain_fleet_file_and_a_trace(simulate):
     ]
     assert {run["point"]["output_tokens"] for run in got["runs"]} == {50}
     assert got["runs"][0]["pools"][0] == {"name": "prefill-H100", "prefill": 1, "decode": 0}
-    for note, words in zip(
-        got["notes"], ("runs h100", "the default", "--time-unit", "were cut"), strict=True
-    ):
+    said = ("runs h100", "the default", "profile h100", "profile h200", "--time-unit", "were cut")
+    for note, words in zip(got["notes"], said, strict=True):
         assert words in note
 
 
