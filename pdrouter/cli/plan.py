@@ -1,6 +1,8 @@
 """`pdrouter plan`: the best arrangement of some accelerators, found in the simulator."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -9,7 +11,7 @@ from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench import question
 from pdrouter.cli.bench.report import OVERWRITE_HELP
-from pdrouter.config.settings import BadSetting, Settings
+from pdrouter.config.settings import BadSetting, Settings, Targets
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
 from pdrouter.files.write import check_target, write_whole
@@ -18,7 +20,6 @@ from pdrouter.measure.reports import page, text
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.output.columns import printable
 from pdrouter.output.document import to_json
-from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import (
     MAX_GPUS,
     AcceleratorGroup,
@@ -26,19 +27,21 @@ from pdrouter.planner.inventory import (
     read_entries,
     resolve_inventory,
 )
-from pdrouter.planner.launch import Engine, launch_lines, launch_script
+from pdrouter.planner.launch import launch_script
+from pdrouter.planner.peaks import busiest
 from pdrouter.planner.report import describe
 from pdrouter.planner.schema import Report
 from pdrouter.planner.search import plan
+from pdrouter.planner.serving import Engine, serving_of
 from pdrouter.planner.summary import report_of
-from pdrouter.planner.trials import MOST_REQUESTS, PlanInput
+from pdrouter.planner.trials import GENERATED_REQUESTS, MOST_PLAYED, PlanInput
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
+from pdrouter.workloads.request import Request
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
-SESSION_SECONDS = 900.0
-FILES = ("fleet.yaml", "launch.sh", "plan.json", "plan.html")
+FILES = ("fleet.yaml", "launch.sh", "values.yaml", "plan.json", "plan.html")
 
 
 def counted(spelling: str) -> list[tuple[str, int]]:
@@ -59,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, type=counted, action="extend", default=[], metavar=metavar, help=words)
     add("--inventory", type=Path, metavar="FILE", help="the same as YAML, with hosts and links")
-    add("--model", metavar="NAME", help="a built-in model, such as gpt-oss-120b, or a YAML file")
+    add("--model", help="a config.json, a folder, a hub name, or a built-in such as gpt-oss-120b")
     link = bounded(float, 0.001, 50_000)
     add("--link-gbit-per-s", type=link, metavar="G", help="of each GPU (default: 400)")
     workload_flags.add_arguments(parser, rate=False)
@@ -73,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     milliseconds = bounded(float, 0, 3_600_000, above=True)
     add("--ttft-ms", type=milliseconds, metavar="MS", help="to the first token")
+    add(
+        "--ttft-ms-per-1k-tokens",
+        type=bounded(float, 0, 3_600_000),
+        metavar="MS",
+        help="added to it for each 1,000 prompt tokens",
+    )
     add("--tpot-ms", type=milliseconds, metavar="MS", help="for each later token")
     add = parser.add_argument_group("search").add_argument
     add("--policy", type=policy_name, default=DEFAULT_POLICY, help="default: %(default)s")
@@ -81,13 +90,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=bounded(int, 1, 32),
         default=PlanInput.candidates,
         metavar="N",
-        help="how many whole, and how many split, arrangements to simulate (default: %(default)s)",
+        help="the whole, and the split, arrangements to simulate (default: %(default)s of each)",
     )
     add(
         "--duration",
         type=bounded(float, 0, 3600, above=True),
         metavar="S",
-        help="of each simulated run",
+        help="of each full run (default: until it is steady)",
     )
     add(
         "--jobs",
@@ -107,24 +116,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     engine = Engine(args.engine)
-    inventory, notes = resolve_inventory(_entries(args), args.model)
+    inventory, notes = resolve_inventory(_entries(args), args.model, engine)
     inputs, workload = _plan_input(args, inventory, notes)
-    found = plan(inventory, inputs, args.jobs)
-    arrangement, rate = found.ranking[0]
-    if not rate:
+    longest = max(request.input_tokens + request.output_tokens for request in inputs.requests)
+    found = plan([hardware.holding(longest) for hardware in inventory], inputs, args.jobs)
+    if not found.ranking:
         raise UsageError(
-            f"no arrangement serves {workload} within a TTFT of {inputs.ttft_seconds * 1000:g} "
-            f"ms and a TPOT of {inputs.tpot_seconds * 1000:g} ms. Raise --ttft-ms or --tpot-ms."
+            f"no arrangement serves {workload} within a TTFT of {inputs.limits.ttft_ms:g} "
+            f"ms and a TPOT of {inputs.limits.tpot_ms:g} ms. Raise --ttft-ms or --tpot-ms."
         )
-    has_sessions = any(request.follows is not None for request in inputs.requests)
-    if has_sessions and found.run_seconds < SESSION_SECONDS:
-        notes.append(
-            "The runs ended before sessions had built up, so each rate is too high. "
-            f"Pass --duration {SESSION_SECONDS:g}."
-        )
-    fleet = fleet_text(arrangement, inputs, engine)
-    launch = launch_lines(arrangement, engine, args.checkpoint)
-    _show(report_of(found, inputs, workload, notes, fleet, launch), args)
+    serving = serving_of(found.ranking[0].arrangement, engine, args.checkpoint, longest)
+    _show(report_of(found, inputs, serving, workload, notes), args)
     return 0
 
 
@@ -154,29 +156,58 @@ def _plan_input(
         (hardware.sample.model.name for hardware in inventory if hardware.sample.model), ""
     )
     workload = workload_flags.build(
-        args, default_workload=question.default_workload(model), default_requests=MOST_REQUESTS
+        args, default_workload=question.default_workload(model), default_requests=GENERATED_REQUESTS
     )
     notes += workload.assumed
-    longest = min(hardware.sample.context_tokens for hardware in inventory)
+    longest = min(hardware.longest_held for hardware in inventory)
     if cut := sum(r.input_tokens + r.output_tokens > longest for r in workload.requests):
-        notes.append(f"{cut:,} requests were cut to the model's context of {longest:,} tokens.")
-    limits = question.default_limits(model, Scenario(args.scenario))
+        notes.append(f"{cut:,} requests were cut to a context of {longest:,} tokens.")
+    requests = cut_to_context(workload.requests, longest)
     inputs = PlanInput(
-        cut_to_context(workload.requests, longest),
-        (args.ttft_ms or limits.ttft_ms) / 1000,
-        (args.tpot_ms or limits.tpot_ms) / 1000,
-        args.policy,
+        requests,
+        _targets(args, model, requests, notes),
+        is_trace=bool(args.trace),
+        policy=args.policy,
         roles_are_fixed=args.engine == Engine.SGLANG,
         seconds=args.duration,
         candidates=args.candidates,
         seed=args.seed,
     )
+    if inputs.own_rate and len(requests) > MOST_PLAYED:
+        notes.append(
+            f"The trace has {len(requests):,} requests. The figures, its pace included, are for "
+            f"its busiest {MOST_PLAYED:,} in a row."
+        )
+        inputs = replace(inputs, requests=busiest(requests, MOST_PLAYED))
     return inputs, workload.name
+
+
+def _targets(
+    args: argparse.Namespace, model: str, requests: Sequence[Request], notes: list[str]
+) -> Targets:
+    usual = question.default_limits(model, Scenario(args.scenario))
+    allowance = args.ttft_ms_per_1k_tokens
+    if allowance is None and not args.ttft_ms:
+        allowance = question.default_allowance(usual, requests)
+        if allowance:
+            notes.append(
+                f"These prompts are longer than the usual limits allow for, so TTFT may take "
+                f"{allowance:g} ms more for each 1,000 prompt tokens. --ttft-ms sets a flat limit."
+            )
+    milliseconds = args.ttft_ms or usual.ttft_ms, args.tpot_ms or usual.tpot_ms, allowance or 0.0
+    ttft, tpot, more = (each / 1000 for each in milliseconds)
+    return Targets(ttft, tpot, more)
 
 
 def _show(report: Report, args: argparse.Namespace) -> None:
     document, script = describe(report), launch_script(report.launch, Engine(args.engine))
-    texts = (report.fleet_file, script, f"{to_json(report)}\n", page.render(document))
+    texts = (
+        report.fleet_file,
+        script,
+        report.helm_values,
+        f"{to_json(report)}\n",
+        page.render(document),
+    )
     files = list(zip(FILES, texts, strict=True))
     print(to_json(report) if args.json else text.render(document), flush=True)
     lines = []
@@ -185,7 +216,7 @@ def _show(report: Report, args: argparse.Namespace) -> None:
             write_whole(args.out / name, content, args.overwrite)
         lines = ["", f"Wrote {', '.join(FILES)} in {args.out}."]
     else:
-        for name, content in files[:2]:
+        for name, content in files[:3]:
             lines += ["", f"--- {name} (--out DIR writes it)", *content.splitlines()]
     if not args.json:
         print("\n".join(map(printable, lines)))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from kvtransfer.format import KvClaim
-from pdrouter.planner.inventory import AcceleratorGroup
+from pdrouter.hardware.profile import Profile
+from pdrouter.planner.inventory import CPU_VENDOR, AcceleratorGroup
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import LINK_EFFICIENCY
 from pdrouter.simulate.setup import Machine
@@ -15,20 +16,52 @@ class WorkerGroup:
 
     hardware: AcceleratorGroup
     role: Role
-    width: int  # GPUs a worker, by tensor parallelism.
+    width: int  # GPUs a worker.
     workers: int
+    spreads_experts: bool = False  # With a rank of attention on each GPU. Else, tensor parallel.
 
     @property
     def name(self) -> str:
         return self.hardware.name if self.role is Role.BOTH else f"{self.hardware.name}-{self.role}"
 
     @property
+    def gpus(self) -> int:
+        return self.width * self.workers
+
+    @property
+    def profile(self) -> Profile:
+        hardware = self.hardware
+        return (hardware.expert_profiles if self.spreads_experts else hardware.profiles)[self.width]
+
+    @property
+    def reference(self) -> str:
+        """What `load_profile` takes for it."""
+        options = f":ep:dp{self.width}" if self.spreads_experts else ""
+        return self.hardware.references[self.width] + options
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self.width // self.profile.data_parallel
+
+    @property
     def link_gbit_per_s(self) -> float:
         """What one worker can use."""
         return self.hardware.link_gbit_per_s * self.width * LINK_EFFICIENCY
 
+    def can_send_to(self, other: "WorkerGroup") -> bool:
+        """A CPU packs KV in a form of its own, and NIXL cannot gather a head that is copied."""
+        if (self.hardware.vendor == CPU_VENDOR) != (other.hardware.vendor == CPU_VENDOR):
+            return False
+        model, width = self.profile.model, self.tensor_parallel
+        return (
+            not model
+            or bool(model.latent_size)
+            or width <= max(other.tensor_parallel, model.kv_heads)
+        )
+
     def __str__(self) -> str:
-        return f"{self.workers} x {self.hardware.name} TP{self.width} {self.role}"
+        kind = "EP" if self.profile.expert_parallel else "TP"
+        return f"{self.workers} x {self.hardware.name} {kind}{self.width} {self.role}"
 
 
 @dataclass(frozen=True)
@@ -42,12 +75,24 @@ class Arrangement:
 
     @property
     def watts(self) -> float | None:
-        each = [
-            (group.hardware.profiles[group.width].watts, group.workers) for group in self.groups
-        ]
+        each = [(group.profile.watts, group.workers) for group in self.groups]
         if any(watts is None for watts, _ in each):
             return None
         return sum((watts or 0.0) * workers for watts, workers in each)
+
+    @property
+    def can_hand_over(self) -> bool:
+        """Whether engines can move KV over every pair that the gateway might choose.
+
+        It pairs no unlike KV types, so only workers with a role need to have the same.
+        """
+        dtypes = {g.hardware.kv_dtype for g in self.groups if g.role is not Role.BOTH} - {None}
+        return len(dtypes) <= 1 and all(
+            source.can_send_to(target)
+            for source in self.groups
+            for target in self.groups
+            if source.role is not Role.DECODE and target.role is not Role.PREFILL
+        )
 
     def machines(self, link_gbit_per_s: float | None = None) -> list[Machine]:
         """With that link for each GPU, where it is slower than the inventory's."""
@@ -55,7 +100,7 @@ class Arrangement:
         return [
             Machine(
                 f"{group.name}-{index}",
-                group.hardware.profiles[group.width],
+                group.profile,
                 group.role,
                 min(group.link_gbit_per_s, cap * group.width),
                 kv=KvClaim(dtype=group.hardware.kv_dtype),

@@ -1,48 +1,50 @@
-"""An arrangement as a fleet file, for `pdrouter serve` and `pdrouter simulate` alike."""
+"""An arrangement as a fleet file, for `serve`, `simulate` and `bench vs-sum` alike."""
 
+import msgspec
 import yaml
 
 from pdrouter.config.settings import FORMAT_VERSION
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
-from pdrouter.planner.launch import BLOCK_SIZE, KEY_VARIABLE, LEASE_SECONDS, Engine
+from pdrouter.planner.launch import KEY_VARIABLE
+from pdrouter.planner.serving import Engine, Serving
 from pdrouter.planner.slots import WorkerSlot, slots_of
 from pdrouter.planner.trials import PlanInput
-from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.types import Role
 
 
-def fleet_text(arrangement: Arrangement, inputs: PlanInput, engine: Engine) -> str:
-    slots = slots_of(arrangement)
-    leases = engine is Engine.VLLM and arrangement.placement is not Mode.WHOLE
+def routing_of(arrangement: Arrangement, inputs: PlanInput) -> dict[str, object]:
+    targets = {key: it for key, it in msgspec.structs.asdict(inputs.targets).items() if it}
+    return {"placement": arrangement.placement.value, "policy": inputs.policy, "targets": targets}
+
+
+def fleet_text(serving: Serving, inputs: PlanInput) -> str:
+    slots = slots_of(serving.arrangement)
     fleet = {
         "version": FORMAT_VERSION,
-        "placement": arrangement.placement.value,
-        "policy": inputs.policy,
-        "targets": {"ttft_seconds": inputs.ttft_seconds, "tpot_seconds": inputs.tpot_seconds},
+        **routing_of(serving.arrangement, inputs),
         "pools": [
-            _pool(group, [slot for slot in slots if slot.group is group], engine, leases)
-            for group in arrangement.groups
+            _pool(group, [slot for slot in slots if slot.group is group], serving)
+            for group in serving.arrangement.groups
         ],
     }
     comment = f"# Serve it with {KEY_VARIABLE} set as it was for launch.sh.\n"
     return comment + yaml.safe_dump(fleet, sort_keys=False, default_flow_style=None, width=100)
 
 
-def _pool(
-    group: WorkerGroup, slots: list[WorkerSlot], engine: Engine, leases: bool
-) -> dict[str, object]:
-    dtype = group.hardware.kv_dtype
+def _pool(group: WorkerGroup, slots: list[WorkerSlot], serving: Serving) -> dict[str, object]:
+    dtype, block_size = group.hardware.kv_dtype, serving.attention.block_size
     return {
         "name": group.name,
         "role": group.role.value,
-        "engine": engine.value,
-        **({"lease_seconds": LEASE_SECONDS} if leases else {}),
+        "engine": serving.engine.value,
+        **({"lease_seconds": serving.lease_seconds} if serving.lease_seconds else {}),
         # Engines do not report which FP8 they hold, and a mixed pair would answer wrongly.
-        **({"kv": {"dtype": dtype.value, "block_size": BLOCK_SIZE}} if dtype else {}),
+        **({"kv": {"dtype": dtype.value, "block_size": block_size}} if dtype else {}),
         "simulated": {
-            "profile": group.hardware.references[group.width],
+            "profile": group.reference,
             "link_gbit_per_s": round(group.link_gbit_per_s, 6),
         },
-        "workers": [_worker(slot, engine) for slot in slots],
+        "workers": [_worker(slot, serving.engine) for slot in slots],
     }
 
 

@@ -1,8 +1,10 @@
 """The hardware that there is to arrange."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +15,8 @@ from kvtransfer.format import KvDtype
 from pdrouter.config.workers import normal_url
 from pdrouter.errors import UsageError
 from pdrouter.hardware import files
+from pdrouter.hardware.capacity import WindowKv
+from pdrouter.hardware.constants import DEFAULT_ENGINE
 from pdrouter.hardware.parts import Accelerator, Count, Model, Quantity
 from pdrouter.hardware.profile import Profile
 from pdrouter.net import authority
@@ -22,6 +26,8 @@ MAX_GPUS = 4096  # Of one kind.
 WIDTHS = (1, 2, 4, 8, 16)
 DEFAULT_LINK_GBIT_PER_S = 400.0
 DEFAULT_PER_HOST = 8
+CPU_VENDOR = "intel"
+NAME_CHARACTERS = 24  # With a role after it, a pool's name fits the chart's 32.
 
 
 class Entry(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,6 +61,8 @@ class AcceleratorGroup:
     link_gbit_per_s: float = DEFAULT_LINK_GBIT_PER_S
     per_host: int = DEFAULT_PER_HOST
     hosts: Sequence[str] = ()
+    # With the experts spread over a worker's GPUs, each of which is a rank of attention.
+    expert_profiles: Mapping[int, Profile] = field(default_factory=dict)
 
     @property
     def sample(self) -> Profile:
@@ -73,6 +81,29 @@ class AcceleratorGroup:
         in_fp8 = model.bytes_per_kv_value == 1
         return KvDtype(f"fp8_{chip.fp8_encoding}") if in_fp8 else KvDtype.BFLOAT16
 
+    @property
+    def fp8_encoding(self) -> str | None:
+        """Of its KV: fn or fnuz."""
+        return (self.kv_dtype or "").partition("fp8_e4m3")[2] or None
+
+    @property
+    def longest_held(self) -> int:
+        return max(map(longest_held, self.profiles.values()))
+
+    def holding(self, tokens: int) -> "AcceleratorGroup":
+        """Without the widths that have no room for a request of so many tokens."""
+        plain, spread = (
+            {width: it for width, it in profiles.items() if longest_held(it) >= tokens}
+            for profiles in (self.profiles, self.expert_profiles)
+        )
+        return replace(self, profiles=plain, expert_profiles=spread)
+
+
+def longest_held(profile: Profile) -> int:
+    """The tokens of one request, which lies on one rank."""
+    room = WindowKv.of(profile).longest(profile.kv_tokens // profile.data_parallel)
+    return min(profile.context_tokens, room)
+
 
 def read_entries(path: Path) -> list[Entry]:
     with files.explained("inventory", str(path), "use --gpus", "planner"):
@@ -88,7 +119,7 @@ def read_entries(path: Path) -> list[Entry]:
 
 
 def resolve_inventory(
-    entries: Sequence[Entry], model: str | None
+    entries: Sequence[Entry], model: str | None, engine: str = DEFAULT_ENGINE
 ) -> tuple[list[AcceleratorGroup], list[str]]:
     """The kinds that can run the model, and why the others cannot."""
     if not 1 <= len(entries) <= MAX_KINDS:
@@ -100,7 +131,11 @@ def resolve_inventory(
     left_out = []
     for entry in entries:
         try:
-            hardware = _of_workers(entry) if entry.profile is not None else _of_gpus(entry, model)
+            hardware = (
+                _of_gpus(entry, model, engine)
+                if entry.profile is None
+                else _of_workers(entry, engine)
+            )
         except _DoesNotFit as error:
             left_out.append(str(error))
             continue
@@ -119,14 +154,20 @@ class _DoesNotFit(Exception):
     pass
 
 
-def _of_gpus(entry: Entry, model_name: str | None) -> AcceleratorGroup:
+def _of_gpus(entry: Entry, model_name: str | None, engine: str) -> AcceleratorGroup:
     assert entry.accelerator is not None
     if model_name is None:
         known = ", ".join(files.built_in_names(files.MODELS))
-        raise UsageError(f"give --model: a YAML file or one of {known}.")
+        raise UsageError(f"give --model: a config.json, a folder, a hub name, or one of {known}.")
     chip, model = files.load_accelerator(entry.accelerator), files.load_model(model_name)
     per_host = entry.per_host or chip.per_host
-    profiles = _at_each_width(chip, model, entry.count, per_host)
+    profiles = _at_each_width(chip, model, entry.count, per_host, engine)
+    spread = {}
+    for width in profiles.keys() - {1} if model.experts else ():
+        with suppress(ValueError):  # Each rank holds a copy of all but the experts.
+            spread[width] = files.compose(
+                chip, model, width, engine, expert_parallel=True, data_parallel=width
+            )
     parts = f"{_anchored(entry.accelerator)}:{_anchored(model_name)}"
     return AcceleratorGroup(
         _pool_name(chip.name),
@@ -136,15 +177,18 @@ def _of_gpus(entry: Entry, model_name: str | None) -> AcceleratorGroup:
         entry.link_gbit_per_s or chip.network_gbit_per_s,
         per_host,
         entry.hosts,
+        spread,
     )
 
 
-def _at_each_width(chip: Accelerator, model: Model, gpus: int, per_host: int) -> dict[int, Profile]:
+def _at_each_width(
+    chip: Accelerator, model: Model, gpus: int, per_host: int, engine: str
+) -> dict[int, Profile]:
     profiles, reason = {}, ""
     for width in WIDTHS:
         if width <= min(gpus, chip.per_node) and per_host % width == 0:
             try:
-                profiles[width] = files.compose(chip, model, width)
+                profiles[width] = files.compose(chip, model, width, engine)
             except ValueError as error:
                 reason = str(error).split(". ")[0]
     if not profiles:
@@ -152,9 +196,9 @@ def _at_each_width(chip: Accelerator, model: Model, gpus: int, per_host: int) ->
     return profiles
 
 
-def _of_workers(entry: Entry) -> AcceleratorGroup:
+def _of_workers(entry: Entry, engine: str) -> AcceleratorGroup:
     assert entry.profile is not None
-    profile = files.load_profile(entry.profile)
+    profile = files.load_profile(entry.profile, engine)
     chip, width = profile.accelerator, profile.gpus
     if profile.timer().seconds(0, 1, 1, 1) <= 0:
         raise UsageError(
@@ -176,13 +220,14 @@ def _of_workers(entry: Entry) -> AcceleratorGroup:
 
 def _anchored(name_or_path: str) -> str:
     """So that the fleet file can lie in any folder."""
-    path = Path(name_or_path)
-    return str(path.resolve()) if path.is_file() else name_or_path
+    # A link is not followed: in Hugging Face's cache, it leads to a file with no name.
+    found = files.beside(Path.cwd() / "fleet.yaml", name_or_path)
+    return os.path.normpath(found) if found != name_or_path else found
 
 
 def _pool_name(name: str) -> str:
     """It also stands for a host's name."""
-    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "pool"
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:NAME_CHARACTERS].strip("-") or "pool"
 
 
 def _check_hosts(hardware: AcceleratorGroup, others: Sequence[AcceleratorGroup]) -> None:

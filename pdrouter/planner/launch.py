@@ -1,63 +1,32 @@
-"""The command that starts each worker's engine."""
+"""The command that starts each worker's engine. The chart gives its pods the same."""
 
 import json
 import shlex
-from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
-from pdrouter.config.settings import Limits
-from pdrouter.planner.arrangement import Arrangement
+from pdrouter.planner.inventory import CPU_VENDOR
+from pdrouter.planner.serving import Engine, Serving
 from pdrouter.planner.slots import WorkerSlot, slots_of
-from pdrouter.routing.types import Mode, Role
-from pdrouter.simulate.setup import Machine
+from pdrouter.routing.types import Role
 
-BLOCK_SIZE = 64
-UNNAMED_CHECKPOINT = "YOUR_MODEL"
 KV_ROLES = {Role.PREFILL: "kv_producer", Role.DECODE: "kv_consumer", Role.BOTH: "kv_both"}
 DEVICE_VARIABLES = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "HIP_VISIBLE_DEVICES"}
-CPU_VENDOR = "intel"
 KEY_VARIABLE = "PDROUTER_WORKER_API_KEY"  # `pdrouter serve` reads it too.
 KEEP_ALIVE_SECONDS = 120
-# NIXL can lose a lease's renewals, and vLLM then decodes from reused blocks. So a lease outlasts
-# the longest that a gateway lets a request wait on its decode worker.
-LEASE_SECONDS = int(max(Limits().first_token_seconds, Limits().unstreamed_seconds)) + 60
+SHUTDOWN_SECONDS = 20
+NIXL_BACKEND = "UCX"
 VLLM_MIDDLEWARE = Path(__file__).with_name("vllm_key.py")
 
 Variables = dict[str, object]
 
 
-class Engine(StrEnum):
-    VLLM = "vllm"
-    SGLANG = "sglang"
-
-
-@dataclass(frozen=True)
-class _Common:
-    """What all the servers of a fleet must agree on."""
-
-    checkpoint: str
-    quantization: str
-    hands_over: bool
-    crosses_vendors: bool
-
-
-def launch_lines(
-    arrangement: Arrangement, engine: Engine, checkpoint: str | None = None
-) -> dict[str, list[str]]:
-    """Shell commands, by host. A given checkpoint is taken to be quantized already."""
-    inventory = [group.hardware for group in arrangement.groups]
-    model = next((hardware.sample.model for hardware in inventory if hardware.sample.model), None)
-    hands_over = arrangement.placement is not Mode.WHOLE
-    common = _Common(
-        checkpoint or (model and model.repository) or UNNAMED_CHECKPOINT,
-        model.quantization if model and not checkpoint else "",
-        hands_over,
-        hands_over and len({hardware.vendor for hardware in inventory} - {""}) > 1,
-    )
+def launch_lines(serving: Serving) -> dict[str, list[str]]:
+    """Shell commands, by host."""
+    engine = serving.engine
     lines: dict[str, list[str]] = {}
-    for slot in slots_of(arrangement):
-        variables, words = (_vllm if engine is Engine.VLLM else _sglang)(slot, common)
+    for slot in slots_of(serving.arrangement):
+        variables, words = (_vllm if engine is Engine.VLLM else _sglang)(slot, serving)
+        words += [f"--host={slot.host}", f"--port={slot.port}", *serving.flags(slot.group)]
         settings = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
         # No line runs without its key, even when it is copied out of the script.
         if engine is Engine.VLLM:
@@ -103,65 +72,59 @@ def _devices(slot: WorkerSlot) -> Variables:
     return {name: ",".join(map(str, slot.gpus))}
 
 
-def _listening(slot: WorkerSlot) -> list[str]:
-    return [f"--host={slot.host}", f"--port={slot.port}"]
-
-
-def _holds_fp8(slot: WorkerSlot) -> bool:
-    return (slot.group.hardware.kv_dtype or "").startswith("fp8")
-
-
-def _vllm(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
+def _vllm(slot: WorkerSlot, serving: Serving) -> tuple[Variables, list[str]]:
+    group, attention = slot.group, serving.attention
     variables = _devices(slot) | {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS}
     words = [
-        *("vllm", "serve", common.checkpoint, *_listening(slot)),
-        f"--tensor-parallel-size={slot.group.width}",
-        f"--kv-cache-dtype={'fp8' if _holds_fp8(slot) else 'auto'}",
-        f"--block-size={BLOCK_SIZE}",
-        f"--max-num-seqs={Machine.max_running}",
-        f"--max-num-batched-tokens={Machine.prefill_budget}",
+        *("vllm", "serve", serving.checkpoint),
+        f"--tensor-parallel-size={serving.tensor_parallel(group)}",
+        f"--kv-cache-dtype={'fp8' if group.hardware.fp8_encoding else 'auto'}",
+        f"--block-size={attention.block_size}",
         "--enable-prompt-tokens-details",
+        f"--shutdown-timeout={SHUTDOWN_SECONDS}",
         "--middleware=pdrouter_vllm_key.RequireKey",
     ]
-    if common.quantization:
-        words.append(f"--quantization={common.quantization}")
-    if common.hands_over:
+    if group.hardware.vendor == "amd":
+        variables["VLLM_ROCM_USE_AITER"] = 1  # AMD's own kernels, which vLLM leaves off.
+    if backend := attention.backends.get(group.hardware.name):
+        words.append(f"--attention-backend={backend}")
+    if serving.hands_over(group):
         variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = slot.host
         variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = slot.side_channel_port
         transfer = {
             "kv_connector": "NixlConnector",
-            "kv_role": KV_ROLES[slot.group.role],
-            "kv_connector_extra_config": {"kv_lease_duration": LEASE_SECONDS},
+            "kv_role": KV_ROLES[group.role],
+            "kv_connector_extra_config": {
+                "backends": [NIXL_BACKEND],
+                "enforce_handshake_compat": True,
+                "kv_lease_duration": serving.lease_seconds,
+            },
         }
         words += ["--kv-transfer-config", json.dumps(transfer)]
-    if common.crosses_vendors and slot.group.hardware.vendor != CPU_VENDOR:
-        words.append("--attention-backend=TRITON_ATTN")  # NIXL refuses unlike backends.
     return variables, words
 
 
-def _sglang(slot: WorkerSlot, common: _Common) -> tuple[Variables, list[str]]:
-    role, on_cpu = slot.group.role, slot.group.hardware.vendor == CPU_VENDOR
+def _sglang(slot: WorkerSlot, serving: Serving) -> tuple[Variables, list[str]]:
+    group, vendor = slot.group, slot.group.hardware.vendor
     words = [
-        *("python3", "-m", "sglang.launch_server", f"--model-path={common.checkpoint}"),
-        *_listening(slot),
-        f"--tp-size={slot.group.width}",
-        f"--kv-cache-dtype={'fp8_e4m3' if _holds_fp8(slot) else 'auto'}",
-        f"--page-size={BLOCK_SIZE}",
-        f"--max-running-requests={Machine.max_running}",
-        f"--chunked-prefill-size={Machine.prefill_budget}",
+        *("python3", "-m", "sglang.launch_server", f"--model-path={serving.checkpoint}"),
+        f"--tp-size={serving.tensor_parallel(group)}",
+        f"--kv-cache-dtype={'fp8_e4m3' if group.hardware.fp8_encoding else 'auto'}",
+        f"--page-size={serving.attention.block_size}",
         "--enable-metrics",
         "--enable-cache-report",
     ]
-    if common.quantization:
-        words.append(f"--quantization={common.quantization}")
-    if on_cpu:
-        words.append("--device=cpu")
-    if role is not Role.BOTH:
-        words += [f"--disaggregation-mode={role}", "--disaggregation-transfer-backend=nixl"]
-    if role is Role.PREFILL:
-        words.append(f"--disaggregation-bootstrap-port={slot.bootstrap_port}")
     variables: Variables = {
         "SGLANG_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS,
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": 0,  # Or each probe waits its turn for a token.
     }
-    return variables if on_cpu else _devices(slot) | variables, words
+    if vendor == "amd":
+        variables["SGLANG_USE_AITER"] = 1
+    if serving.hands_over(group):
+        words += [f"--disaggregation-mode={group.role}", "--disaggregation-transfer-backend=nixl"]
+        variables["SGLANG_DISAGGREGATION_NIXL_BACKEND"] = NIXL_BACKEND
+    if group.role is Role.PREFILL:
+        words.append(f"--disaggregation-bootstrap-port={slot.bootstrap_port}")
+    if vendor == CPU_VENDOR:
+        return variables, [*words, "--device=cpu"]
+    return _devices(slot) | variables, words

@@ -1,173 +1,186 @@
-"""The best arrangement of an inventory, and how it compares with its kinds alone."""
+"""The best arrangement of an inventory, and how it compares with its kinds alone.
+
+Estimates order the arrangements, short runs find a leader, and full runs give its figure.
+"""
 
 import logging
 import multiprocessing
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
+from pdrouter.measure.results.schema import Point
+from pdrouter.measure.scenarios.goodput import highest_rate
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
+from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import AcceleratorGroup
 from pdrouter.planner.shortlist import shortlist
 from pdrouter.planner.trials import PlanInput, Trials
 from pdrouter.routing.types import Mode, Role
 
-RUNNERS_UP = 4  # Of each family.
-LINK_PRECISION = 1.15
-SLOWEST_LINK_GBIT_PER_S = 0.01
+ESTIMATE_SPREAD = 0.08  # The share by which an estimate is likely to be off.
+SHORT_RUN_SPREAD = 0.04
+TOO_CLOSE_TO_CALL = 0.92  # Of the leader's rate, in short runs.
+LINK_PRECISION = 0.15
+SLOWEST_LINK = 1 / 4  # Of the speed that the KV alone needs. Only serving whole gets by on less.
 
 log = logging.getLogger(__name__)
 
 
 class Rated(NamedTuple):
     arrangement: Arrangement
-    rate: float  # Requests a second. Before a trial, it is a guess.
-
-
-Trial = Callable[[Trials, Rated], float | None]
-Mapper = Callable[[Callable[[Rated], float | None], Iterable[Rated]], Iterable[float | None]]
+    rate: float  # Offered, in requests a second.
+    tokens_per_s: float
+    point: Point | None = None  # None where it is scaled from short runs.
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    ranking: list[Rated]  # The best first.
+    ranking: list[Rated]  # The best first. Empty if nothing meets the limits.
     alone: list[Rated]  # Each kind's best. Empty if there is only one kind.
-    output_tokens: float  # The mean of a request.
-    run_seconds: float
     # For each GPU. None if splitting does not pay, or pays on any link.
     break_even_gbit_per_s: float | None
 
     @property
     def ratio_to_sum(self) -> float | None:
-        total = sum(rate for _, rate in self.alone)
-        return self.ranking[0].rate / total if total else None
+        total = sum(each.tokens_per_s for each in self.alone)
+        return self.ranking[0].tokens_per_s / total if total else None
 
 
 def plan(inventory: Sequence[AcceleratorGroup], inputs: PlanInput, jobs: int = 1) -> SearchResult:
-    trials = Trials(inputs, inventory)
+    estimator = Estimator(inputs.requests, inputs.targets)
     singly = [[hardware] for hardware in inventory] if len(inventory) > 1 else []
-    ranking, *alone = rank([inventory, *singly], trials, jobs)
-    return SearchResult(
-        ranking,
-        [each[0] for each in alone],
-        trials.estimator.output_tokens,
-        trials.seconds,
-        _break_even(ranking, trials),
-    )
-
-
-def rank(
-    inventories: Sequence[Sequence[AcceleratorGroup]], trials: Trials, jobs: int
-) -> list[list[Rated]]:
-    """Simulates each shortlist, then its runners-up, then its leaders without roles."""
-    estimator, inputs = trials.estimator, trials.inputs
-    rankings: list[list[Rated]] = [[] for _ in inventories]
-    with _processes(jobs) as mapper:
-
-        def stage(title: str, trial: Trial, guesses: Iterable[Iterable[Rated]]) -> None:
-            tasks = [(index, guess) for index, each in enumerate(guesses) for guess in each]
-            rates = mapper(partial(trial, trials), (guess for _, guess in tasks))
-            for done, ((index, (arrangement, _)), rate) in enumerate(
-                zip(tasks, rates, strict=True), 1
-            ):
-                figure = "no better" if rate is None else f"{rate:.4g} requests/s"
-                log.info("%s, %d of %d: %s from %s", title, done, len(tasks), figure, arrangement)
-                if rate is not None:
-                    rankings[index].append(Rated(arrangement, rate))
-
-        lists = (shortlist(inventory, estimator, inputs.candidates) for inventory in inventories)
-        guesses = ([Rated(a, estimator.rate(a.groups)) for a in each] for each in lists)
-        stage("shortlist", _goodput, guesses)
-        stage(
-            "runners-up",
-            _goodput_if_better,
-            map(partial(_runners_up, trials), inventories, rankings),
-        )
-        if not inputs.roles_are_fixed:
-            stage("left to routing", _goodput, map(_without_roles, inventories, rankings))
-    # A gain that the search cannot tell from none is not worth a KV link.
-    edge = {Mode.WHOLE: 1 + inputs.precision}
-    return [
-        sorted(ranking, key=lambda each: -each.rate * edge.get(each.arrangement.placement, 1))
-        for ranking in rankings
+    searches = [
+        Search(each, inputs, estimator, compares=each is inventory) for each in (inventory, *singly)
     ]
+    together, *alone = _run_all(searches, min(jobs, len(searches)))
+    nothing = (Rated(Arrangement(_narrow(each), Mode.WHOLE), 0.0, 0.0) for each in singly)
+    best = [next(iter(it.ranking), none) for it, none in zip(alone, nothing, strict=True)]
+    return replace(together, alone=best)
 
 
-def _leader(ranking: Sequence[Rated], mode: Mode) -> Rated | None:
-    family = (each for each in ranking if each.arrangement.placement is mode)
-    return max(family, key=lambda each: each.rate, default=None)
+def _narrow(inventory: Sequence[AcceleratorGroup]) -> tuple[WorkerGroup, ...]:
+    """What an operator would run with no plan."""
+    widths = ((hardware, min(hardware.profiles)) for hardware in inventory)
+    return tuple(WorkerGroup(kind, Role.BOTH, width, kind.gpus // width) for kind, width in widths)
 
 
-def _runners_up(
-    trials: Trials, inventory: Sequence[AcceleratorGroup], ranking: list[Rated]
-) -> Iterator[Rated]:
-    """The next best by the estimate, which can be wrong, each with the rate that it must beat."""
-    inputs, tried = trials.inputs, dict(ranking)
-    for arrangement in shortlist(inventory, trials.estimator, inputs.candidates + RUNNERS_UP):
-        leader = _leader(ranking, arrangement.placement)
-        if leader and leader.rate and arrangement not in tried:
-            yield Rated(arrangement, leader.rate * (1 + inputs.precision))
-
-
-def _without_roles(
-    inventory: Sequence[AcceleratorGroup], ranking: Sequence[Rated]
-) -> Iterator[Rated]:
-    """The leaders, and what an operator would run with no plan: narrow workers with no roles."""
-    leaders = list(filter(None, (_leader(ranking, mode) for mode in (Mode.WHOLE, Mode.SPLIT))))
-    rates = {replace(arrangement, placement=Mode.AUTO): rate for arrangement, rate in leaders}
-    widths = [(hardware, min(hardware.profiles)) for hardware in inventory]
-    groups = tuple(
-        WorkerGroup(hardware, Role.BOTH, width, hardware.gpus // width)
-        for hardware, width in widths
-    )
-    rates.setdefault(Arrangement(groups, Mode.AUTO), max(rate for _, rate in leaders))
-    tried = dict(ranking)
-    for arrangement, rate in rates.items():
-        if arrangement.workers > 1 and arrangement not in tried:
-            yield Rated(arrangement, rate)
-
-
-def _goodput(trials: Trials, guess: Rated) -> float:
-    return trials.goodput(*guess)
-
-
-def _goodput_if_better(trials: Trials, to_beat: Rated) -> float | None:
-    """One run, which ends early, is enough to drop it."""
-    if not trials.passes(*to_beat):
-        return None
-    return max(to_beat.rate, trials.goodput(to_beat.arrangement, to_beat.rate * 1.04))
-
-
-@contextmanager
-def _processes(jobs: int) -> Iterator[Mapper]:
+def _run_all(searches: Sequence["Search"], jobs: int) -> list[SearchResult]:
     if jobs == 1:
-        yield map
-        return
-    # Ctrl-C reaches the parent alone, which ends them.
+        return [search.run() for search in searches]
+    # Ctrl-C reaches the parent alone, which ends them. It takes the longest search, and logs it.
     deaf = (signal.SIGINT, signal.SIG_IGN)
-    with multiprocessing.get_context("spawn").Pool(jobs, signal.signal, deaf) as pool:
-        yield pool.imap
+    with multiprocessing.get_context("spawn").Pool(jobs - 1, signal.signal, deaf) as pool:
+        others = pool.map_async(Search.run, searches[1:], chunksize=1)
+        return [searches[0].run(), *others.get()]
 
 
-def _break_even(ranking: Sequence[Rated], trials: Trials) -> float | None:
-    """The slowest link at which the best arrangement still beats serving whole."""
-    whole = max(rate for arrangement, rate in ranking if arrangement.placement is Mode.WHOLE)
-    arrangement, rate = ranking[0]
-    inventory = [group.hardware for group in arrangement.groups]
-    if not 0 < whole < rate or not any(
-        hardware.sample.kv_bytes_per_token for hardware in inventory
-    ):
-        return None
-    log.info("slowing the links of %s", arrangement)
-    to_beat = whole * (1 + trials.inputs.precision)
-    fast, slow = max(hardware.link_gbit_per_s for hardware in inventory), SLOWEST_LINK_GBIT_PER_S
-    while fast > slow * LINK_PRECISION:
-        middle = (fast * slow) ** 0.5
-        if trials.passes(arrangement, to_beat, middle):
-            fast = middle
-        else:
-            slow = middle
-    return fast if slow > SLOWEST_LINK_GBIT_PER_S else None
+class Search:
+    def __init__(
+        self,
+        inventory: Sequence[AcceleratorGroup],
+        inputs: PlanInput,
+        estimator: Estimator,
+        compares: bool = True,
+    ) -> None:
+        """If it `compares`, the best that splits and the best that does not are both found."""
+        self._inventory, self._inputs, self._estimator = inventory, inputs, estimator
+        self._compares = compares
+        self._full = Trials(inputs, estimator)
+        self._rates: dict[Arrangement, float] = {}  # In short runs.
+
+    def run(self) -> SearchResult:
+        inputs = self._inputs
+        mixes = not inputs.roles_are_fixed
+        listed = shortlist(self._inventory, self._estimator, inputs.candidates, mixes)
+        if not listed:
+            return SearchResult([], [], None)
+        short = self._full.shortened_for(listed[0])
+        for arrangement in listed:
+            self._race(short, arrangement, self._rival(arrangement))
+        for arrangement in self._without_roles() if mixes else ():
+            if arrangement not in listed:
+                self._race(short, arrangement, max(self._rates.values(), default=0.0))
+        ranking = self._ranking()
+        link = self._break_even(short, ranking[0].arrangement) if ranking else None
+        return SearchResult(ranking, [], link)
+
+    def _leader(self, whole: bool) -> Arrangement | None:
+        family = (each for each in self._rates if (each.placement is Mode.WHOLE) is whole)
+        return max(family, key=self._rates.__getitem__, default=None)
+
+    def _rival(self, arrangement: Arrangement) -> float:
+        if not self._compares:
+            return max(self._rates.values(), default=0.0)
+        leader = self._leader(arrangement.placement is Mode.WHOLE)
+        return self._rates[leader] if leader else 0.0
+
+    def _race(self, short: Trials, arrangement: Arrangement, rival: float) -> None:
+        """One run, which ends early, is enough to drop it."""
+        guess, spread = self._estimator.rate(arrangement.groups), ESTIMATE_SPREAD
+        if rival:
+            guess, spread = rival * (1 + short.precision), short.precision
+        point = None
+        if not rival or short.passes(arrangement, guess):
+            point = short.goodput(arrangement, guess, spread)
+        if point and point.rate:
+            self._rates[arrangement] = point.rate
+        log.info("short runs: %s from %s", _figure(point), arrangement)
+
+    def _without_roles(self) -> Iterator[Arrangement]:
+        """The leaders and the narrowest workers, with each request's placement left to routing."""
+        leaders = [each.groups for each in map(self._leader, (True, False)) if each]
+        for groups in dict.fromkeys([*leaders, _narrow(self._inventory)]):
+            arrangement = Arrangement(groups, Mode.AUTO)
+            can_split = arrangement.workers > 1 and arrangement.can_hand_over
+            if can_split and self._estimator.can_meet(groups):
+                yield arrangement
+
+    def _edge(self, arrangement: Arrangement) -> float:
+        """A gain that the search cannot tell from none is not worth a KV link."""
+        return 1 + self._inputs.precision if arrangement.placement is Mode.WHOLE else 1.0
+
+    def _ranking(self) -> list[Rated]:
+        """Full runs for the leader, and for those that short runs cannot tell from it."""
+        rates, full = self._rates, self._full
+        ranking: list[Rated] = []
+        for arrangement in sorted(rates, key=lambda each: -rates[each] * self._edge(each)):
+            guess, best = rates[arrangement], ranking[0] if ranking else None
+            if best:
+                edge = self._edge(best.arrangement) / self._edge(arrangement)
+                share = rates[arrangement] / rates[best.arrangement]
+                guess = best.rate * (edge if edge != 1 else 1 + full.precision)
+                if share < TOO_CLOSE_TO_CALL or not full.passes(arrangement, guess):
+                    share = min(share, 1.0)
+                    ranking.append(Rated(arrangement, share * best.rate, share * best.tokens_per_s))
+                    continue
+            point = full.goodput(arrangement, guess, SHORT_RUN_SPREAD)
+            log.info("full runs: %s from %s", _figure(point), arrangement)
+            if point and point.rate:
+                ranking.insert(0, Rated(arrangement, point.rate, point.tokens_per_s, point))
+        return ranking[:1] + sorted(ranking[1:], key=lambda each: -each.tokens_per_s)
+
+    def _break_even(self, short: Trials, best: Arrangement) -> float | None:
+        """The slowest link at which the best arrangement still beats serving whole."""
+        whole = self._leader(whole=True)
+        if not (self._compares and whole) or best.placement is Mode.WHOLE:
+            return None
+        to_beat = min(self._rates[whole] * self._edge(whole), self._rates[best])
+        needed = self._estimator.link_gbit_per_s(best.groups, to_beat)
+        fastest = max(group.hardware.link_gbit_per_s for group in best.groups)
+        if not needed:
+            return None
+        log.info("slowing the links of %s", best)
+        floor = min(needed, fastest) * SLOWEST_LINK
+
+        def passes(slowness: float) -> bool:
+            link = 1 / slowness
+            return link >= fastest or (link >= floor and short.passes(best, to_beat, link))
+
+        link = 1 / highest_rate(passes, 1 / (2 * needed), LINK_PRECISION, 2 * LINK_PRECISION)
+        return min(link, fastest) if link > floor * (1 + LINK_PRECISION) else None
+
+
+def _figure(point: Point | None) -> str:
+    return f"{point.rate:.4g} requests/s" if point else "no better"

@@ -1,78 +1,117 @@
 """From a search's result to the plan's data."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
-from pdrouter.planner.schema import FORMAT_VERSION, Option, Pool, Report
+from pdrouter.measure.results.profiles import record_of
+from pdrouter.planner.fleet_text import fleet_text
+from pdrouter.planner.gateways import gateways_for
+from pdrouter.planner.helm_values import helm_values
+from pdrouter.planner.launch import launch_lines
+from pdrouter.planner.peaks import peak_rate
+from pdrouter.planner.schema import FORMAT_VERSION, Option, Pool, Report, TracePace
 from pdrouter.planner.search import Rated, SearchResult
+from pdrouter.planner.serving import UNNAMED_CHECKPOINT, Serving
 from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, PlanInput
 from pdrouter.routing.types import Mode
 
 
 def report_of(
-    plan: SearchResult,
-    inputs: PlanInput,
-    workload: str,
-    notes: Sequence[str],
-    fleet_file: str,
-    launch: dict[str, list[str]],
+    plan: SearchResult, inputs: PlanInput, serving: Serving, workload: str, notes: Sequence[str]
 ) -> Report:
-    best, *runners_up = (_option(rated, plan.output_tokens) for rated in plan.ranking)
+    best, limits = plan.ranking[0], inputs.limits
+    assert best.point is not None
     whole, split = (
-        max((rate for a, rate in plan.ranking if (a.placement is Mode.WHOLE) is kind), default=0)
+        max(
+            (
+                it.tokens_per_s
+                for it in plan.ranking
+                if (it.arrangement.placement is Mode.WHOLE) is kind
+            ),
+            default=0,
+        )
         for kind in (True, False)
     )
+    trace = _pace(inputs, best.rate)
+    gateways = gateways_for(
+        trace.multiple * trace.peak_requests_per_s if trace else best.rate,
+        fmean(request.input_tokens for request in inputs.requests),
+        fmean(request.output_tokens for request in inputs.requests),
+    )
+    kinds = {group.hardware.name: group.profile for group in best.arrangement.groups}
     return Report(
         version=FORMAT_VERSION,
         basis="simulated",
+        model=next((profile.model.name for profile in kinds.values() if profile.model), ""),
         workload=workload,
-        ttft_ms=inputs.ttft_seconds * 1000,
-        tpot_ms=inputs.tpot_seconds * 1000,
+        ttft_ms=limits.ttft_ms or 0.0,
+        tpot_ms=limits.tpot_ms or 0.0,
+        ttft_ms_per_1k_tokens=limits.ttft_ms_per_1k_tokens,
         policy=inputs.policy,
-        run_seconds=plan.run_seconds,
-        best=best,
-        runners_up=runners_up,
-        alone=[_option(rated, plan.output_tokens) for rated in plan.alone],
+        run_seconds=best.point.seconds,
+        best=_option(best),
+        runners_up=list(map(_option, plan.ranking[1:])),
+        alone=list(map(_option, plan.alone)),
         ratio_to_sum=plan.ratio_to_sum,
         splitting_gain=split / whole if split and whole else None,
         break_even_gbit_per_s=plan.break_even_gbit_per_s,
-        notes=[*notes, *_caveats(plan)],
-        fleet_file=fleet_file,
-        launch=launch,
+        precision=inputs.precision,
+        profiles=[record_of(*each) for each in kinds.items()],
+        trace=trace,
+        gateways=gateways,
+        notes=[*notes, *_caveats(serving)],
+        fleet_file=fleet_text(serving, inputs),
+        helm_values=helm_values(serving, inputs, gateways.processes),
+        launch=launch_lines(serving),
     )
 
 
-def _option(rated: Rated, output_tokens: float) -> Option:
-    arrangement, tokens_per_s = rated.arrangement, rated.rate * output_tokens
+def _pace(inputs: PlanInput, rate: float) -> TracePace | None:
+    if not (own := inputs.own_rate):
+        return None
+    return TracePace(len(inputs.requests) / own, own, peak_rate(inputs.requests, own), rate / own)
+
+
+def _option(rated: Rated) -> Option:
+    arrangement, tokens_per_s = rated.arrangement, rated.tokens_per_s
     pools = [
         Pool(
             group.name,
             group.role,
             group.workers,
             group.width,
-            group.hardware.references[group.width],
-            group.hardware.profiles[group.width].basis,
+            group.reference,
+            group.profile.basis,
+            kind=group.hardware.name,
+            expert_parallel=group.profile.expert_parallel,
         )
         for group in arrangement.groups
     ]
     layout = " + ".join(map(str, arrangement.groups))
     per_joule = tokens_per_s / arrangement.watts if arrangement.watts else None
-    return Option(layout, arrangement.placement, pools, rated.rate, tokens_per_s, per_joule)
+    return Option(
+        layout, arrangement.placement, pools, rated.rate, tokens_per_s, per_joule, rated.point
+    )
 
 
-def _caveats(plan: SearchResult) -> Iterator[str]:
-    best = plan.ranking[0].arrangement
+def _caveats(serving: Serving) -> Iterator[str]:
+    best = serving.arrangement
     inventory = list(dict.fromkeys(group.hardware for group in best.groups))
-    if unfitted := [s.name for s in inventory if s.sample.basis not in ("fitted", "measured")]:
+    if serving.checkpoint == UNNAMED_CHECKPOINT:
+        yield f"{UNNAMED_CHECKPOINT} stands for what the engines load. Name it with --checkpoint."
+    if serving.context_tokens:
+        yield f"The context is limited to {serving.context_tokens:,} tokens, to fit in KV memory."
+    if backend := serving.attention.fallback:
         yield (
-            f"The speed of {', '.join(unfitted)} was not measured. "
-            "For your own, see `pdrouter bench fit`."
+            f"These accelerators can exchange KV only with {backend} on both sides. The figures "
+            "assume each one's own attention kernels, which are faster on long contexts."
         )
-    if (plan.ratio_to_sum or 1) < 1:
-        yield "They may serve more apart: plan each kind alone, behind a gateway of its own."
+    if any(group.profile.speculation for group in best.groups):
+        yield "The figures assume speculative decoding. Add your draft model to the engines' flags."
     if best.workers > MAX_SIMULATED_WORKERS:
         yield f"Each rate is scaled up from a simulation of about {MAX_SIMULATED_WORKERS} workers."
     for hardware in inventory:
-        used = sum(g.width * g.workers for g in best.groups if g.hardware is hardware)
+        used = sum(group.gpus for group in best.groups if group.hardware is hardware)
         if used < hardware.gpus:
             yield f"{hardware.gpus - used} of {hardware.name} stay idle."
     if not all(hardware.hosts for hardware in inventory):

@@ -1,87 +1,145 @@
-"""Puts an arrangement through the simulator, at one rate after another."""
+"""Puts arrangements through the simulator: in short runs to compare them, or in full ones."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from msgspec import structs
 
 from pdrouter.config.settings import Targets
+from pdrouter.measure.results.mlperf_rules import LATE_SHARE
+from pdrouter.measure.results.schema import LatencyLimits, Point
+from pdrouter.measure.results.window import RAMP_SHARE
+from pdrouter.measure.scenarios import goodput
 from pdrouter.measure.scenarios.drivers import Simulated
-from pdrouter.measure.scenarios.goodput import highest_rate
 from pdrouter.measure.scenarios.presets import scenario_for
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.simulation import limits_of
-from pdrouter.measure.scenarios.trial import attempt
+from pdrouter.measure.scenarios.trial import Trial, attempt
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
-from pdrouter.planner.inventory import AcceleratorGroup
-from pdrouter.planner.shortlist import shortlist
+from pdrouter.planner.peaks import busiest
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.request import Request
+from pdrouter.workloads.shaping import rate_of
 
 MAX_SIMULATED_WORKERS = 24
-LEAST_REQUESTS = 4000  # In a run, so that its worst hundredth is more than a few.
-MOST_REQUESTS = 20_000
-FEWEST_THAT_TELL = 200
-LEAST_SECONDS = 60.0
-MOST_SECONDS = 3600.0
-LIFETIMES = 3  # A run outlasts this many mean answers at the TPOT limit, so batches fill up.
-FURTHEST_FROM_ESTIMATE = 32  # So many times below it, the limits are taken to be out of reach.
+GENERATED_REQUESTS = 20_000
+MOST_PLAYED = 50_000  # Of a trace.
+SHORT_RUN_REQUESTS = (1200, 12_000)  # Least and most.
+SHORT_RUN_LIFETIMES = 2  # It outlasts so many mean sessions, so that batches fill up.
+SHORT_RUN_PRECISION = 0.04
+LOWEST_SHARE_OF_GUESS = 1 / 8  # Below it, the limits are taken to be out of reach.
 
 
 @dataclass(frozen=True)
 class PlanInput:
     requests: Sequence[Request]
-    ttft_seconds: float
-    tpot_seconds: float
+    targets: Targets
+    is_trace: bool = False
     policy: str = DEFAULT_POLICY
     roles_are_fixed: bool = False  # As in SGLang.
-    seconds: float | None = None  # Of each simulated run. Chosen from the workload, unless given.
+    seconds: float | None = None  # Of each full run. Unless given, it goes on until it is steady.
     precision: float = 0.02
-    candidates: int = 2
+    candidates: int = 4
     seed: int = 0
 
     @property
-    def targets(self) -> Targets:
-        return Targets(self.ttft_seconds, self.tpot_seconds)
+    def limits(self) -> LatencyLimits:
+        return limits_of(self.targets)
+
+    @cached_property
+    def own_rate(self) -> float | None:
+        """Of a trace whose every request has a time."""
+        timed = self.is_trace and all(request.follows is None for request in self.requests)
+        return rate_of(self.requests) if timed else None
 
 
 class Trials:
-    def __init__(self, inputs: PlanInput, inventory: Sequence[AcceleratorGroup]) -> None:
-        self.inputs = inputs
-        sample = inputs.requests[:MOST_REQUESTS]
-        self.estimator = Estimator(sample, inputs.ttft_seconds, inputs.tpot_seconds)
-        # One length for all, since a shorter run flatters a fleet.
-        self.seconds = inputs.seconds or self._long_enough(inventory)
+    """Runs of one length. Each rate is the whole workload's mean, on the whole arrangement."""
 
-    def _long_enough(self, inventory: Sequence[AcceleratorGroup]) -> float:
-        whole = shortlist(inventory, self.estimator, 1)[0].shrunk_to(MAX_SIMULATED_WORKERS)
-        rate = self.estimator.rate(whole.groups)
-        lifetime = self.estimator.output_tokens * self.inputs.tpot_seconds
-        wanted = max(LEAST_SECONDS, LIFETIMES * lifetime, LEAST_REQUESTS / rate)
-        return math.ceil(min(wanted, MOST_REQUESTS / rate, MOST_SECONDS))
+    def __init__(self, inputs: PlanInput, estimator: Estimator, count: int | None = None) -> None:
+        """With `count`, runs are short: about so many requests, from a trace's busiest part."""
+        self._inputs, self._estimator, self._count = inputs, estimator, count
+        self._cold = Estimator(inputs.requests, inputs.targets, count) if count else estimator
+        self._pace = 1.0  # The rate of the requests that are played, over the workload's.
+        requests = inputs.requests
+        if count and inputs.own_rate:
+            requests = busiest(requests, count)
+            self._pace = (rate_of(requests) or inputs.own_rate) / inputs.own_rate
+        elif count:
+            requests = requests[:count]
+        self.precision = max(inputs.precision, SHORT_RUN_PRECISION) if count else inputs.precision
+        self._settings = RunSettings(
+            scenario_for(inputs.requests, inputs.is_trace),
+            requests,
+            inputs.limits,
+            seed=inputs.seed,
+            precision=self.precision,
+        )
+        self._done: dict[tuple[Arrangement, float, float | None], Trial] = {}
 
-    def goodput(self, arrangement: Arrangement, guess: float | None = None) -> float:
-        """The most requests a second at which 99% meet both limits."""
-        guess = guess or self.estimator.rate(arrangement.groups)
-        return highest_rate(partial(self.passes, arrangement), guess, self.inputs.precision)
+    def shortened_for(self, arrangement: Arrangement) -> "Trials":
+        """One length for all that are compared with it, since a shorter run flatters a fleet."""
+        estimator, groups = self._estimator, arrangement.shrunk_to(MAX_SIMULATED_WORKERS).groups
+        least, most = SHORT_RUN_REQUESTS
+        wanted = SHORT_RUN_LIFETIMES * estimator.lifetime(groups) * estimator.rate(groups)
+        return Trials(self._inputs, estimator, round(min(max(least, wanted), most)))
+
+    def goodput(self, arrangement: Arrangement, guess: float, spread: float) -> Point | None:
+        """The run at the highest valid rate, if there is one."""
+
+        def run(rate: float) -> Trial:
+            return self._run(arrangement, max(rate, guess * LOWEST_SHARE_OF_GUESS))
+
+        point = goodput.search(run, self._settings, guess, spread)[0].point
+        return point if point.valid else None
 
     def passes(self, arrangement: Arrangement, rate: float, link: float | None = None) -> bool:
-        inputs, estimate = self.inputs, self.estimator.rate(arrangement.groups)
-        if not 1 / FURTHEST_FROM_ESTIMATE <= rate / estimate <= FURTHEST_FROM_ESTIMATE:
-            return False
-        simulated = arrangement.shrunk_to(MAX_SIMULATED_WORKERS)
-        rate *= self.estimator.rate(simulated.groups) / estimate
+        return bool(self._run(arrangement, rate, link).point.valid)
+
+    def _run(self, arrangement: Arrangement, wanted: float, link: float | None = None) -> Trial:
+        rate = float(f"{wanted:.4g}")  # As the search rounds them.
+        if (arrangement, rate, link) not in self._done:
+            self._done[arrangement, rate, link] = self._simulate(arrangement, rate, link)
+        return self._done[arrangement, rate, link]
+
+    def _simulate(self, arrangement: Arrangement, rate: float, link: float | None) -> Trial:
+        inputs, simulated = self._inputs, arrangement.shrunk_to(MAX_SIMULATED_WORKERS)
+        scale = self._estimator.rate(arrangement.groups) / self._estimator.rate(simulated.groups)
         setup = Setup(
             simulated.machines(link),
             inputs.policy,
             placement=arrangement.placement,
             targets=inputs.targets,
-            seed=inputs.seed,
         )
-        count = max(FEWEST_THAT_TELL, round(rate * self.seconds))
-        requests, limits = inputs.requests[:count], limits_of(inputs.targets)
-        scenario = scenario_for(requests, is_trace=True)
-        settings = RunSettings(scenario, requests, limits, count / rate, inputs.seed)
-        return bool(attempt(Simulated(setup), settings, rate, gives_up=True).point.valid)
+        # A short run finds less in the caches, so it gets that much less load.
+        coldness = self._cold.rate(simulated.groups) / self._estimator.rate(simulated.groups)
+        played = rate * self._pace * coldness / scale
+        seconds = self._seconds(played)
+        settings = replace(self._settings, seconds=seconds, until_steady=seconds is None)
+        trial = attempt(Simulated(setup), settings, played, gives_up=True)
+        point = trial.point
+        point = structs.replace(
+            point,
+            valid=point.valid or bool(self._count and _has_no_queue(point, inputs.limits)),
+            rate=rate,
+            requests_per_s=point.requests_per_s * scale,
+            tokens_per_s=point.tokens_per_s * scale,
+            mlperf_tokens_per_s=point.mlperf_tokens_per_s and point.mlperf_tokens_per_s * scale,
+        )
+        return structs.replace(trial, point=point)
+
+    def _seconds(self, rate: float) -> float | None:
+        short = self._count and self._count / (1 - RAMP_SHARE) / rate
+        seconds = min(filter(None, (short, self._inputs.seconds)), default=None)
+        if seconds and self._inputs.own_rate:  # A whole lap counts, wherever its peak is.
+            return max(seconds, len(self._settings.requests) / (1 - RAMP_SHARE) / rate)
+        return seconds
+
+
+def _has_no_queue(point: Point, limits: LatencyLimits) -> bool:
+    """In a short run, latency also grows while batches fill, and as a peak begins."""
+    in_limits = (point.within_limits or 0.0) >= 1 - LATE_SHARE
+    return in_limits and (point.ttft_ms.p99 or 0.0) <= (limits.ttft_ms or 0.0) / 2

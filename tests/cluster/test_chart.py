@@ -37,6 +37,11 @@ def decode(**values):
     return {"pools": {"mi350x": values}}
 
 
+def native_pair(block_size):
+    defaults = {"attentionBackend": "FLASH_ATTN", "kv": {"blockSize": block_size}}
+    return {"poolDefaults": defaults} | decode(attentionBackend="ROCM_AITER_FA")
+
+
 def fleet_text(objects):
     return objects["ConfigMap", "gateway"]["data"]["fleet.yaml"]
 
@@ -95,6 +100,9 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
         (decode(model="/models/gpt-oss", servedModelName="openai/gpt-oss-120b"), "`model` is"),
         (decode(attentionBackend="ROCM_AITER_FA"), "`attentionBackend` is"),
         ({"poolDefaults": {"attentionBackend": ""}}, "chooses its own attention backend"),
+        ({"poolDefaults": {"attentionBackend": ""}}, "TRITON_MLA, which an MLA model needs"),
+        (decode(accelerator="cpu"), "a CPU has an attention backend that no GPU has"),
+        (native_pair(64), "Set `kv.blockSize` to 32"),
         (decode(kv={"blockSize": 16}), "`kv.blockSize` is 64 and 16"),
         (decode(kv={"dtype": "auto"}), "`kv.dtype` is fp8 and auto"),
         (decode(kv={"fp8Encoding": "fnuz"}), "`kv.fp8Encoding` is fn and fnuz"),
@@ -123,6 +131,12 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
 def test_bad_values_are_refused_with_their_cause(values, cause):
     with pytest.raises(HelmError, match=re.escape(cause)):
         render(MIXED, values)
+
+
+def test_h200_and_amd_pair_on_their_own_kernels():
+    (container,) = pod_templates(render(MIXED, native_pair(32)))["mi350x"]["spec"]["containers"]
+    args, env = launch(container, "")
+    assert ("--attention-backend=ROCM_AITER_FA" in args, env["VLLM_ROCM_USE_AITER"]) == (True, "1")
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

@@ -16,14 +16,16 @@ from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
+from pdrouter.planner import trials
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.inventory import Entry, read_entries, resolve_inventory
-from pdrouter.planner.launch import Engine, launch_lines, launch_script
+from pdrouter.planner.launch import launch_lines, launch_script
 from pdrouter.planner.schema import Report
-from pdrouter.planner.trials import PlanInput
+from pdrouter.planner.serving import Engine, serving_of
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
+from tests.planner.support import CONFIG, INPUTS
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(__file__).with_name("samples")
@@ -54,8 +56,14 @@ def inventory_file(tmp_path):
 
 
 @pytest.fixture
-def split(inventory_file):
-    (h200, mi350x), _ = resolve_inventory(read_entries(inventory_file(INVENTORY)), "llama-3.1-70b")
+def engine():
+    return Engine.VLLM
+
+
+@pytest.fixture
+def split(inventory_file, engine):
+    entries = read_entries(inventory_file(INVENTORY))
+    (h200, mi350x), _ = resolve_inventory(entries, "llama-3.1-70b", engine)
     groups = (
         WorkerGroup(h200, Role.PREFILL, 1, 2),
         WorkerGroup(h200, Role.DECODE, 2, 1),
@@ -76,11 +84,57 @@ def test_a_plan_is_written_and_the_simulator_reads_it(tmp_path, capsys):
     assert run("simulate", f"--config {tmp_path}/fleet.yaml --requests 20 --rate 1") == 0
 
 
-def test_a_plan_says_when_its_runs_are_too_short_for_sessions(capsys):
-    assert (
-        run("plan", f"--workers h200=1 {QUICK} --workload agentic --input-tokens 200 --json") == 0
-    )
-    assert "--duration 900" in " ".join(json.loads(capsys.readouterr().out)["notes"])
+def plan_of(capsys, line):
+    assert run("plan", f"{line} --candidates 1 --jobs 1 --json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture
+def ten_a_second(tmp_path):
+    """A worker that reads ten prompts of 1,000 tokens in a second, and a trace's writer."""
+    (tmp_path / "worker.yaml").write_text("version: 1\nstep_ms: 1\nprefill_token_ms: 0.1")
+
+    def write(rows, columns=""):
+        lines = (",".join(map(str, row)) for row in rows)
+        header = f"timestamp_s,input_length,output_length{columns}"
+        (tmp_path / "trace.csv").write_text("\n".join([header, *lines]))
+        return (
+            f"--workers {tmp_path}/worker.yaml=1 --trace {tmp_path}/trace.csv "
+            "--policy least-loaded --ttft-ms 1000 --tpot-ms 2000 --duration 1"
+        )
+
+    return write
+
+
+def test_a_traces_peak_is_played_wherever_it_is(ten_a_second, capsys, monkeypatch):
+    monkeypatch.setattr(trials, "SHORT_RUN_REQUESTS", (100, 100))
+    times = [*(at / 5 for at in range(400)), *(80 + at / 20 for at in range(200))]
+    trace = plan_of(capsys, ten_a_second((at, 1000, 2) for at in times))["trace"]
+    assert trace["requests_per_s"] == pytest.approx(600 / 90, rel=0.01)  # Which it could serve.
+    assert trace["multiple"] == pytest.approx(0.5, rel=0.08)
+
+
+def test_a_traces_cached_tokens_count(ten_a_second, capsys):
+    rows = [(at, 1024, 2, at % 3, 768 * (at >= 3)) for at in range(300)]
+    fresh = plan_of(capsys, ten_a_second(row[:3] for row in rows))
+    reused = plan_of(capsys, ten_a_second(rows, ",session_id,cached_tokens"))
+    assert fresh["trace"]["multiple"] == pytest.approx(9.7, rel=0.08)
+    assert reused["trace"]["multiple"] > 3 * fresh["trace"]["multiple"]
+
+
+def test_the_simulator_gives_a_plans_figure_for_its_fleet_file(tmp_path, capsys, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.json").write_text(json.dumps(CONFIG))
+    monkeypatch.chdir(tmp_path)
+    load = "--input-tokens 20000 --output-tokens 20 --duration 100"
+    report = plan_of(capsys, f"--gpus h200=1 --model mine {load} --out plan")
+    assert report["ttft_ms_per_1k_tokens"] == 125  # The prompts are beyond the usual limits.
+    values = yaml.safe_load(Path("plan/values.yaml").read_text())
+    assert values["gateway"]["replicas"] == report["gateways"]["processes"] == 2
+    monkeypatch.chdir("plan")
+    assert run("simulate", f"--config fleet.yaml {load} --goodput --json") == 0
+    point = json.loads(capsys.readouterr().out)["runs"][0]["point"]
+    assert point["tokens_per_s"] == pytest.approx(report["best"]["tokens_per_s"], rel=0.04)
 
 
 def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):
@@ -94,11 +148,13 @@ def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("engine", Engine)
 def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
-    (path := tmp_path / "fleet.yaml").write_text(fleet_text(split, PlanInput([], 2, 0.03), engine))
+    (path := tmp_path / "fleet.yaml").write_text(
+        fleet_text(serving := serving_of(split, engine), INPUTS)
+    )
     settings = fleet_file.load(path)
     servers = {server.url: server for server in check(settings)}
     started = {}
-    for host, lines in launch_lines(split, engine).items():
+    for host, lines in launch_lines(serving).items():
         for line in lines:
             flags = dict(word.split("=", 1) for word in shlex.split(line) if "=" in word)
             started[f"http://{f'[{host}]' if ':' in host else host}:{flags['--port']}"] = (
@@ -111,7 +167,7 @@ def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
         assert flags["--host"] == urlsplit(url).hostname
         if engine is Engine.VLLM:
             assert ("kv_producer" in line) == (server.role is Role.PREFILL)
-            assert flags["--attention-backend"] == "TRITON_ATTN"
+            assert int(flags["--block-size"]) == server.pool.kv.block_size
             transfer = json.loads(next(word for word in shlex.split(line) if word[0] == "{"))
             lease = transfer["kv_connector_extra_config"]["kv_lease_duration"]
             assert lease == server.specs()[0].lease_seconds
@@ -133,7 +189,7 @@ def launch(split, tmp_path):
     """Runs the script, with a shell command in place of the engine."""
 
     def start(engine, stand_in, host="10.0.0.1", checkpoint=None, key=KEY):
-        script = launch_script(launch_lines(split, engine, checkpoint), engine)
+        script = launch_script(launch_lines(serving_of(split, engine, checkpoint)), engine)
         (tmp_path / "launch.sh").write_text(script)
         for program in ("vllm", "python3"):
             (tmp_path / program).write_text(f"#!/bin/sh\n{stand_in}")
@@ -194,13 +250,13 @@ def test_no_engine_starts_without_a_key_or_shows_it(launch, engine):
 def test_the_gateway_sends_the_scripts_key(split, tmp_path, monkeypatch):
     monkeypatch.setenv("PDROUTER_WORKER_API_KEY", "sesame")
     path = tmp_path / "fleet.yaml"
-    path.write_text(fleet_text(split, PlanInput([], 2, 0.03), Engine.VLLM))
+    path.write_text(fleet_text(serving_of(split, Engine.VLLM), INPUTS))
     settings = settings_from(build_parser("serve").parse_args(["serve", f"--config={path}"]))
     assert {pool.api_key for pool in settings.pools} == {"sesame"}
 
 
 # The chart sets these for a pod, or for settings that a plan does not make.
-ONLY_IN_CHART = {"--shutdown-timeout", "--kv-events-config", "--device", "--attention-backend"}
+ONLY_IN_CHART = {"--kv-events-config", "--device", "--attention-backend"}
 FOR_THE_KEY = {"--api-key", "--config", "--middleware"}
 # These hold an engine to what was simulated, or are set elsewhere in the chart.
 ONLY_IN_PLAN = {
@@ -212,17 +268,21 @@ ONLY_IN_PLAN = {
 
 @pytest.mark.parametrize("engine", Engine)
 def test_the_launch_lines_and_the_chart_give_an_engine_the_same_flags(split, engine):
+    """By name, with no Helm. tests/cluster/test_plan.py compares what the chart renders."""
     template = (ROOT / "deploy/helm/pdrouter/templates/_engines.tpl").read_text()
     part = template.split(f'define "pdrouter.engine.{engine}"')[1].split("{{- define")[0]
     in_chart = set(re.findall(r"^ *- [^-\n]*(--[a-z-]+)", part, re.M))
-    lines = [line for each in launch_lines(split, engine).values() for line in each]
+    lines = [line for each in launch_lines(serving_of(split, engine)).values() for line in each]
     in_plan = set(re.findall(r" (--[a-z-]+)", " ".join(lines)))
     assert in_chart ^ in_plan <= ONLY_IN_CHART | ONLY_IN_PLAN | FOR_THE_KEY
     for name, value in re.findall(r"^  ([A-Z_]+): (\d+)", part, re.M):
-        assert all(f"{name}={value} " in line for line in lines)
+        given = [f"{name}={value} " in line for line in lines]
+        assert given == ["AITER" not in name or "HIP_" in line for line in lines]
 
 
-@pytest.mark.parametrize("name", ["fleet.yaml", "launch.sh", "plan.json", "plan.html"])
+@pytest.mark.parametrize(
+    "name", ["fleet.yaml", "launch.sh", "values.yaml", "plan.json", "plan.html"]
+)
 def test_a_plan_replaces_no_file_unless_told_to(name, tmp_path):
     (tmp_path / name).write_text("mine")
     line = f"--workers h200=1 {QUICK} --duration 0.1 --out {tmp_path}"

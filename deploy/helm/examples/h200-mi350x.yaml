@@ -40,5 +40,4 @@ pools:
     resources: {amd.com/gpu: 1}
     nodeSelector: {amd.com/gpu.product-name: AMD_Instinct_MI350X}
     tolerations: [{key: amd.com/gpu, operator: Exists}]
-    env: {VLLM_ROCM_USE_AITER: 1}
     drainSeconds: 800 # 10,000 tokens at 80 ms each.

@@ -28,4 +28,3 @@ pools:
     accelerator: amd
     resources: {amd.com/gpu: 1}
     tolerations: [{key: amd.com/gpu, operator: Exists}]
-    env: {VLLM_ROCM_USE_AITER: 1}

@@ -8,7 +8,11 @@
   {{- range $to := $ }}
     {{- $roles := and (ne $from.role "decode") (ne $to.role "prefill") }}
     {{- $alike := and (eq $from.engine $to.engine) (eq $from.servedModelName $to.servedModelName) }}
-    {{- if and $from.handsOff $to.handsOff $roles $alike (ne $from.name $to.name) }}
+    {{- /* The gateway is told each FP8 encoding, and a pool with no role needs no partner. */}}
+    {{- $encodings := list $from.kv.fp8Encoding $to.kv.fp8Encoding | compact | uniq }}
+    {{- $bothFp8 := eq (print $from.kv.dtype $to.kv.dtype) "fp8fp8" }}
+    {{- $keptApart := and $bothFp8 (ne $from.engine "builtin") (eq (len $encodings) 2) (has "both" (list $from.role $to.role)) }}
+    {{- if and $from.handsOff $to.handsOff $roles $alike (not $keptApart) (ne $from.name $to.name) }}
       {{- include "pdrouter.checkPair" (list $from $to) }}
       {{- $paired = concat $paired (list $from.name $to.name) }}
     {{- end }}
@@ -76,14 +80,39 @@
 {{- end }}
 {{- if and $isVllmNixl $from.kv.checkCompatibility }}
   {{- $remedy := "or turn `kv.checkCompatibility` off on both and compare their answers with one server's" }}
-  {{- range list "version" "model" "attentionBackend" }}
+  {{- range list "version" "model" }}
     {{- if ne (get $from .) (get $to .) }}
       {{- fail (printf "%s: `%s` is %q and %q. Make them equal, %s." $pair . (get $from .) (get $to .) $remedy) }}
     {{- end }}
   {{- end }}
-  {{- /* Even two NVIDIA generations choose different ones. */}}
-  {{- if not (or $from.attentionBackend (and (eq $from.accelerator "cpu") (eq $to.accelerator "cpu"))) }}
-    {{- fail (printf "%s: each GPU chooses its own attention backend. Set `attentionBackend` (TRITON_ATTN runs on NVIDIA and AMD), %s." $pair $remedy) }}
+  {{- with include "pdrouter.attentionProblem" . }}
+    {{- fail (printf "%s: %s, %s." $pair . $remedy) }}
   {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* vLLM's handshake compares the names of two pools' attention backends. */}}
+{{- define "pdrouter.attentionProblem" -}}
+{{- $from := first . }}
+{{- $to := last . }}
+{{- $backends := list $from.attentionBackend $to.attentionBackend | sortAlpha | uniq }}
+{{- $accelerators := list $from.accelerator $to.accelerator | uniq }}
+{{- /* Even two NVIDIA generations choose different ones. */}}
+{{- $oneModel := eq (join "," $accelerators) "cpu" }}
+{{- range list "pdrouter/accelerator" "nvidia.com/gpu.product" "amd.com/gpu.product-name" }}
+  {{- $model := get $from.nodeSelector . }}
+  {{- if and $model (eq $model (get $to.nodeSelector .)) }}{{ $oneModel = eq (len $accelerators) 1 }}{{ end }}
+{{- end }}
+{{- if and (has "cpu" $accelerators) (gt (len $accelerators) 1) -}}
+  a CPU has an attention backend that no GPU has. Serve whole
+{{- else if eq (join "," $backends) "FLASH_ATTN,ROCM_AITER_FA" }}
+  {{- /* AITER's gives FLASH_ATTN as its name, and NIXL counts in its kernel's blocks. */}}
+  {{- if not (has (int $from.kv.blockSize) (list 16 32)) -}}
+    ROCM_AITER_FA has no blocks of {{ $from.kv.blockSize }} tokens. Set `kv.blockSize` to 32
+  {{- end }}
+{{- else if gt (len $backends) 1 -}}
+  `attentionBackend` is {{ quote $from.attentionBackend }} and {{ quote $to.attentionBackend }}. Make them equal
+{{- else if not (or $from.attentionBackend $oneModel) -}}
+  each GPU model chooses its own attention backend. Select one model in `nodeSelector`, or set `attentionBackend` (TRITON_ATTN runs on NVIDIA and AMD, and so does TRITON_MLA, which an MLA model needs)
 {{- end }}
 {{- end }}

@@ -70,7 +70,7 @@ fsGroupChangePolicy: OnRootMismatch
   {{- $longestWait := dig "limits" "first_token_seconds" 300 $.Values.gateway.settings }}
   {{- $lease := ternary (add (ceil $longestWait | int) 60) 0 $pool.overUccl }}
   {{- $_ := set $pool.kv "leaseSeconds" ($pool.kv.leaseSeconds | default $lease) }}
-  {{- if ne $pool.role "both" }}
+  {{- if or (ne $pool.role "both") (has $.Values.gateway.settings.placement (list "auto" "split")) }}
     {{- $splitModels = append $splitModels $pool.servedModelName }}
   {{- end }}
   {{- $_ := set $pools $name $pool }}

@@ -32,6 +32,9 @@ env:
   VLLM_NIXL_SIDE_CHANNEL_HOST: $(POD_IP)
   {{- end }}
   VLLM_HTTP_TIMEOUT_KEEP_ALIVE: 120
+  {{- if eq $pool.accelerator "amd" }}
+  VLLM_ROCM_USE_AITER: 1 # AMD's own kernels, which vLLM leaves off.
+  {{- end }}
   {{- if and $pool.reservedCores (eq $pool.accelerator "cpu") }}
   VLLM_CPU_NUM_OF_RESERVED_CPU: {{ $pool.reservedCores }}
   {{- end }}
@@ -101,6 +104,9 @@ env:
   SGLANG_HOST_IP: $(POD_IP)
   SGLANG_TIMEOUT_KEEP_ALIVE: 120
   SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION: 0 # Or each probe waits its turn for a token.
+  {{- if eq $pool.accelerator "amd" }}
+  SGLANG_USE_AITER: 1
+  {{- end }}
   {{- if and $pool.handsOff (eq $pool.kv.connector "nixl") }}
   SGLANG_DISAGGREGATION_NIXL_BACKEND: {{ $pool.kv.nixlBackend }}
   {{- end }}

@@ -1,0 +1,52 @@
+import shlex
+
+from pdrouter.config.settings import Targets
+from pdrouter.planner.arrangement import Arrangement, WorkerGroup
+from pdrouter.planner.inventory import Entry, resolve_inventory
+from pdrouter.planner.launch import launch_lines
+from pdrouter.planner.serving import Engine, serving_of
+from pdrouter.planner.trials import PlanInput
+from pdrouter.routing.types import Mode, Role
+from pdrouter.workloads.request import Request
+
+INPUTS = PlanInput([Request(0.0, 1000, 100)], Targets(2.0, 0.03))
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "vocab_size": 128256,
+    "max_position_embeddings": 32768,
+    "torch_dtype": "bfloat16",
+}
+
+
+def arranged(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM):
+    """From a layout such as "h200 prefill TP1 + mi350x decode EP8", with one worker in each."""
+    parts = [part.split() for part in layout.split(" + ")]
+    names = list(dict.fromkeys(name for name, _, _ in parts))
+    inventory, _ = resolve_inventory([Entry(16, name) for name in names], model, engine)
+    kinds = dict(zip(names, inventory, strict=True))
+    groups = (
+        WorkerGroup(kinds[name], Role(role), int(shape[2:]), 1, shape.startswith("EP"))
+        for name, role, shape in parts
+    )
+    return Arrangement(tuple(groups), placement)
+
+
+def served(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM, **more):
+    return serving_of(arranged(model, layout, placement, engine), engine, **more)
+
+
+def commands(serving):
+    """Each launch line's variables, and its words."""
+    for lines in launch_lines(serving).values():
+        for words in map(shlex.split, lines):
+            first = next(place for place, word in enumerate(words) if "=" not in word)
+            yield dict(word.split("=", 1) for word in words[:first]), words[first:]
+
+
+def flags_of(words):
+    return {word.partition("=")[0]: word.partition("=")[2] for word in words if word[:2] == "--"}
