@@ -27,7 +27,6 @@ PART_VERSION = 2
 NAME_OPTIONS = "bf16, fp8, fp4, ep, dpN, specN or an engine"
 
 Content = TypeVar("Content")
-Part = TypeVar("Part", Accelerator, Model)
 
 
 def built_in_names(folder: Path = BUILT_IN) -> list[str]:
@@ -35,7 +34,9 @@ def built_in_names(folder: Path = BUILT_IN) -> list[str]:
 
 
 def load_accelerator(name_or_path: str) -> Accelerator:
-    return _load_part(name_or_path, ACCELERATORS, Accelerator)
+    path = _locate(name_or_path, ACCELERATORS)
+    with explained("accelerator", name_or_path, _one_of(built_in_names(ACCELERATORS))):
+        return read(path, Accelerator, PART_VERSION, name=path.stem)
 
 
 def load_model(name_or_path: str) -> Model:
@@ -45,7 +46,8 @@ def load_model(name_or_path: str) -> Model:
     with explained("model", name_or_path, choices, "models"):
         if name_or_path.lower() not in names and hf_files.is_checkpoint(name_or_path):
             return hf_config.load(name_or_path)
-    return _load_part(name_or_path, MODELS, Model)
+        path = _locate(name_or_path, MODELS)
+        return read(path, Model, PART_VERSION, name=path.stem)
 
 
 def compose(
@@ -121,12 +123,6 @@ def _composed(
             raise ValueError(f"a step verifies at most {MAX_DRAFT_TOKENS} draft tokens")
     profile = compose(chip, shape, int(gpus), **chosen)
     return msgspec.structs.replace(profile, name=":".join([profile.name, *options]))
-
-
-def _load_part(name_or_path: str, folder: Path, kind: type[Part]) -> Part:
-    path = _locate(name_or_path, folder)
-    with explained(kind.__name__.lower(), name_or_path, _one_of(built_in_names(folder))):
-        return read(path, kind, PART_VERSION, name=path.stem)
 
 
 def _locate(name_or_path: str, folder: Path) -> Path:
