@@ -15,6 +15,7 @@ from pdrouter.measure.results.schema import (
     Sweep,
     VsSum,
 )
+from pdrouter.measure.scenarios.trial import merged_warnings
 from pdrouter.output.document import NOTHING, Chart, Document, Table, number
 
 Figures = dict[str, float | None]
@@ -43,6 +44,7 @@ class Comparison(Struct, frozen=True, kw_only=True, tag_field="kind", tag="compa
     changes: list[Change]
     differences: list[Difference]
     warnings: list[str]
+    notes: list[str]
 
 
 def compare(a: Result, b: Result) -> Comparison:
@@ -78,6 +80,7 @@ def compare(a: Result, b: Result) -> Comparison:
         changes=changes,
         differences=differences,
         warnings=warnings,
+        notes=merged_warnings({"A": a.notes, "B": b.notes}),
     )
 
 
@@ -110,17 +113,18 @@ def describe(a: Result, b: Result, names: tuple[str, str]) -> Document:
             Table("What differs in the set-up", ("Fact", "A", "B"), differences, 3),
         ],
         comparison.warnings,
+        comparison.notes,
     )
 
 
 def _figures(result: Result) -> dict[str, Figures]:
     if isinstance(result, VsSum):
         found: dict[str, Figures] = {
-            ratio.name: {"percent": None if ratio.value is None else 100 * ratio.value}
+            ratio.name: {"percent": 100 * ratio.value if ratio.value else None}
             for ratio in result.ratios
         }
         arms = (arm for arm in result.arms if arm.runs)
-        return found | {a.name: _means(a.runs) | {"tokens_per_s": a.mean} for a in arms}
+        return found | {a.name: _means(a.runs) | {"tokens_per_s": a.mean or None} for a in arms}
     found = {label: _of_point(point) for label, point in tables.labelled_points(result)[1]}
     if isinstance(result, SimulationResult):
         for (label, _), run in zip(tables.labelled_points(result)[1], result.runs, strict=True):

@@ -28,8 +28,9 @@ def render(result: Result) -> str:
             for r in result.ratios
         ]
     shared = {name: str(getattr(result, name)) for name in LEADING[:-1]}
+    shared["notes"] = " | ".join(filter(None, [result.counting_note, *result.notes]))
     out = io.StringIO()
-    names = [*LEADING, *_point_columns(), *OF_KIND.get(type(result), ())]
+    names = [*LEADING, *_point_columns(), *OF_KIND.get(type(result), ()), "notes"]
     writer = csv.DictWriter(out, names, quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
     writer.writerows({k: _cell(v) for k, v in (shared | row).items()} for row in rows)

@@ -161,6 +161,13 @@ def test_a_comparison_pairs_points_and_says_what_else_differs(pdrouter):
     assert Path("c.html").read_text().count("<polyline") == 8
 
 
+def test_what_a_run_assumed_reaches_the_csv_and_a_comparison(pdrouter):
+    write_result(Path("a"), SWEEP)
+    write_result(Path("b"), replace(SWEEP, notes=["plain", "Times were read as seconds."]))
+    assert "plain | Times were read as seconds." in pdrouter("bench", "report", "b", "--csv")
+    assert "Note: plain\nNote: B: Times were read" in pdrouter("bench", "compare", "a", "b")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_result_does_not_differ_from_itself(kind, pdrouter):
     shown = pdrouter("bench", "compare", *[SAMPLES / f"{kind}.json"] * 2)
