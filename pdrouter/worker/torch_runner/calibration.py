@@ -29,7 +29,7 @@ def calibrate(network: Network, tokens: list[int], expected_logits: Tensor) -> l
     pool = PagedPool(KvFormat("", *shape, len(tokens), KvLayout.HND, exact), 2, network.device)
     sequence, stranger = Sequence(tokens), Sequence(tokens[-2:])
     middle, last = len(tokens) // 2, len(tokens) - 1
-    # In pieces and batched with another sequence, which fails if any state or position bypasses the pool.
+    # In pieces and in a batch, which fails if any state or position bypasses the pool.
     network.step([Chunk(sequence, 0, middle, [0], samples=False)], pool)
     company = Chunk(stranger, 0, 2, [1], samples=False)
     network.step([company, Chunk(sequence, middle, last, [0], samples=False)], pool)
