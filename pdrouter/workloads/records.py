@@ -47,10 +47,14 @@ def is_json(head: Iterable[str]) -> bool:
     return any(re.match(r'(\[\s*)?\{\s*("|$)|\[\s*("|$)', line.lstrip()) for line in head)
 
 
+def _not_data(text: str) -> re.Match[str] | None:
+    return NOT_DATA.fullmatch(text) if len(text) <= MAX_HEADER_CHARACTERS else None
+
+
 def text_records(lines: Iterator[Line], column: str) -> Iterator[Record]:
     """Each line is one value."""
     for number, line in lines:
-        if other := NOT_DATA.fullmatch(text := line.strip()):
+        if other := _not_data(text := line.strip()):
             yield from [Total(number)] if other["total"] else []
         elif text:
             yield number, {column: text}
@@ -155,7 +159,7 @@ def header(line: str, separator: str) -> list[str]:
 
 
 def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> Iterator[Record]:
-    spellings = list(map(plain, names))
+    spellings, initial = list(map(plain, names)), " ".join(names).strip()[:1].lower()
     for row in _cells(lines, separator, top):
         if isinstance(row, BadLine):
             yield row
@@ -163,10 +167,10 @@ def _rows(lines: Iterator[Line], separator: str, names: list[str], top: int) -> 
         number, cells = row
         if not (text := " ".join(cells).strip()):
             continue
-        if other := NOT_DATA.fullmatch(text):
+        if other := _not_data(text):
             yield from [Total(number)] if other["total"] else []
-        elif plain(cells[-1]) == spellings[-1] and list(map(plain, cells)) == spellings:
-            continue  # Files that were joined have a header each.
+        elif text.lstrip('\ufeff"')[:1].lower() == initial and list(map(plain, cells)) == spellings:
+            continue  # Files that were joined have a header each, and maybe a mark.
         elif "".join(cells[len(names) :]).strip():
             yield BadLine(
                 number,
@@ -208,7 +212,9 @@ def _cells(
 
 def token_count(value: object, what: str, line: int, most: int) -> int:
     count = value
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) < 19 and value.isdecimal():
+        count = int(value)
+    elif isinstance(value, str):
         text = value.strip().lstrip("'")[:100]
         if re.fullmatch(r"[1-9]\d{0,2}([,.'\u2019\s]\d{3})+([.,]00?)?", text):
             text = re.sub(r"[.,]00?$|\D", "", text)

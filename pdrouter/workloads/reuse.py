@@ -18,6 +18,7 @@ from pdrouter.workloads.request import (
 from pdrouter.workloads.trace_file import TraceRow
 
 MAX_BLOCKS = 20_000_000
+MAX_DISTINCT_BLOCKS = 5_000_000  # A block's first use takes ten times the memory of a later one.
 
 Blocks = tuple[int, ...]
 
@@ -33,16 +34,23 @@ def block_tokens(rows: Sequence[TraceRow]) -> int:
         else row.input_tokens
         for row in sharing
     )
-    if tokens > (most := MAX_BLOCKS * BLOCK_TOKENS):
-        raise UsageError(f"a trace with reuse has at most {most:,} tokens in. Use a part of it.")
+    if tokens > MAX_BLOCKS * BLOCK_TOKENS:
+        raise _too_large(MAX_BLOCKS, "in its prompts")
     finest = min(row.block_tokens if row.hashes else FINEST_BLOCK_TOKENS for row in sharing)
-    return block_tokens_for(tokens / min(len(sharing), MAX_BLOCKS / BLOCKS_A_PROMPT), finest)
+    prompts = min(len(sharing), MAX_DISTINCT_BLOCKS / BLOCKS_A_PROMPT)
+    return block_tokens_for(tokens / prompts, finest)
+
+
+def _too_large(blocks: int, which: str) -> UsageError:
+    most = blocks * BLOCK_TOKENS
+    return UsageError(f"a trace with reuse has at most {most:,} tokens {which}. Use a part of it.")
 
 
 def blocks_of(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks]:
     """For rows in the order in which they are sent."""
     histories: defaultdict[object, _History] = defaultdict(_History)
     turns: dict[object, Blocks] = {}
+    distinct = 0
     for index, row in enumerate(rows):
         if row.hashes:
             yield _regrouped(row, row.hashes, size)
@@ -55,6 +63,8 @@ def blocks_of(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks]:
             source = turns.get((session, row.source)) or (own or everyone).find(row.cached_tokens)
             shared, first = source[: row.cached_tokens // size], _id(f"row {index}".encode(), 0)
             blocks = (*shared, *range(first, first + row.input_tokens // size - len(shared)))
+            if (distinct := distinct + len(blocks) - len(shared)) > MAX_DISTINCT_BLOCKS:
+                raise _too_large(MAX_DISTINCT_BLOCKS, "that are not cached")
             for history in (own, everyone):
                 history.add(row.input_tokens + row.output_tokens, blocks)
             if row.turn is not None:

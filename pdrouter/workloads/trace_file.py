@@ -201,7 +201,12 @@ def _records(lines: Iterator[Line], columns: Columns) -> Iterator[Record]:
         roles = dict(columns.roles(names))
         return [role for role in NEEDED if role not in roles]
 
-    if (rows := records.csv_records(lines, lambda names: not lacks(names))) is not None:
+    def is_header(names: Sequence[str]) -> bool:
+        if found := not lacks(names):
+            columns.seen |= dict.fromkeys(names)  # A short row does not show them all.
+        return found
+
+    if (rows := records.csv_records(lines, is_header)) is not None:
         return rows
     headers = (records.header(line, mark) for line in head for mark in records.SEPARATORS)
     names = min(headers, key=lambda names: len(lacks(names)))

@@ -43,6 +43,7 @@ BATCH = [
         ("p.csv", "prompt\nWhy, then?\nÉcris; vite\nTOTAL: 2 prompts", TWO),
         ("p.txt", "~~~ text\nWhy, then?\nÉcris; vite\n~~~\nTotal\t2", TWO),
         ("p.txt", '```json\n[\n"Why, then?",\n"Écris; vite"\n]\n```', TWO),
+        ("p.csv", "prompt\nWhy, then?\n\ufeffPrompt\nÉcris; vite", TWO),
         ("p.txt", "Total these: 2, 3", [Prompt("Total these: 2, 3")]),
         ("p.jsonl", '"Why, then?"\n"Écris; vite"\n{"text": "cu', TWO),
         ("p.json", '["a \\ud83c"]', [Prompt("a ?")]),

@@ -125,6 +125,10 @@ def test_cached_tokens_are_kept_to_the_block(load, turns):
     assert shared_with_earlier(requests) == [tokens // size * size for tokens in cached]
 
 
-def test_blocks_have_a_limit(load):
+def test_blocks_have_limits(load, monkeypatch):
     with pytest.raises(UsageError, match="at most 10,240,000,000 tokens"):
         load(HEADER + "1,a,10000000,1,0\n" * 1025)
+    monkeypatch.setattr(reuse, "MAX_DISTINCT_BLOCKS", 100)
+    assert load(HEADER + "1,a,1000,1,0\n" * 20)[0][0].block_tokens == 256
+    with pytest.raises(UsageError, match="at most 51,200 tokens that are not cached"):
+        load(HEADER + "1,a,1024,1,0\n" * 51)

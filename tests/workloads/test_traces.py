@@ -235,17 +235,17 @@ def test_size_limits(read, monkeypatch, module, limit, most, content, cause):
         read(content)
 
 
-@pytest.mark.parametrize(
-    ("piece", "times", "cause"),
-    [(b"7", 100 << 20, "line 2: it has more than"), (b"1,1,1\n", 2_100_000, "2,000,000 lines")],
-    ids=["long-line", "many-rows"],
-)
-def test_a_huge_trace_is_refused_before_any_row_is_parsed(read, monkeypatch, piece, times, cause):
-    content = HEADER.encode() + piece * times
+def test_too_many_rows_are_refused_before_any_is_parsed(read, monkeypatch):
     monkeypatch.delattr(trace_file, "_Reader")
+    with pytest.raises(UsageError, match="2,000,000 lines"):
+        read(HEADER + "1,1,1\n" * 2_100_000)
+
+
+def test_a_huge_line_is_refused_before_it_is_all_read(read):
+    content = HEADER.encode() + b"7" * (100 << 20)
     tracemalloc.start()
     try:
-        with pytest.raises(UsageError, match=cause):
+        with pytest.raises(UsageError, match="line 2: it has more than"):
             read(content)
         assert tracemalloc.get_traced_memory()[1] < 128 << 20
     finally:
