@@ -29,6 +29,7 @@ SYNONYMS = {
     "num_shared_experts": "n_shared_experts",
     "moe_num_shared_experts": "n_shared_experts",
     "moe_layer_start_index": "first_k_dense_replace",
+    "rope_scaling": "rope_parameters",
     "interleave_moe_layer_step": "decoder_sparse_step",
     "shared_intermediate_size": "shared_expert_intermediate_size",
 }
@@ -80,6 +81,20 @@ FULL, WINDOWED = "full_attention", ("sliding_attention", "chunked_attention")
 SPARSE = ("deepseek_sparse_attention", "indexed_attention")
 
 
+class Rope(Struct, frozen=True):
+    """YaRN is turned on by adding this, and leaving `max_position_embeddings` as it was."""
+
+    rope_type: str = ""
+    type: str = ""  # The older name.
+    factor: Annotated[float, Meta(ge=0, le=4096)] | None = None
+    original_max_position_embeddings: Whole | None = None
+
+    @property
+    def context_tokens(self) -> int:
+        is_yarn = "yarn" in (self.rope_type, self.type)
+        return is_yarn * int((self.factor or 0) * (self.original_max_position_embeddings or 0))
+
+
 class Shape(Struct, frozen=True):
     """Under the names that the files use."""
 
@@ -89,6 +104,7 @@ class Shape(Struct, frozen=True):
     vocab_size: Count
     max_position_embeddings: Count
     intermediate_size: Whole = 0
+    rope_parameters: Rope = Rope()
     num_key_value_heads: Count | None = None
     head_dim: Whole = 0
     tie_word_embeddings: bool = False
@@ -118,6 +134,10 @@ class Shape(Struct, frozen=True):
     max_window_layers: Whole = 0  # The first so many are full.
 
     @property
+    def context_tokens(self) -> int:
+        return max(self.max_position_embeddings, self.rope_parameters.context_tokens)
+
+    @property
     def kv_heads(self) -> int:
         return 1 if self.kv_lora_rank else self.num_key_value_heads or self.num_attention_heads
 
@@ -138,7 +158,7 @@ class Shape(Struct, frozen=True):
     @property
     def window_layers(self) -> int:
         layers, pattern = self.num_hidden_layers, self.sliding_window_pattern
-        if not (self.use_sliding_window and 0 < self.window_tokens < self.max_position_embeddings):
+        if not (self.use_sliding_window and 0 < self.window_tokens < self.context_tokens):
             return 0
         if self.layer_types:
             return sum(kind in WINDOWED for kind in self.layer_types[:layers])
@@ -302,7 +322,7 @@ def _figures(shape: Shape, weights: WeightFormat) -> dict[str, Any]:
         "kv_heads": shape.kv_heads,
         "head_size": shape.head_size,
         "latent_size": shape.latent_size,
-        "context_tokens": shape.max_position_embeddings,
+        "context_tokens": shape.context_tokens,
         "bytes_per_weight": unrouted_bytes / unrouted,
         "bytes_per_kv_value": weights.kv_bytes,
         "arithmetic": weights.arithmetic,

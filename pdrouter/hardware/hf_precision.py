@@ -68,7 +68,7 @@ def _scheme(stated: Section) -> tuple[float, Precision]:
     if method == "bitsandbytes":
         return (4.5 if stated.get("load_in_4bit") else 8), "bf16"
     if method == "compressed-tensors":
-        group = next(iter(stated["config_groups"].values()), {})
+        group: Section = next(iter(stated["config_groups"].values()), {})
         weights, inputs = group["weights"], group.get("input_activations") or {}
         scale_bits = 16 if weights.get("type") == "int" else 8
         bits = _grouped(weights["num_bits"], weights.get("group_size"), scale_bits)

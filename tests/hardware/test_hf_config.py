@@ -59,6 +59,12 @@ def test_a_built_in_model_is_what_its_config_gives(load, name):
     assert read.expert_layers == built_in.expert_layers
 
 
+@pytest.mark.parametrize(("kind", "tokens"), [("yarn", 131_072), ("llama3", 40_960)])
+def test_only_yarn_lengthens_the_stated_context(load, kind, tokens):
+    scaling = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 32_768}
+    assert load(CONFIGS["qwen3-32b"] | {"rope_scaling": scaling}).context_tokens == tokens
+
+
 def compressed(bits, kind, group=None, inputs=None, **more):
     weights = {"num_bits": bits, "type": kind, "group_size": group}
     scheme = {"weights": weights, "input_activations": inputs and {"num_bits": inputs}}
