@@ -83,7 +83,8 @@ def _passes_or_below(passes: Callable[[float], bool], floor: float, rate: float)
 def _passes(case: Case, short: bool, entrant: Entrant, rate: float) -> bool:
     if short:  # Enough of each trace to hold its bursts.
         count = max(9000 if "azure" in case.trace else 4000, int(rate * SHORT_SECONDS))
-        requests = case.requests(rate, SHORT_SECONDS)[:count]
+        requests = case.requests(rate, SHORT_SECONDS)
+        requests = requests if case.trace == "agentic" else requests[:count]
     else:
         requests = case.requests(rate)
     return attains(case.baseline(entrant.rule, entrant.arrangement), requests, case.meets())

@@ -42,6 +42,7 @@ TTFT_SECONDS = 2.0
 TTFT_PREFILLS = 3
 LINK_GBIT_PER_GPU = 400 * 0.8
 MIN_SECONDS = 300.0
+SESSIONS_STRETCH = 12  # A session lasts ten minutes, so a rate takes far longer to build up.
 
 profile_of = cache(load_profile)
 
@@ -91,6 +92,7 @@ class Case:
 
     def requests(self, rate: float, min_seconds: float = MIN_SECONDS) -> list[Request]:
         context_tokens = profile_of(self.profile_name("h200")).context_tokens
+        min_seconds *= SESSIONS_STRETCH if self.trace == "agentic" else 1
         return at_rate(_workload(self.trace, self.traces, context_tokens), rate, min_seconds)
 
     def meets(self) -> Meets:
