@@ -24,6 +24,10 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     expert_bandwidth: Quantity = 0.7
     kv_bandwidth: Quantity = 0.7
     link_bandwidth: Quantity = 0.7
+    # On the two dense shares, where the arithmetic is FP4.
+    fp4_compute: Quantity = 1.0
+    fp4_bandwidth: Quantity = 1.0
+    latent_speed: Quantity = 1.0  # On attention's two shares, where K and V are one latent.
     # The share of the shorter of a kernel's arithmetic and its reads that the longer does not hide.
     exposed: Factor = 0.0
     # Fixed times.
@@ -34,11 +38,15 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     latent_ms: Milliseconds = 0.0  # What latent attention adds.
     collective_ms: Milliseconds = 0.01
     hop_ms: Milliseconds = 0.0  # What each doubling of the GPUs adds to a collective.
-    launch_ms: Milliseconds = 0.0  # A layer's least, in a step with prefill: no graph replays it.
+    launch_ms: Milliseconds = 0.0  # A layer's least, in a step too large for a captured graph.
     # How often a layer's norms, casts and sums move a token's hidden state. Each GPU does them all.
     activation_passes: Factor = 0.0
+    dispatch_passes: Factor = 0.0  # The same, for each expert that the token picks.
+    latent_passes: Factor = 0.0  # What latent attention adds to them.
     expert_skew: Factor = 0.0  # The variance of the experts' popularity, whose mean is 1.
-    expert_split: Factor = 0.0  # What each doubling of the GPUs adds to the experts' time.
+    # What each doubling of the GPUs adds to the time of the experts' arithmetic and reads.
+    split_compute: Factor = 0.0
+    split_bandwidth: Factor = 0.0
 
 
 class Error(Struct, frozen=True, forbid_unknown_fields=True):

@@ -81,9 +81,8 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
         if self.roofline and self.model:
             raise ValueError("give `roofline`, or `accelerator` and `model`, but not both")
         if self.version < 3:
-            newest = Profile(3)
             for key in SINCE_VERSION_3:
-                if getattr(self, key) != getattr(newest, key):
+                if getattr(self, key) != getattr(Profile(3), key):
                     raise ValueError(f"`{key}` needs `version: 3`")
         if isinstance(self._hardware, Sharding):
             self._hardware.check()
@@ -133,7 +132,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     def _timer(self) -> StepTimer:
         return self.timer()
 
-    @property
+    @cached_property
     def _hardware(self) -> Sharding | Roofline | None:
         if not (self.accelerator and self.model):
             return self.roofline

@@ -67,6 +67,9 @@ class Sharding:
         timer.exposed = fitted.exposed
         timer.flops_per_s = flops * chip.tflops(model.arithmetic) * fitted.dense_compute
         timer.bytes_per_s = bandwidth * fitted.dense_bandwidth
+        if model.arithmetic == "fp4" and chip.fp4_tflops:
+            timer.flops_per_s *= fitted.fp4_compute
+            timer.bytes_per_s *= fitted.fp4_bandwidth
         timer.token_flops = 2e9 * model.shared_billions
         head_bytes = model.head_weights * EMBEDDING_BYTES
         shared_bytes = 1e9 * model.shared_billions * model.bytes_per_weight
@@ -75,10 +78,13 @@ class Sharding:
         timer.weight_bytes = self.ranks * (shared_bytes + head_bytes + draft_bytes)
         logits = 2 * model.head_weights / (flops * chip.bf16_tflops * fitted.dense_compute)
         timer.decode_token_ms += 1000 * logits + fitted.sequence_ms / self.ranks
-        moved = model.layers * model.hidden_size * ACTIVATION_BYTES * fitted.activation_passes
+        picks = model.expert_layers * model.experts.per_token if model.experts else 0
+        passes = model.layers * fitted.activation_passes + picks * fitted.dispatch_passes
+        passes += model.layers * fitted.latent_passes if model.latent_size else 0.0
+        moved = passes * model.hidden_size * ACTIVATION_BYTES
         timer.add_token_ms(1000 * moved * self.width / bandwidth)
         timer.step_ms += self._fixed_ms()
-        timer.least_prefill_seconds = model.layers * fitted.launch_ms / 1000
+        timer.launch_seconds = model.layers * fitted.launch_ms / 1000
         self._charge_attention(timer, flops, bandwidth)
         if model.experts:
             self._charge_experts(timer, model.experts, flops, bandwidth)
@@ -97,9 +103,10 @@ class Sharding:
     def _charge_attention(self, timer: StepTimer, flops: float, bandwidth: float) -> None:
         """It has kernels of its own, so its time adds to that of the weights."""
         model, fitted = self.model, self.constants
-        reached = flops * self.accelerator.bf16_tflops * fitted.attention_compute
+        speed = fitted.latent_speed if model.latent_size else 1.0
+        reached = flops * self.accelerator.bf16_tflops * fitted.attention_compute * speed
         pair = 4 * model.heads * model.head_size / reached
-        read = model.layer_kv_bytes * self.kv_copies / (bandwidth * fitted.kv_bandwidth)
+        read = model.layer_kv_bytes * self.kv_copies / (bandwidth * fitted.kv_bandwidth * speed)
         timer.attention_pair_ms += 1000 * model.full_layers * pair
         timer.context_token_ms += 1000 * model.full_layers * read
         if window := model.window:
@@ -112,10 +119,12 @@ class Sharding:
     ) -> None:
         fitted = self.constants
         # Slices of an expert make narrow kernels, and whole experts load the GPUs unevenly.
-        slower = 1 + fitted.expert_split * log2(self.gpus)
+        doublings = log2(self.gpus)
         reached = flops * self.accelerator.tflops(self.model.arithmetic) * fitted.expert_compute
+        slower = 1 + fitted.split_compute * doublings
         timer.expert_token_seconds = slower * 2e9 * experts.active_billions / reached
         reading = bandwidth * fitted.expert_bandwidth
+        slower = 1 + fitted.split_bandwidth * doublings
         timer.expert_read_seconds = slower * experts.weight_bytes / reading
         timer.route(experts.per_token / experts.count, fitted.expert_skew)
 

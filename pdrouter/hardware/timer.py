@@ -2,6 +2,7 @@
 
 from math import expm1, log
 
+GRAPH_TOKENS = 512  # vLLM replays a captured graph for a step up to this size.
 LEAST_SKEW = 1e-8  # Even routing is the limit of a formula that divides by the skew.
 
 
@@ -19,7 +20,7 @@ class StepTimer:
         self.token_flops = 0.0
         self.weight_bytes = 0.0
         self.exposed = 0.0
-        self.least_prefill_seconds = 0.0
+        self.launch_seconds = 0.0
         # Attention that shares a roof with the weights, as in a version 1 `roofline`.
         self.pair_flops = 0.0
         self.context_bytes = 0.0
@@ -69,8 +70,8 @@ class StepTimer:
             total += self.window_pair_seconds * (
                 pairs if pairs < attention_pairs else attention_pairs
             ) + self.window_context_seconds * (seen if seen < context_tokens else context_tokens)
-        if prefill_tokens and total < self.least_prefill_seconds:
-            return self.least_prefill_seconds
+        if total < self.launch_seconds and prefill_tokens > GRAPH_TOKENS:
+            return self.launch_seconds
         return total
 
 
@@ -82,16 +83,16 @@ class SpeculativeTimer(StepTimer):
 
     def __init__(self, draft_tokens: int, tokens_a_step: float) -> None:
         super().__init__()
-        self._verified = 1 + draft_tokens
-        self._saved = 1 - 1 / tokens_a_step
+        self.verified = 1 + draft_tokens
+        self.saved = 1 - 1 / tokens_a_step
 
     def seconds(
         self, prefill_tokens: int, decode_tokens: int, context_tokens: int, attention_pairs: int
     ) -> float:
-        tokens, context = decode_tokens * self._verified, max(0, context_tokens - prefill_tokens)
+        tokens, context = decode_tokens * self.verified, max(0, context_tokens - prefill_tokens)
         if not tokens:
             return super().seconds(prefill_tokens, 0, context_tokens, attention_pairs)
-        pairs = attention_pairs + context * (self._verified - 1)
+        pairs = attention_pairs + context * (self.verified - 1)
         whole = super().seconds(prefill_tokens, tokens, context_tokens, pairs)
-        decoding = super().seconds(0, tokens, context, min(pairs, context * self._verified))
-        return whole - self._saved * decoding
+        decoding = super().seconds(0, tokens, context, min(pairs, context * self.verified))
+        return whole - self.saved * decoding

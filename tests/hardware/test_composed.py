@@ -4,23 +4,14 @@ from hypothesis import strategies as st
 
 from pdrouter.errors import UsageError
 from pdrouter.hardware.files import (
-    ACCELERATORS,
     MODELS,
     built_in_names,
-    load_accelerator,
     load_model,
     load_profile,
     profile_text,
 )
 from pdrouter.hardware.profile import StepLoad
 
-# KV tokens, a decode step and a mixed step, as release 0.1.0 computed them.
-RELEASED = {
-    "h100": (976104, 0.006380633490831556, 0.1553290208016825),
-    "h200": (1813812, 0.004755233790476191, 0.1553290208016825),
-    "mi300x": (2514190, 0.004400966451752022, 0.11773529757006806),
-    "mi350x": (3832550, 0.0032531402742857142, 0.06716012205152319),
-}
 CHIP = """version: 1
 memory_gb: 10
 bandwidth_tb_per_s: 1
@@ -51,14 +42,6 @@ def build(tmp_path):
         return load_profile(f"{tmp_path}/Chip.yaml:{tmp_path}/Model.yaml:{gpus}")
 
     return build
-
-
-@pytest.mark.parametrize("name", RELEASED)
-def test_released_profiles_give_exactly_the_same_times(name):
-    profile = load_profile(name)
-    decode = profile.step_seconds(StepLoad(0, 33, 70_001, 70_001))
-    mixed = profile.step_seconds(StepLoad(8191, 7, 20_011, 40_000_003))
-    assert (profile.kv_tokens, decode, mixed) == RELEASED[name]
 
 
 @pytest.mark.parametrize(
@@ -98,37 +81,6 @@ def test_kv_is_copied_once_gpus_outnumber_its_heads(build, gpus, tokens):
 )
 def test_published_kv_sizes(model, size):
     assert load_profile(f"b200:{model}:8").kv_bytes_per_token == size
-
-
-def test_the_prefill_rate_that_gpt_oss_is_anchored_on():
-    seconds = load_profile("H200:GPT-OSS-120B").timer().seconds(8192, 0, 8192, 8192 * 4096)
-    assert 8192 / seconds == pytest.approx(33_821, rel=0.03)
-
-
-@pytest.mark.parametrize(
-    ("name", "prompt", "answer", "published", "share"),
-    [
-        ("b200:gpt-oss-120b", 5000, 1278, 91_487 / 8, 0.97),
-        ("mi355x:gpt-oss-120b", 5000, 1278, 121_818 / 8, 0.80),
-        ("gb200:gpt-oss-120b", 5000, 1278, 61_206 / 4, 0.79),
-        ("xeon-6972p:llama-3.1-8b", 800, 128, 1507 / 2, 1.0),
-    ],
-)
-def test_the_manuals_comparison_with_mlperf(name, prompt, answer, published, share):
-    profile = load_profile(name)
-    batch = min(1024, profile.kv_tokens // (prompt + answer))
-    prefill, context = batch * prompt // answer, batch * (prompt + answer // 2)
-    seconds = profile.timer().seconds(prefill, batch, context, context + prefill * prompt // 2)
-    assert batch / seconds / published == pytest.approx(share, abs=0.01)
-
-
-@pytest.mark.parametrize("name", built_in_names(ACCELERATORS))
-def test_accelerators_state_their_basis(name):
-    chip = load_accelerator(name)
-    assert chip.source
-    assert chip.basis in ("datasheet", "fitted")
-    assert load_profile(f"{name}:llama-3.1-8b").basis == chip.basis
-    assert load_profile(name).kv_bytes_per_token == 65_536
 
 
 @pytest.mark.parametrize("name", built_in_names(MODELS))

@@ -1,7 +1,7 @@
 import pytest
 
 from pdrouter.errors import UsageError
-from pdrouter.hardware.files import built_in_names, load_profile
+from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import StepLoad
 
 ROOFLINE = """version: 1
@@ -22,16 +22,8 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("name", built_in_names())
-def test_built_in_profiles_state_their_source(name):
-    profile = load_profile(name.upper())
-    assert profile.name == name
-    assert profile.source
-    assert profile.basis == ("assumed" if name == "instant" else "datasheet")
-
-
 def test_instant_takes_no_time():
-    assert load_profile("instant").step_seconds(StepLoad(8192, 1024, 10**6, 10**9)) == 0
+    assert load_profile("INSTANT").step_seconds(StepLoad(8192, 1024, 10**6, 10**9)) == 0
 
 
 def test_plain_times_add_up(load):

@@ -2,6 +2,7 @@ import json
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile
@@ -20,7 +21,7 @@ PLAIN = Profile(
     context_token_ms=0.003,
     attention_pair_ms=0.0004,
 )
-SLOWER = {"compute_scale": 0.5, "bandwidth_scale": 0.7, "step_ms": 6, "sequence_ms": 0.05}
+SLOWER = {"compute_scale": 0.5, "bandwidth_scale": 0.7, "layer_ms": 0.15, "sequence_ms": 0.05}
 SMALL = ("--input-tokens=200", "--output-tokens=8", "--concurrency=4", "--repeats=1")
 
 
@@ -37,6 +38,7 @@ def test_the_solver_finds_numbers_far_from_its_start():
     [
         pytest.param(PLAIN, Profile(2), id="plain-times"),
         pytest.param(adjusted(BASE, SLOWER), BASE, id="efficiencies"),
+        pytest.param(BASE, replace(BASE, constants=None, request_ms=0), id="from-a-plain-roofline"),
     ],
 )
 def test_a_fit_predicts_steps_that_it_never_saw(truth, start):

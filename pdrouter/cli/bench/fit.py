@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out:
         check_target(args.out, args.overwrite)
-    base = load_profile(args.base) if args.base else Profile(version=2)
+    base = load_profile(args.base) if args.base else Profile(version=3)
     if args.base and base.model is None:
         raise UsageError("--base takes an accelerator and a model, such as h200:gpt-oss-120b.")
     settings = live.FitSettings(

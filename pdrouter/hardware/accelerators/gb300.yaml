@@ -1,4 +1,4 @@
-version: 1
+version: 2
 basis: datasheet
 source: >-
   One GPU of an NVIDIA GB300, from the system files of NVIDIA's aiconfigurator-core 0.12.0. Memory
@@ -17,3 +17,4 @@ peer_gb_per_s: 900
 peer_links: switched
 per_node: 72
 per_host: 4
+sibling: b200

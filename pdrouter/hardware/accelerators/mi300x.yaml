@@ -1,4 +1,4 @@
-version: 1
+version: 2
 basis: datasheet
 source: >-
   AMD MI300X, second-hand: from third-party tables that cite AMD's datasheet. The peer links are as
@@ -15,3 +15,4 @@ network_gbit_per_s: 400
 peer_gb_per_s: 64
 peer_links: mesh
 per_node: 8
+sibling: mi355x

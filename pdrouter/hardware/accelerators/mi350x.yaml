@@ -1,4 +1,4 @@
-version: 1
+version: 2
 basis: datasheet
 source: >-
   AMD MI350X, second-hand: from third-party tables that cite AMD's datasheet. AMD's GPU
@@ -16,3 +16,4 @@ network_gbit_per_s: 400
 peer_gb_per_s: 76.8
 peer_links: mesh
 per_node: 8
+sibling: mi355x

@@ -7,15 +7,17 @@ from statistics import fmean
 
 import msgspec
 
+from pdrouter.hardware.constants import Constants
 from pdrouter.hardware.profile import Profile
+from pdrouter.hardware.stated_efficiency import as_stated
 from pdrouter.measure.fit.solver import Values, solve
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.request import Request, Timing
 
-OUTSIDE = "outside_ms"  # Each request's time outside the engine's steps. No profile holds it.
-OF_THE_MODEL = ("step_ms", "sequence_ms")
+# The constants that a fit may change, and where each starts if the base has it at zero.
+FIXED_TIMES = {"step_ms": 0.1, "layer_ms": 0.01, "sequence_ms": 0.005, "launch_ms": 0.1}
 SHORTEST_SECONDS = 1e-4
 
 
@@ -73,10 +75,11 @@ def bursts_for(input_tokens: int, output_tokens: int, concurrency: int) -> list[
 
 def fit(worker: Machine, observed: Sequence[Timed]) -> tuple[Profile, list[Timed]]:
     """Adjusts the worker's profile. Also gives what the simulator then makes of each burst."""
+    base = _with_constants(worker.profile)
 
     def predict(values: Values) -> list[Timed]:
-        machine = replace(worker, profile=adjusted(worker.profile, values))
-        return [_replay(machine, timed.burst, values[OUTSIDE] / 1000) for timed in observed]
+        machine = replace(worker, profile=adjusted(base, values))
+        return [_replay(machine, timed.burst) for timed in observed]
 
     def errors(values: Values) -> list[float]:
         return [
@@ -85,30 +88,32 @@ def fit(worker: Machine, observed: Sequence[Timed]) -> tuple[Profile, list[Timed
             for ours, theirs in zip(predicted.figures, timed.figures, strict=True)
         ]
 
-    start = scales_of(worker.profile) if worker.profile.model else _plain_start(observed)
+    start = _scales_of(base, base.constants) if base.constants else _plain_start(observed)
     soonest_ms = 1000 * max(SHORTEST_SECONDS, min(timed.first_token for timed in observed))
-    values = solve(errors, {**start, OUTSIDE: soonest_ms / 10})
+    values = solve(errors, {**start, "request_ms": base.request_ms or soonest_ms / 10})
     rounded = {name: float(f"{value:.4g}") for name, value in values.items()}
-    return adjusted(worker.profile, rounded), predict(rounded)
-
-
-def scales_of(profile: Profile) -> dict[str, float]:
-    """What a fit may change in a profile that has an accelerator and a model."""
-    assert profile.model is not None
-    return {
-        "compute_scale": profile.compute_scale,
-        "bandwidth_scale": profile.bandwidth_scale,
-        "step_ms": profile.model.step_ms or 1.0,
-        "sequence_ms": profile.model.sequence_ms or 0.005,
-    }
+    return adjusted(base, rounded), predict(rounded)
 
 
 def adjusted(profile: Profile, values: Values) -> Profile:
-    changes: dict[str, object] = {k: v for k, v in values.items() if k != OUTSIDE}
-    if profile.model:
-        of_model = {name: changes.pop(name) for name in OF_THE_MODEL if name in changes}
-        changes["model"] = msgspec.structs.replace(profile.model, **of_model)
+    changes: dict[str, object] = dict(values)
+    if profile.constants:
+        fixed = {name: changes.pop(name) for name in FIXED_TIMES if name in changes}
+        changes["constants"] = msgspec.structs.replace(profile.constants, **fixed)
     return msgspec.structs.replace(profile, **changes)
+
+
+def _with_constants(profile: Profile) -> Profile:
+    """The same times, in the newest format. The base's error says nothing of the fit's."""
+    model, constants = profile.model, profile.constants
+    if profile.accelerator and model and not constants:
+        model, constants = as_stated(profile.accelerator, model)
+    return msgspec.structs.replace(profile, version=3, model=model, constants=constants, error=None)
+
+
+def _scales_of(profile: Profile, constants: Constants) -> dict[str, float]:
+    scales = {"compute_scale": profile.compute_scale, "bandwidth_scale": profile.bandwidth_scale}
+    return scales | {name: getattr(constants, name) or low for name, low in FIXED_TIMES.items()}
 
 
 def _plain_start(observed: Sequence[Timed]) -> dict[str, float]:
@@ -126,7 +131,6 @@ def _plain_start(observed: Sequence[Timed]) -> dict[str, float]:
     }
 
 
-def _replay(machine: Machine, burst: Burst, outside_seconds: float) -> Timed:
+def _replay(machine: Machine, burst: Burst) -> Timed:
     setup = Setup([machine], "round-robin", placement=Mode.WHOLE, noise=0.0)
-    timed = Timed.of(simulate(setup, burst.requests))
-    return Timed(burst, timed.first_token + outside_seconds, timed.last_token + outside_seconds)
+    return Timed.of(simulate(setup, burst.requests))
