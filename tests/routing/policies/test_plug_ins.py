@@ -249,7 +249,7 @@ def talk(held, tokens=1000):
         pytest.param("llm-d", [talk(700)] * 2, "ab", id="or-least-uncached-tokens"),
         pytest.param("lmetric", [talk(0, 3000), *[talk(0)] * 3], "abba", id="tokens-times-batch"),
         pytest.param("smg", [talk(900, 5000), talk(900), talk(900)], "abb", id="blind-to-caches"),
-        pytest.param("conductor", [talk(0, 8000)] * 3, "bba", id="by-true-speed"),
+        pytest.param("conductor", [talk(0, 8000)] * 4, "bbba", id="by-true-speed"),
     ],
 )
 def test_the_peers_rules(rule, prompts, want, tmp_path, monkeypatch):
