@@ -1,4 +1,4 @@
-"""Whether the planner's short cuts lose the best arrangement, on inventories small enough to try all.
+"""Whether the planner loses the best arrangement, on inventories small enough to try them all.
 
 Every arrangement that uses all the GPUs gets a full run just above the plan's rate, and the full
 search if it passes. No estimate drops any.

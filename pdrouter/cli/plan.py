@@ -173,12 +173,15 @@ def _plan_input(
         candidates=args.candidates,
         seed=args.seed,
     )
-    if inputs.own_rate and len(requests) > MOST_PLAYED:
+    if inputs.is_trace and len(requests) > MOST_PLAYED:
+        # Sessions that all start at once have no peak.
+        part = "busiest" if inputs.own_rate else "first"
+        played = busiest(requests, MOST_PLAYED) if inputs.own_rate else requests[:MOST_PLAYED]
         notes.append(
-            f"The trace has {len(requests):,} requests. The figures, its pace included, are for "
-            f"its busiest {MOST_PLAYED:,} in a row."
+            f"The trace has {len(requests):,} requests. Every figure is for its {part} "
+            f"{MOST_PLAYED:,} in a row."
         )
-        inputs = replace(inputs, requests=busiest(requests, MOST_PLAYED))
+        inputs = replace(inputs, requests=played)
     return inputs, workload.name
 
 

@@ -37,17 +37,18 @@ class Attention:
 
 
 def attention_for(inventory: Sequence[AcceleratorGroup]) -> Attention:
-    chips = {kind.name: kind.sample.accelerator for kind in inventory}
-    model = next((kind.sample.model for kind in inventory if kind.sample.model), None)
-    if model is None or (all(chips.values()) and len({c and c.name for c in chips.values()}) == 1):
+    if len({kind.chip for kind in inventory}) == 1:
         return Attention()
-    native = {name: NATIVE.get(chip.name if chip else "", PORTABLE) for name, chip in chips.items()}
-    families, latent = set(native.values()), model.latent_size
-    has_kernels = latent == NATIVE_LATENT_SIZE if latent else model.head_size in NATIVE_HEAD_SIZES
+    model = next((kind.sample.model for kind in inventory if kind.sample.model), None)
+    native = {kind.name: NATIVE.get(kind.chip, PORTABLE) for kind in inventory}
+    families, latent = set(native.values()), model and model.latent_size
+    has_kernels = (
+        latent == NATIVE_LATENT_SIZE if latent else model and model.head_size in NATIVE_HEAD_SIZES
+    )
     chosen = {name: each.latent if latent else each.usual for name, each in native.items()}
     if has_kernels and len(families) == 1 and PORTABLE not in families:
         return Attention(chosen)
     if has_kernels and not latent and families == {HOPPER, INSTINCT}:
         return Attention(chosen, AITER_BLOCK_SIZE)  # AITER's gives FLASH_ATTN as its name.
     portable = PORTABLE.latent if latent else PORTABLE.usual
-    return Attention(dict.fromkeys(chips, portable), fallback=portable)
+    return Attention(dict.fromkeys(native, portable), fallback=portable)

@@ -52,12 +52,14 @@ def _to_do(serving: Serving) -> list[str]:
         "helm install llm deploy/helm/pdrouter -f values.yaml"
         " --set gateway.image.repository=YOUR_REGISTRY/pdrouter",
         "First label each node with its accelerator:",
-        *dict.fromkeys(f"  kubectl label node NODE {NODE_LABEL}={g.hardware.name}" for g in groups),
+        *dict.fromkeys(f"  kubectl label node NODE {NODE_LABEL}={g.hardware.chip}" for g in groups),
     ]
     if serving.checkpoint.startswith(("/", ".")):
         lines.append("Mount the model's folder at its path, with `volumes` and `volumeMounts`.")
     if any(map(serving.hands_over, groups)):
         lines.append("KV moves between pods, so add your RDMA device to each pool's `resources`.")
+    if any(group.hardware.vendor == CPU_VENDOR for group in groups):
+        lines.append("Give each CPU pool the cores and memory of its sockets, in `resources`.")
     if any(_image_tag(group, serving) for group in groups):
         lines.append("Set each `image.tag` to SGLang's build for that accelerator.")
     return lines
@@ -96,6 +98,6 @@ def _pool(group: WorkerGroup, serving: Serving) -> dict[str, object]:
         pool["tolerations"] = [{"key": f"{accelerator}.com/gpu", "operator": "Exists"}]
     return pool | {
         "resources": resources,
-        "nodeSelector": {NODE_LABEL: hardware.name},
+        "nodeSelector": {NODE_LABEL: hardware.chip},
         "extraArgs": serving.flags(group),
     }

@@ -69,6 +69,11 @@ class AcceleratorGroup:
         return next(iter(self.profiles.values()))
 
     @property
+    def chip(self) -> str:
+        """The accelerator's name, which kinds of workers can share."""
+        return _pool_name(self.sample.accelerator.name) if self.sample.accelerator else self.name
+
+    @property
     def vendor(self) -> str:
         return self.sample.accelerator.vendor if self.sample.accelerator else ""
 
@@ -220,14 +225,17 @@ def _of_workers(entry: Entry, engine: str) -> AcceleratorGroup:
 
 def _anchored(name_or_path: str) -> str:
     """So that the fleet file can lie in any folder."""
+    if name_or_path.lower() in files.built_in_names(files.MODELS):
+        return name_or_path  # Even beside a checkpoint of that name.
     # A link is not followed: in Hugging Face's cache, it leads to a file with no name.
     found = files.beside(Path.cwd() / "fleet.yaml", name_or_path)
     return os.path.normpath(found) if found != name_or_path else found
 
 
 def _pool_name(name: str) -> str:
-    """It also stands for a host's name."""
-    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:NAME_CHARACTERS].strip("-") or "pool"
+    """It also stands for a host's name. A long one keeps its end, where a profile has its width."""
+    plain, half = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-"), NAME_CHARACTERS // 2
+    return plain[:half] + plain[half:][-half:] or "pool"
 
 
 def _check_hosts(hardware: AcceleratorGroup, others: Sequence[AcceleratorGroup]) -> None:

@@ -114,6 +114,14 @@ def test_a_traces_peak_is_played_wherever_it_is(ten_a_second, capsys, monkeypatc
     assert trace["multiple"] == pytest.approx(0.5, rel=0.08)
 
 
+def test_a_long_trace_is_cut_to_its_peak(ten_a_second, capsys, monkeypatch):
+    monkeypatch.setattr("pdrouter.cli.plan.MOST_PLAYED", 200)
+    times = [*range(300), *(300 + at / 20 for at in range(200)), *range(311, 400)]
+    report = plan_of(capsys, ten_a_second((at, 1000, 2) for at in times))
+    assert "busiest 200" in " ".join(report["notes"])
+    assert report["trace"]["requests_per_s"] == pytest.approx(20)
+
+
 def test_a_traces_cached_tokens_count(ten_a_second, capsys):
     rows = [(at, 1024, 2, at % 3, 768 * (at >= 3)) for at in range(300)]
     fresh = plan_of(capsys, ten_a_second(row[:3] for row in rows))
@@ -352,6 +360,13 @@ def test_the_manuals_inventory_loads(inventory_file):
 def test_bad_inventories_say_why(inventory_file, old, new, cause):
     with pytest.raises(UsageError, match=cause):
         resolve_inventory(read_entries(inventory_file(INVENTORY.replace(old, new))), "llama-3.1-8b")
+
+
+def test_long_profile_names_stay_apart_and_fit_the_chart():
+    entries = [Entry(1, profile=f"xeon-6972p:llama-3.1-70b:{width}") for width in (1, 2)]
+    inventory, _ = resolve_inventory(entries, None)
+    assert [len(f"{hardware.name}-prefill") for hardware in inventory] == [32, 32]
+    assert {hardware.chip for hardware in inventory} == {"xeon-6972p"}
 
 
 def test_a_kind_that_is_too_small_is_left_out_with_a_note():
