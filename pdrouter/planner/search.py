@@ -21,8 +21,10 @@ from pdrouter.routing.types import Mode, Role
 
 ESTIMATE_SPREAD = 0.08  # The share by which an estimate is likely to be off.
 SHORT_RUN_SPREAD = 0.04
+WORTH_A_RUN = 0.82  # Of the best rate so far, by an estimate that its family's leader corrects.
 TOO_CLOSE_TO_CALL = 0.92  # Of the leader's rate, in short runs.
-LINK_PRECISION = 0.15
+LINK_PRECISION = 0.25
+USUAL_LINK = 3  # Times the speed that the KV alone needs: it comes in bursts.
 SLOWEST_LINK = 1 / 4  # Of the speed that the KV alone needs. Only serving whole gets by on less.
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class SearchResult:
     alone: list[Rated]  # Each kind's best. Empty if there is only one kind.
     # For each GPU. None if splitting does not pay, or pays on any link.
     break_even_gbit_per_s: float | None
+    precision: float  # Of the coarsest search for a figure.
 
     @property
     def ratio_to_sum(self) -> float | None:
@@ -51,13 +54,14 @@ class SearchResult:
 def plan(inventory: Sequence[AcceleratorGroup], inputs: PlanInput, jobs: int = 1) -> SearchResult:
     estimator = Estimator(inputs.requests, inputs.targets)
     singly = [[hardware] for hardware in inventory] if len(inventory) > 1 else []
-    searches = [
-        Search(each, inputs, estimator, compares=each is inventory) for each in (inventory, *singly)
-    ]
+    # Each full run plays a whole trace, so the kinds alone do with fewer.
+    coarse = replace(inputs, precision=2 * inputs.precision) if inputs.is_trace else inputs
+    searches = [Search(inventory, inputs, estimator, compares=True)]
+    searches += [Search(each, coarse, estimator, compares=False) for each in singly]
     together, *alone = _run_all(searches, min(jobs, len(searches)))
     nothing = (Rated(Arrangement(_narrow(each), Mode.WHOLE), 0.0, 0.0) for each in singly)
     best = [next(iter(it.ranking), none) for it, none in zip(alone, nothing, strict=True)]
-    return replace(together, alone=best)
+    return replace(together, alone=best, precision=max(it.precision for it in (together, *alone)))
 
 
 def _narrow(inventory: Sequence[AcceleratorGroup]) -> tuple[WorkerGroup, ...]:
@@ -82,7 +86,7 @@ class Search:
         inventory: Sequence[AcceleratorGroup],
         inputs: PlanInput,
         estimator: Estimator,
-        compares: bool = True,
+        compares: bool,
     ) -> None:
         """If it `compares`, the best that splits and the best that does not are both found."""
         self._inventory, self._inputs, self._estimator = inventory, inputs, estimator
@@ -95,26 +99,32 @@ class Search:
         mixes = not inputs.roles_are_fixed
         listed = shortlist(self._inventory, self._estimator, inputs.candidates, mixes)
         if not listed:
-            return SearchResult([], [], None)
+            return SearchResult([], [], None, inputs.precision)
         short = self._full.shortened_for(listed[0])
         for arrangement in listed:
-            self._race(short, arrangement, self._rival(arrangement))
+            if (rival := self._rival(arrangement)) is not None:
+                self._race(short, arrangement, rival)
         for arrangement in self._without_roles() if mixes else ():
             if arrangement not in listed:
                 self._race(short, arrangement, max(self._rates.values(), default=0.0))
         ranking = self._ranking()
         link = self._break_even(short, ranking[0].arrangement) if ranking else None
-        return SearchResult(ranking, [], link)
+        return SearchResult(ranking, [], link, inputs.precision)
 
     def _leader(self, whole: bool) -> Arrangement | None:
         family = (each for each in self._rates if (each.placement is Mode.WHOLE) is whole)
         return max(family, key=self._rates.__getitem__, default=None)
 
-    def _rival(self, arrangement: Arrangement) -> float:
-        if not self._compares:
-            return max(self._rates.values(), default=0.0)
+    def _rival(self, arrangement: Arrangement) -> float | None:
+        """The rate that it has to beat. None if it is too far behind to be worth a run."""
+        best = max(self._rates.values(), default=0.0)
         leader = self._leader(arrangement.placement is Mode.WHOLE)
-        return self._rates[leader] if leader else 0.0
+        if leader is None:
+            return 0.0 if self._compares else best
+        share = self._estimator.rate(arrangement.groups) / self._estimator.rate(leader.groups)
+        if share * self._rates[leader] < WORTH_A_RUN * best:
+            return None
+        return self._rates[leader] if self._compares else best
 
     def _race(self, short: Trials, arrangement: Arrangement, rival: float) -> None:
         """One run, which ends early, is enough to drop it."""
@@ -178,7 +188,7 @@ class Search:
             link = 1 / slowness
             return link >= fastest or (link >= floor and short.passes(best, to_beat, link))
 
-        link = 1 / highest_rate(passes, 1 / (2 * needed), LINK_PRECISION, 2 * LINK_PRECISION)
+        link = 1 / highest_rate(passes, 1 / (USUAL_LINK * needed), LINK_PRECISION, LINK_PRECISION)
         return min(link, fastest) if link > floor * (1 + LINK_PRECISION) else None
 
 

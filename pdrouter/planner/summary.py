@@ -55,7 +55,7 @@ def report_of(
         ratio_to_sum=plan.ratio_to_sum,
         splitting_gain=split / whole if split and whole else None,
         break_even_gbit_per_s=plan.break_even_gbit_per_s,
-        precision=inputs.precision,
+        precision=plan.precision,
         profiles=[record_of(*each) for each in kinds.items()],
         trace=trace,
         gateways=gateways,

@@ -27,7 +27,8 @@ from pdrouter.workloads.shaping import rate_of
 MAX_SIMULATED_WORKERS = 24
 GENERATED_REQUESTS = 20_000
 MOST_PLAYED = 50_000  # Of a trace.
-SHORT_RUN_REQUESTS = (1200, 12_000)  # Least and most.
+FIXED_RUN_REQUESTS = (goodput.FEWEST_REQUESTS, 200_000)  # Least and most, at any --duration.
+SHORT_RUN_REQUESTS = (1200, 12_000)
 SHORT_RUN_LIFETIMES = 2  # It outlasts so many mean sessions, so that batches fill up.
 SHORT_RUN_PRECISION = 0.04
 LOWEST_SHARE_OF_GUESS = 1 / 8  # Below it, the limits are taken to be out of reach.
@@ -133,7 +134,9 @@ class Trials:
 
     def _seconds(self, rate: float) -> float | None:
         short = self._count and self._count / (1 - RAMP_SHARE) / rate
-        seconds = min(filter(None, (short, self._inputs.seconds)), default=None)
+        fewest, most = (count / rate for count in FIXED_RUN_REQUESTS)
+        given = self._inputs.seconds and min(max(fewest, self._inputs.seconds), most)
+        seconds = min(filter(None, (short, given)), default=None)
         if seconds and self._inputs.own_rate:  # A whole lap counts, wherever its peak is.
             return max(seconds, len(self._settings.requests) / (1 - RAMP_SHARE) / rate)
         return seconds
