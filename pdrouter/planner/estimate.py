@@ -126,6 +126,7 @@ class Estimator:
             worst = percentile(
                 sorted(t - more for t, more in zip(alone, allowed, strict=True)), 0.99
             )
+            worst += profile.request_ms / 1000
             meets_ttft = worst <= self._ttft * OUT_OF_REACH
             slack = max(self._ttft - worst, self._ttft * LEAST_SLACK)
             # A queue's waits grow with its load, and with the prompts under way on its workers.
