@@ -25,6 +25,7 @@ from pdrouter.measure.results.schema import (
 )
 from pdrouter.measure.scenarios import simulation
 from pdrouter.measure.scenarios.drivers import REQUESTS_A_USER, Simulated
+from pdrouter.measure.scenarios.goodput import SIMULATED_PRECISION
 from pdrouter.measure.scenarios.presets import Scenario, scenario_for
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.trial import Trial, at_concurrency, attempt, merged_warnings
@@ -34,7 +35,6 @@ from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.simulate.run import MAX_SECONDS
 from pdrouter.workloads import shaping
 
-PRECISION = 0.02
 MAX_CONCURRENCY = 65_536
 
 
@@ -106,7 +106,9 @@ def run(args: argparse.Namespace) -> int:
     scenario = scenario_for(requests, bool(args.trace))
     cost = Cost(fleet.watts, fleet.dollars_per_hour)
     settings = RunSettings(scenario, requests, limits, args.duration, args.seed, cost=cost)
-    settings = dataclasses.replace(settings, precision=PRECISION, count_all=args.count_all)
+    settings = dataclasses.replace(
+        settings, precision=SIMULATED_PRECISION, count_all=args.count_all
+    )
     result: Result
     if args.concurrency:
         trials = {

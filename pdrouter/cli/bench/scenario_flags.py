@@ -9,6 +9,7 @@ from pdrouter.errors import UsageError
 from pdrouter.measure.client.sender import Options
 from pdrouter.measure.results.schema import Cost, LatencyLimits
 from pdrouter.measure.scenarios.drivers import LIVE_LENGTHS
+from pdrouter.measure.scenarios.goodput import SIMULATED_PRECISION
 from pdrouter.measure.scenarios.presets import PRESETS, Scenario, scenario_for
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.workloads.request import MAX_REQUESTS
@@ -47,9 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         type=bounded(float, 0.001, 1),
-        default=RunSettings.precision,
         metavar="SHARE",
-        help="a search ends this close to a rate that fails (default: %(default)s)",
+        help=f"a search ends this close to a rate that fails (default: {RunSettings.precision}, "
+        f"or {SIMULATED_PRECISION} in the simulator)",
     )
     add("--strict", action="store_true", help="a run is valid only if MLPerf's rule also says so")
     add(
@@ -97,7 +98,7 @@ def settings_from(
         seconds,
         args.seed,
         args.strict,
-        args.precision,
+        args.precision or RunSettings.precision,
         options,
         cost,
         until_steady=not seconds and _has_no_length(args, scenario, searches),

@@ -14,6 +14,7 @@ from pdrouter.cli.workload_flags import Workload
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.results.schema import Basis, Cost, VsSum
 from pdrouter.measure.results.setup import now, record_setup
+from pdrouter.measure.scenarios.goodput import SIMULATED_PRECISION
 from pdrouter.measure.scenarios.presets import PRESETS, Scenario
 from pdrouter.measure.scenarios.simulation import limits_of
 from pdrouter.measure.vs_sum.arm_run import RunContext
@@ -71,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
     fleet = arm_flags.fleet_from(args)
     workload = _workload(args, fleet)
     allowance = _default_limits(args, fleet)
+    if fleet.simulated:
+        args.precision = args.precision or SIMULATED_PRECISION
     settings = scenario_flags.settings_from(args, workload, Cost(), searches=False)
     settings = replace(
         settings, limits=structs.replace(settings.limits, ttft_ms_per_1k_tokens=allowance)

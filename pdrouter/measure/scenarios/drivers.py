@@ -1,6 +1,7 @@
 """The two things that a scenario runs on: an endpoint, and the simulator."""
 
 import asyncio
+import bisect
 import contextlib
 import itertools
 import math
@@ -23,12 +24,13 @@ from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.watch import Lengths, Watch
 from pdrouter.simulate.run import simulate
-from pdrouter.simulate.setup import Setup
+from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads import shaping
 from pdrouter.workloads.request import MAX_REQUESTS, UNFINISHED, Request, Timing
 
 FEW_USERS = 32  # For a warm-up, and for a first guess.
 BUSY_SHARE = 0.9
+USUAL_LOAD = 0.9  # Of capacity, at the goodput.
 SWEEP_SECONDS = 30.0
 REQUESTS_A_USER = 10  # As in published closed-loop runs.
 LIVE_LENGTHS = Lengths(60.0, 100, 1200.0, MAX_REQUESTS // 2, step=2.0)
@@ -182,14 +184,25 @@ class Simulated:
         return Outcome(simulate(replace(self.setup, seed=settings.seed), first, users, more=more))
 
     def guess_rate(self, settings: RunSettings, step: str = "") -> float:
-        prompt = round(fmean(request.input_tokens for request in settings.requests))
-        answer = fmean(request.output_tokens for request in settings.requests)
-        prefill = StepLoad(prompt, 0, prompt, prompt * prompt // 2)
-        decode = StepLoad(0, FEW_USERS, FEW_USERS * prompt, FEW_USERS * prompt)
-        return sum(
-            1 / max(1e-3, p.step_seconds(prefill) + answer * p.step_seconds(decode) / FEW_USERS)
-            for p in (machine.profile for machine in self.setup.machines)
-        )
+        requests, tpot = settings.requests, (settings.limits.tpot_ms or math.inf) / 1000
+        prompt = round(fmean(request.input_tokens for request in requests))
+        answer = fmean(request.output_tokens for request in requests)
+        return sum(_rough_rate(machine, prompt, answer, tpot) for machine in self.setup.machines)
+
+
+def _rough_rate(machine: Machine, prompt: int, answer: float, tpot: float) -> float:
+    """Served whole, in the largest batch that fits in memory and keeps to the TPOT."""
+    profile, context = machine.profile, round(prompt + answer / 2)
+    prefill = profile.step_seconds(StepLoad(prompt, 0, prompt, prompt * prompt // 2))
+    prefill -= profile.step_seconds(StepLoad(0, 1, 1, 1))  # It shares a step with the batch.
+
+    def seconds(batch: int) -> float:
+        step = profile.step_seconds(StepLoad(0, batch, batch * context, batch * context))
+        return max(1e-3, prefill + answer * step / batch)
+
+    larger = range(2, min(machine.max_running, profile.kv_tokens // context) + 1)
+    batch = 1 + bisect.bisect(larger, tpot * answer, key=lambda size: size * seconds(size))
+    return USUAL_LOAD / seconds(batch)
 
 
 class _OpenLoop:

@@ -13,7 +13,8 @@ from pdrouter.workloads.request import MAX_REQUESTS
 WIDEST_SEARCH = 4096.0  # Times the guess, either way.
 LOWEST_SHARE_OF_GUESS = 1 / 64  # A fleet that misses its limits there does so when idle.
 FEWEST_REQUESTS = 10  # Fewer would pass or fail by luck.
-USUAL_SPREAD = 0.25
+USUAL_SPREAD = 0.16
+SIMULATED_PRECISION = 0.02
 
 
 def search(
