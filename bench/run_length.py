@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import msgspec
 
-from pdrouter.cli.bench import vs_sum
 from pdrouter.cli.main import build_parser
 from pdrouter.measure.results.schema import ArmResult, VsSum
 from pdrouter.measure.results.window import RAMP_SHARE

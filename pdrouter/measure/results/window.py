@@ -89,7 +89,11 @@ def under_load(
 
 
 def under_backlog(timings: Sequence[Timing]) -> Window:
-    """Of requests that came all at once. The load is on until the last of them has begun."""
+    """Of requests that came all at once. The load is on until the last of them has begun.
+
+    They fill the fleet at once. To leave out a ramp would give too much weight to the end, where
+    a worker that was given too much works alone.
+    """
     first, last = _span(timings)
     begun = [(t.first_token, t.ended) for t in timings if t.first_token is not None]
     end = max((at for at, _ in begun), default=first)
@@ -97,7 +101,7 @@ def under_backlog(timings: Sequence[Timing]) -> Window:
     lifetime = percentile(ages, LIFETIME_RANK) if ages else 0.0
     if sum(ended <= end for _, ended in begun) < max(FEWEST_ENDS, len(begun) / 2):
         return Window(first, last, end - first, lifetime, is_whole=True)
-    return Window(first + RAMP_SHARE * (end - first), end, end - first, lifetime, times_all=True)
+    return Window(first, end, end - first, lifetime, times_all=True)
 
 
 def whole(timings: Sequence[Timing]) -> Window:

@@ -19,13 +19,14 @@ from pdrouter.measure.client.endpoint import Client, Endpoint, is_loopback
 from pdrouter.measure.client.loops import closed_loop, open_loop
 from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.results.stats import summarize
-from pdrouter.measure.results.window import under_backlog, under_load
+from pdrouter.measure.results.window import LIFETIME_RANK, RAMP_SHARE, under_backlog, under_load
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.run_settings import RunSettings
-from pdrouter.measure.scenarios.watch import Lengths, Watch
+from pdrouter.measure.scenarios.watch import MARGIN, Lengths, Watch
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads import shaping
+from pdrouter.workloads.percentiles import percentile
 from pdrouter.workloads.request import MAX_REQUESTS, UNFINISHED, Request, Timing
 
 FEW_USERS = 32  # For a warm-up, and for a first guess.
@@ -160,10 +161,20 @@ class Simulated:
                 lambda n: Outcome(
                     simulate(setup, list(itertools.islice(settings.queries(at_once), n)))
                 ),
-                max(len(settings.requests), self.least_requests * settings.until_steady),
+                self._backlog(settings.requests)
+                if settings.until_steady
+                else len(settings.requests),
                 watch,
             )
         return _OpenLoop(settings, rate, watch).play(setup)
+
+    def _backlog(self, requests: Sequence[Request]) -> int:
+        """What is likely to be steady, so that it is simulated once."""
+        prompt, answer = _mean_lengths(requests)
+        seats = sum(_seats(machine, prompt + answer / 2) for machine in self.setup.machines)
+        long = percentile(sorted(request.output_tokens for request in requests), LIFETIME_RANK)
+        wanted = min(round(MARGIN * seats * long / answer / RAMP_SHARE), self.most_requests)
+        return max(len(requests), self.least_requests, wanted)
 
     def users(self, settings: RunSettings, users: int, step: str, watch: Watch) -> Outcome:
         count = len(settings.requests)
@@ -184,10 +195,18 @@ class Simulated:
         return Outcome(simulate(replace(self.setup, seed=settings.seed), first, users, more=more))
 
     def guess_rate(self, settings: RunSettings, step: str = "") -> float:
-        requests, tpot = settings.requests, (settings.limits.tpot_ms or math.inf) / 1000
-        prompt = round(fmean(request.input_tokens for request in requests))
-        answer = fmean(request.output_tokens for request in requests)
+        prompt, answer = _mean_lengths(settings.requests)
+        tpot = (settings.limits.tpot_ms or math.inf) / 1000
         return sum(_rough_rate(machine, prompt, answer, tpot) for machine in self.setup.machines)
+
+
+def _mean_lengths(requests: Sequence[Request]) -> tuple[int, float]:
+    prompt = round(fmean(request.input_tokens for request in requests))
+    return prompt, max(1.0, fmean(request.output_tokens for request in requests))
+
+
+def _seats(machine: Machine, context: float) -> int:
+    return min(machine.max_running, int(machine.profile.kv_tokens / context))
 
 
 def _rough_rate(machine: Machine, prompt: int, answer: float, tpot: float) -> float:
@@ -200,7 +219,7 @@ def _rough_rate(machine: Machine, prompt: int, answer: float, tpot: float) -> fl
         step = profile.step_seconds(StepLoad(0, batch, batch * context, batch * context))
         return max(1e-3, prefill + answer * step / batch)
 
-    larger = range(2, min(machine.max_running, profile.kv_tokens // context) + 1)
+    larger = range(2, _seats(machine, context) + 1)
     batch = 1 + bisect.bisect(larger, tpot * answer, key=lambda size: size * seconds(size))
     return USUAL_LOAD / seconds(batch)
 

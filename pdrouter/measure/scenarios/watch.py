@@ -66,13 +66,16 @@ class Watch:
         if not (self._gives_up and self._rate):
             return
         settings = self._settings
-        ramp = 0.0 if settings.count_all else RAMP_SHARE
-        self._counts_from = ramp * (seconds or 0.0)
-        if settings.scenario is Scenario.REPLAY:  # A peak may put most of it in the window.
-            most = float(len(settings.replayed(self._rate, seconds)))
+        ramp = RAMP_SHARE if seconds and not settings.count_all else 0.0
+        if settings.scenario is Scenario.REPLAY:
+            sent = settings.replayed(self._rate, seconds)
+            self._counts_from = ramp * max((r.at for r in sent if r.follows is None), default=0.0)
+            most: float = sum(r.follows is not None or r.at >= self._counts_from for r in sent)
         else:
+            self._counts_from = ramp * (seconds or 0.0)
             most = (1 - ramp) * max(self._rate * (seconds or 0.0), settings.fewest_queries)
-        self._allowed = LATE_SHARE * (most + 4 * math.sqrt(most))  # Arrivals vary in number.
+            most += 4 * math.sqrt(most)  # The number of Poisson arrivals varies.
+        self._allowed = LATE_SHARE * most
         missed, self._missed = [] if anew else self._missed, []
         self._late_ttft = self._late_tpot = 0
         for timing in missed:
