@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from bench.harness.command import percentile, table
 from pdrouter.hardware.files import load_profile
+from pdrouter.hardware.profile import Profile
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
@@ -35,14 +36,15 @@ PUBLISHED = {
     2048: Point(27268.5, 45.2, 6167.1),
 }
 TARGET = 0.20
+# The weights are W4A8. MI300X has no FP4, so vLLM widens MXFP4 to BF16 before it multiplies.
+PROFILE = "mi300x:llama-3.1-8b:1:bf16"
 SERVERS = 8
 ENGINE_FLAGS = {"max_running": 2048, "prefill_budget": 65_536}
 WAVES = 8
 LEAST_REQUESTS = 1500
 
 
-def predict(concurrency: int, args: argparse.Namespace) -> Point:
-    profile = load_profile(args.profile)
+def predict(profile: Profile, concurrency: int, args: argparse.Namespace) -> Point:
     machines = [Machine(f"server-{n}", profile, **ENGINE_FLAGS) for n in range(SERVERS)]
     requests = generate("llama-3.1-8b", max(LEAST_REQUESTS, WAVES * concurrency), seed=args.seed)
     setup = Setup(machines, args.policy, placement=Mode.WHOLE, seed=args.seed)
@@ -56,15 +58,15 @@ def predict(concurrency: int, args: argparse.Namespace) -> Point:
     )
 
 
-def measure(args: argparse.Namespace) -> dict:
-    points = []
+def measure(name: str, args: argparse.Namespace) -> dict:
+    profile, points = load_profile(name), []
     for users, published in PUBLISHED.items():
-        ours = predict(users, args)
+        ours = predict(profile, users, args)
         error = Point(*(a / b - 1 for a, b in zip(ours, published, strict=True)))
         figures = {"published": published, "simulated": ours, "error": error}
         points.append({"concurrency": users} | {k: point._asdict() for k, point in figures.items()})
     passed = all(abs(point["error"]["tokens_per_s"]) <= TARGET for point in points)
-    return {"basis": "simulated", "profile": args.profile, "points": points, "passed": passed}
+    return {"basis": "simulated", "profile": name, "points": points, "passed": passed}
 
 
 def render(report: dict) -> list[str]:
@@ -80,12 +82,12 @@ def render(report: dict) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--profile", default="mi300x:llama-3.1-8b:1", help="of a server (default: %(default)s)")
+    add("--profile", default=PROFILE, help="of a server (default: %(default)s)")
     add("--policy", default="least-loaded", help="stands for nginx (default: %(default)s)")
     add("--seed", type=int, default=0)
     add("--json", action="store_true")
     args = parser.parse_args()
-    report = measure(args)
+    report = measure(args.profile, args)
     print(json.dumps(report, indent=2) if args.json else "\n".join(render(report)))
     sys.exit(0 if report["passed"] else 1)
 

@@ -9,13 +9,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from math import inf
 from pathlib import Path
 from random import Random
 
 import msgspec
 
-from bench.calibration import simulated
+from bench.calibration import mlperf, simulated
 from bench.calibration.fitting import can_fit, fit, profile_of, quick_times, runs_here
 from bench.calibration.runs import CREDITS, Run, read
 from bench.harness.command import percentile, progress, table
@@ -81,10 +82,11 @@ def with_errors(whole: Calibration, runs: Sequence[Run], held: dict) -> Calibrat
         for entry in whole.entries
     ]
     shared = [run for run in runs if sum(chip == run.pair[0] for chip, _ in pairs) > 1]
-    return Calibration(
-        CREDITS,
-        entries,
-        msgspec.structs.replace(whole.usual, error=denied(lambda run: run.architecture)),
+    return msgspec.structs.replace(
+        whole,
+        credits=[*CREDITS, mlperf.CREDIT],
+        entries=entries,
+        usual=msgspec.structs.replace(whole.usual, error=denied(lambda run: run.architecture)),
         other_engine=denied(lambda run: run.pair[1], shared),
         other_accelerator=denied(lambda run: run.pair[0]),
     )
@@ -98,46 +100,62 @@ def kind_of(run: Run) -> str:
     return f"whole, {run.worker.engine}, {'DeepSeek' if run.is_deepseek else 'other models'}"
 
 
-def line(title: str, runs: Sequence[Run], errors: dict[Run, Errors]) -> list[object]:
-    tried = [errors[run] for run in runs if run in errors]
-    shares = [f"{share:.1%}" for share in figures(tried)] if tried else [""] * 3
-    return [title, len(runs), len(tried), *shares]
+def line(title: str, count: int, errors: Sequence[Errors]) -> list[object]:
+    shares = (f"{share:.1%}" if share < inf else "cannot run" for share in figures(errors))
+    return [title, count, len(errors), *shares]
+
+
+def held_out(runs: Sequence[Run], fit_for: Callable[[Run], Calibration], size: int) -> list[tuple]:
+    """Each group's title, its number of runs, and the errors of those that were simulated."""
+
+    @cache
+    def errors(run: Run) -> Errors:
+        return by_simulator(replace(run, counts=run.counts or (1, 1)), fit_for(run))
+
+    def sample(among: Sequence[Run]) -> list[Run]:
+        small = [run for run in among if run.load.concurrency <= MOST_USERS]
+        return Random(0).sample(small, min(size, len(small)))
+
+    judged = [run for run in runs if run.is_judged]
+    vendors = grouped(judged, lambda run: run.vendor)
+    sound = {f"{name}, sound runs": [r for r in of if r.is_sound] for name, of in vendors.items()}
+    layouts = grouped(judged, lambda run: ":".join(map(str, run.layout)))
+    groups = [(title, of, of) for title, of in (vendors | sound | layouts).items()]
+    for name, of in vendors.items():
+        equal = [replace(run, load=replace(run.load, shortest=1.0)) for run in sample(of)]
+        groups.append((f"{name}, if all lengths are equal", of, equal))
+    others = grouped((run for run in runs if not run.is_judged), kind_of)
+    groups += [(title, of, sample(of)) for title, of in others.items()]
+    progress("Simulating.")
+    return [(title, len(of), list(map(errors, tried))) for title, of, tried in groups]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--measured", type=Path, default=Path("../shared/measured"), metavar="DIR")
-    add("--sample", type=int, default=20, help="runs simulated of each other kind (default: 20)")
+    add("--sample", type=int, default=30, help="runs simulated of each other kind (default: 30)")
     add("--check", action="store_true", help=f"leave {FITTED.name} as it is")
     args = parser.parse_args()
     try:
-        runs = read(args.measured)
+        runs, offline = read(args.measured), mlperf.read(args.measured)
     except OSError as error:
         parser.error(f"cannot read {error.filename}: {error.strerror}. Pass --measured.")
     fitted = [run for run in runs if can_fit(run)]
-    whole, held = fit(fitted), fits_without(fitted, lambda run: run.layout)
+    whole = mlperf.with_scales(fit(fitted), offline)
+    held = fits_without(fitted, lambda run: run.layout)
     if not args.check:
         text = msgspec.json.format(msgspec.json.encode(with_errors(whole, fitted, held)), indent=1)
         FITTED.write_bytes(text + b"\n")
-    judged = [run for run in runs if run.is_judged]
-    others = grouped((run for run in runs if not run.is_judged), kind_of)
-    chosen = list(judged)
-    for kind in others.values():
-        small = [run for run in kind if run.load.concurrency <= MOST_USERS]
-        chosen += Random(0).sample(small, min(args.sample, len(small)))
-    progress(f"Simulating {len(chosen)} runs.")
-    errors = {
-        run: by_simulator(replace(run, counts=run.counts or (1, 1)), held.get(run.layout, whole))
-        for run in chosen
-    }
-    vendors = grouped(judged, lambda run: run.vendor)
-    sound = {f"{name}, sound runs": [r for r in of if r.is_sound] for name, of in vendors.items()}
-    layouts = grouped(judged, lambda run: ":".join(map(str, run.layout)))
+    groups = held_out(runs, lambda run: held.get(run.layout, whole), args.sample)
     rows = [("Simulated, left out", "Runs", "Tried", "TPOT median", "TPOT p95", "TTFT median")]
-    rows += [line(*group, errors) for group in (vendors | sound | layouts | others).items()]
-    print(*table(rows), sep="\n")
-    reached = [figures(errors[run] for run in of) for of in vendors.values()]
+    rows += [line(*group) for group in groups]
+    rates = [("MLPerf Offline, tokens/s a GPU", "Published", "Estimated", "Share")]
+    for key, published in offline.items():
+        ours = mlperf.offline_rate(*key, whole)
+        rates.append((" ".join(key), published, ours, f"{ours / published:.0%}"))
+    print(*table(rows), "", *table(rates), sep="\n")
+    reached = [figures(errors) for title, _, errors in groups if title in ("amd", "nvidia")]
     sys.exit(any(a > b for each in reached for a, b in zip(each, TARGETS, strict=True)))
 
 

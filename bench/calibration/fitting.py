@@ -25,7 +25,7 @@ from pdrouter.hardware.profile import Profile
 USUAL = {
     "dense_compute": (0.6, 0.6),
     "expert_compute": (0.4, 1.0),
-    "attention_compute": (0.5, 0.7),
+    "attention_compute": (0.5, 0.05),
     "dense_bandwidth": (0.8, 0.4),
     "expert_bandwidth": (0.8, 0.4),
     "kv_bandwidth": (0.7, 0.7),
@@ -41,6 +41,7 @@ USUAL = {
     "latent_ms": (0.03, 1.0),
     "collective_ms": (0.005, 1.0),
     "hop_ms": (0.002, 1.0),
+    "rank_ms": (0.02, 1.0),
     "launch_ms": (0.5, 1.5),
     "activation_passes": (20.0, 1.0),
     "dispatch_passes": (4.0, 1.0),
@@ -48,6 +49,7 @@ USUAL = {
     "expert_skew": (1.0, 0.5),
     "split_compute": (0.1, 1.0),
     "split_bandwidth": (0.1, 1.0),
+    "rank_imbalance": (0.15, 1.0),
     "request_ms": (20.0, 2.0),
 }
 # The deviation of each kind of offset.

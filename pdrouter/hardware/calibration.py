@@ -12,6 +12,7 @@ from pdrouter.hardware.profile import Profile
 from pdrouter.hardware.stated_efficiency import states_efficiency
 
 FITTED = Path(__file__).with_name("fitted.json")
+COMPUTE_SHARES = ("dense_compute", "expert_compute", "attention_compute")
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -27,6 +28,7 @@ class Calibration(msgspec.Struct, frozen=True):
     credits: list[str]
     entries: list[Entry]  # An accelerator's first one stands in for an engine that has none.
     usual: Entry  # For an accelerator with neither runs nor a sibling.
+    compute_scales: dict[str, float] = {}  # On a sibling's shares of the peak arithmetic.
     # What an entry is off by, when it stands in.
     other_engine: Error | None = None
     other_accelerator: Error | None = None
@@ -78,4 +80,7 @@ def _choose(
         if error and applies
     ]
     worst = Error(max(e.median for e in errors), max(e.p95 for e in errors)) if errors else None
-    return replace(entry, error=worst), "derived", f"Derived from {runs}"
+    scale = calibration.compute_scales.get(name, 1.0)
+    shares = {key: round(getattr(entry.constants, key) * scale, 4) for key in COMPUTE_SHARES}
+    entry = replace(entry, error=worst, constants=replace(entry.constants, **shares))
+    return entry, "derived", f"Derived from {runs}"

@@ -38,6 +38,7 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     latent_ms: Milliseconds = 0.0  # What latent attention adds.
     collective_ms: Milliseconds = 0.01
     hop_ms: Milliseconds = 0.0  # What each doubling of the GPUs adds to a collective.
+    rank_ms: Milliseconds = 0.0  # What data-parallel ranks add to a layer, to agree on its tokens.
     launch_ms: Milliseconds = 0.0  # A layer's least, in a step too large for a captured graph.
     # How often a layer's norms, casts and sums move a token's hidden state. Each GPU does them all.
     activation_passes: Factor = 0.0
@@ -47,6 +48,8 @@ class Constants(Struct, frozen=True, forbid_unknown_fields=True):
     # What each doubling of the GPUs adds to the time of the experts' arithmetic and reads.
     split_compute: Factor = 0.0
     split_bandwidth: Factor = 0.0
+    # Data-parallel ranks wait for the busiest. What each other rank adds to its share.
+    rank_imbalance: Factor = 0.0
 
 
 class Error(Struct, frozen=True, forbid_unknown_fields=True):

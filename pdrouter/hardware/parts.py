@@ -110,7 +110,9 @@ class Model(Struct, frozen=True, forbid_unknown_fields=True):
     def at_precision(self, precision: Precision) -> "Model":
         size = WEIGHT_BYTES[precision]
         experts = self.experts and replace(self.experts, bytes_per_weight=size)
-        return replace(self, arithmetic=precision, bytes_per_weight=size, experts=experts)
+        model = replace(self, arithmetic=precision, bytes_per_weight=size, experts=experts)
+        # Other weights are another checkpoint, which only the user can name.
+        return self if model == self else replace(model, repository="", quantization="")
 
     @property
     def head_weights(self) -> int:

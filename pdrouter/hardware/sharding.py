@@ -64,13 +64,14 @@ class Sharding:
         # The peaks of all the GPUs together. Arithmetic is for each TFLOPS of one GPU.
         flops = 1e12 * self.gpus * chip.compute_scale * compute_scale
         bandwidth = 1e12 * self.gpus * chip.bandwidth_tb_per_s * bandwidth_scale
+        busiest = 1 + fitted.rank_imbalance * (self.ranks - 1)
         timer.exposed = fitted.exposed
         timer.flops_per_s = flops * chip.tflops(model.arithmetic) * fitted.dense_compute
         timer.bytes_per_s = bandwidth * fitted.dense_bandwidth
         if model.arithmetic == "fp4" and chip.fp4_tflops:
             timer.flops_per_s *= fitted.fp4_compute
             timer.bytes_per_s *= fitted.fp4_bandwidth
-        timer.token_flops = 2e9 * model.shared_billions
+        timer.token_flops = 2e9 * model.shared_billions * busiest
         head_bytes = model.head_weights * EMBEDDING_BYTES
         shared_bytes = 1e9 * model.shared_billions * model.bytes_per_weight
         # Each draft token takes a pass of its own through one more layer and the head.
@@ -82,10 +83,10 @@ class Sharding:
         passes = model.layers * fitted.activation_passes + picks * fitted.dispatch_passes
         passes += model.layers * fitted.latent_passes if model.latent_size else 0.0
         moved = passes * model.hidden_size * ACTIVATION_BYTES
-        timer.add_token_ms(1000 * moved * self.width / bandwidth)
+        timer.add_token_ms(1000 * moved * self.width * busiest / bandwidth)
         timer.step_ms += self._fixed_ms()
         timer.launch_seconds = model.layers * fitted.launch_ms / 1000
-        self._charge_attention(timer, flops, bandwidth)
+        self._charge_attention(timer, flops / busiest, bandwidth / busiest)
         if model.experts:
             self._charge_experts(timer, model.experts, flops, bandwidth)
         if self.gpus > 1:
@@ -96,6 +97,8 @@ class Sharding:
         layer = fitted.layer_ms + fitted.router_ms * model.expert_layers / model.layers
         if model.latent_size:
             layer += fitted.latent_ms
+        if self.ranks > 1:
+            layer += fitted.rank_ms
         if self.gpus > 1:
             layer += 2 * (fitted.collective_ms + fitted.hop_ms * log2(self.gpus))
         return fitted.step_ms * (1 + self.draft_tokens) + layer * (model.layers + self.draft_tokens)

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bench.calibration import runs, simulated, stand_in
+from bench.calibration import mlperf, runs, simulated, stand_in
 from bench.calibration.fitting import fit, profile_of, quick_times
 from bench.calibration.runs import Load, Run, Worker
+from pdrouter.hardware.calibration import shipped
 from pdrouter.hardware.files import load_profile
 
 NVIDIA = {
@@ -80,3 +81,18 @@ def test_a_fit_predicts_a_width_that_it_never_saw_despite_a_wild_run():
     for run in (measured(4, load) for load in loads):
         predicted = quick_times(profile_of(run.worker, calibration), run)
         assert predicted == pytest.approx((run.tpot_ms, run.ttft_ms), rel=0.06)
+
+
+def test_a_sibling_is_scaled_to_its_share_of_an_mlperf_result(tmp_path):
+    rows = [
+        "accelerator,accelerators,model,scenario,tokens_per_s",
+        "AMD Instinct MI355X 288GB,8,llama2-70b-99,Offline,80000",
+        "AMD Instinct MI355X 288GB (Power Cap 1000 W),8,llama2-70b-99,Offline,8",
+        "AMD Instinct MI350X 288GB,4,llama2-70b-99,Offline,24000",
+        "AMD Instinct MI350X 288GB,4,llama2-70b-99,Server,4",
+        "AMD Instinct MI350X and AMD Instinct MI355X,4,llama2-70b-99,Offline,4",
+    ]
+    (tmp_path / mlperf.FILE).write_text("\n".join(rows))
+    scaled = mlperf.with_scales(replace(shipped(), compute_scales={}), mlperf.read(tmp_path))
+    slow, fast = (mlperf.offline_rate(c, "llama2-70b-99", scaled) for c in ("mi350x", "mi355x"))
+    assert slow / fast == pytest.approx(0.6, rel=0.02)

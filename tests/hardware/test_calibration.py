@@ -39,6 +39,12 @@ def test_a_derived_profile_claims_no_more_than_its_sibling():
     assert derived.p95 > fitted.p95
 
 
+def test_a_sibling_with_less_power_reaches_less_of_its_arithmetic():
+    derived, fitted = load_profile("mi350x").constants, load_profile("mi355x").constants
+    assert 0.6 < derived.dense_compute / fitted.dense_compute < 0.9
+    assert derived.dense_bandwidth == fitted.dense_bandwidth
+
+
 def test_an_engine_in_the_name_outranks_the_pools():
     sglang, trtllm = (load_profile(f"h200:llama-3.1-8b:1:{e}") for e in ("sglang", "trtllm"))
     assert load_profile("h200", "SGLang").constants == sglang.constants != trtllm.constants
@@ -54,7 +60,7 @@ def test_a_short_name_is_the_same_hardware_as_its_long_one(name):
 
 
 def test_the_constants_carry_their_credits():
-    assert [credit.split(":")[0] for credit in shipped().credits] == ["NVIDIA", "AMD"]
+    assert [credit.split(":")[0] for credit in shipped().credits] == ["NVIDIA", "AMD", "MLCommons"]
 
 
 def test_only_a_version_3_file_gets_fitted_constants(tmp_path):
@@ -90,10 +96,10 @@ def test_the_simulator_repeats_a_published_run_of_16_users(name, prompt, tpot_ms
     assert sum(t.ttft for t in timings) / 0.160 == pytest.approx(ttft_ms, rel=0.35)
 
 
-def test_the_xeon_serves_what_it_was_scaled_to():
+def test_the_xeon_is_near_its_one_published_result():
     context = 1024 * (800 + 64)
     seconds = load_profile("xeon-6972p").timer().seconds(6400, 1024, context, context + 6400 * 400)
-    assert 2 * 1024 / seconds == pytest.approx(1507, rel=0.03)
+    assert 2 * 1024 / seconds == pytest.approx(1507, rel=0.1)
 
 
 def seconds(name, load):
@@ -106,6 +112,7 @@ def test_narrower_weights_leave_more_memory_and_are_read_sooner():
     sizes = [load_profile(name).kv_tokens for name in names]
     assert sizes[1] - sizes[0] == pytest.approx(68.45e9 / 163_840, rel=0.001)
     assert sizes[2] > sizes[1]
+    assert [bool(load_profile(name).model.repository) for name in names] == [False, True, False]
 
 
 def test_fp4_weights_are_multiplied_in_bf16_where_there_is_no_fp4():
