@@ -173,6 +173,8 @@ async def _announce_when_proven(
         log.error("%s", failure)
     if failures:
         log.error("requests are split only over pairs that have passed, and otherwise served whole")
+    for handler in logging.root.handlers:
+        await asyncio.to_thread(handler.flush)  # Or the announcement would overtake those lines.
     _announce(settings, root, gateway.models)
 
 
