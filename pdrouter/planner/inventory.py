@@ -155,7 +155,7 @@ def resolve_inventory(
     return inventory, left_out
 
 
-class _DoesNotFit(Exception):
+class _DoesNotFit(UsageError):
     pass
 
 
@@ -165,6 +165,13 @@ def _of_gpus(entry: Entry, model_name: str | None, engine: str) -> AcceleratorGr
         known = ", ".join(files.built_in_names(files.MODELS))
         raise UsageError(f"give --model: a config.json, a folder, a hub name, or one of {known}.")
     chip, model = files.load_accelerator(entry.accelerator), files.load_model(model_name)
+    group = of_accelerator(entry, chip, model, engine)
+    parts = f"{_anchored(entry.accelerator)}:{_anchored(model_name)}"
+    return replace(group, references={width: f"{parts}:{width}" for width in group.profiles})
+
+
+def of_accelerator(entry: Entry, chip: Accelerator, model: Model, engine: str) -> AcceleratorGroup:
+    """At each width that holds the model, with no references."""
     per_host = entry.per_host or chip.per_host
     profiles = _at_each_width(chip, model, entry.count, per_host, engine)
     spread = {}
@@ -173,12 +180,11 @@ def _of_gpus(entry: Entry, model_name: str | None, engine: str) -> AcceleratorGr
             spread[width] = files.compose(
                 chip, model, width, engine, expert_parallel=True, data_parallel=width
             )
-    parts = f"{_anchored(entry.accelerator)}:{_anchored(model_name)}"
     return AcceleratorGroup(
         _pool_name(chip.name),
         entry.count,
         profiles,
-        {width: f"{parts}:{width}" for width in profiles},
+        {},
         entry.link_gbit_per_s or chip.network_gbit_per_s,
         per_host,
         entry.hosts,

@@ -77,6 +77,22 @@ def url():
             },
             id="a-second-process-only-splits-alone",
         ),
+        pytest.param(
+            [Member("a", Role.PREFILL), *[Member("a", Role.DECODE)] * 3, Member("b", Role.PREFILL)],
+            {
+                "a/whole": "4 a",
+                "a/split": "1 a prefill + 3 a decode",
+                "a/split-2p2d": "2 a prefill + 2 a decode",
+                "a/auto": "4 a",
+                "b/whole": "1 b",
+                "together/split": "1 a prefill + 3 a decode + 1 b prefill",
+                "together/split-a-prefills": "4 a prefill + 1 b decode",
+                "together/split-b-prefills": "4 a decode + 1 b prefill",
+                "together/whole": "4 a + 1 b",
+                "together/auto": "4 a + 1 b",
+            },
+            id="a-pool-with-both-roles",
+        ),
     ],
 )
 def test_the_arms_of_a_fleet(members, expected):
@@ -187,6 +203,22 @@ def test_a_simulated_search_shows_that_like_pools_add_up(capsys):
     assert 0.75 < headline["value"] < 1.3
     assert headline["low"] <= headline["value"] <= headline["high"]
     assert all(run["valid"] for arm in result["arms"] for run in arm["runs"])
+
+
+def test_vs_sum_on_a_plan_s_fleet_file_gives_the_plan_s_answer(capsys, tmp_path):
+    load = "--input-tokens 2000 --output-tokens 16 --duration 12"
+    line = (
+        f"plan --gpus h200=2,b200=2 --model llama-3.1-70b {load} --jobs 1 --json --out {tmp_path}"
+    )
+    args = build_parser("plan").parse_args([*line.split(), "--tpot-ms=60"])
+    assert args.run(args) == 0
+    plan = json.loads(capsys.readouterr().out)
+    result = result_of(
+        capsys, f"vs-sum --simulate --config {tmp_path}/fleet.yaml {load} --repeats 1"
+    )
+    assert (result["scenario"], result["limits"]["tpot_ms"]) == ("server", 60)
+    assert [profile["pool"] for profile in result["profiles"]] == ["h200", "b200"]
+    assert result["ratios"][0]["value"] == pytest.approx(plan["ratio_to_sum"], abs=0.05)
 
 
 def test_emulated_pools_run_every_arm_and_leave_nothing(capsys):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -10,21 +11,28 @@ from msgspec import structs
 from pdrouter.cli import workload_flags
 from pdrouter.cli.arguments import bounded
 from pdrouter.cli.bench import arm_flags, endpoint_flags, question, report, scenario_flags, session
+from pdrouter.cli.bench.planned_arms import with_planned
 from pdrouter.cli.workload_flags import Workload
 from pdrouter.measure.client import mlperf
 from pdrouter.measure.results.schema import Basis, Cost, VsSum
 from pdrouter.measure.results.setup import now, record_setup
 from pdrouter.measure.scenarios.goodput import SIMULATED_PRECISION
 from pdrouter.measure.scenarios.presets import PRESETS, Scenario
+from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.simulation import limits_of
 from pdrouter.measure.vs_sum.arm_run import RunContext
-from pdrouter.measure.vs_sum.arms import TOGETHER
+from pdrouter.measure.vs_sum.arms import TOGETHER, Arm
 from pdrouter.measure.vs_sum.experiment import Experiment, Method, ratios
 from pdrouter.measure.vs_sum.fleets import LOCAL_BATCH, PoolsUnderTest
+from pdrouter.planner.trials import GENERATED_REQUESTS
 from pdrouter.worker.checkpoint import fetch
 from pdrouter.worker.settings import DEFAULT_MODEL
 from pdrouter.workloads import shaping
 
+SAME_WIDTHS = (
+    "Each worker kept its number of GPUs in every arm. `pdrouter plan` tries others too, so it may "
+    "find that a pool serves more alone."
+)
 LOCAL_INPUT_TOKENS = 64
 LOCAL_OUTPUT_TOKENS = 32
 REQUESTS_A_WORKER = {
@@ -71,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     fleet = arm_flags.fleet_from(args)
     workload = _workload(args, fleet)
-    allowance = _default_limits(args, fleet)
+    allowance = _default_limits(args, fleet, workload)
     if fleet.simulated:
         args.precision = args.precision or SIMULATED_PRECISION
     settings = scenario_flags.settings_from(args, workload, Cost(), searches=False)
@@ -85,15 +93,13 @@ def run(args: argparse.Namespace) -> int:
     is_simulated = fleet.basis is Basis.SIMULATED
     if not is_simulated and settings.scenario is not Scenario.REPLAY:
         mlperf.require()
-    arms = fleet.arms
-    if (cost := report.cost_from(args)) != Cost():
-        arms = [replace(arm, cost=cost) if arm.pool == TOGETHER else arm for arm in arms]
     started = now()
     setup = record_setup(fleet.facts | report.facts_from(args), host=not is_simulated)
     with (
         session.opened(args, workload, fleet.identity) as (runner, journal, logs, out),
         contextlib.ExitStack() as running,
     ):
+        arms = _arms(args, fleet, settings)
         log.info("%d arms, %d runs of each; %s", len(arms), args.repeats, fleet.basis.label)
         if (local := fleet.local) is not None:
             journal.check_same("this machine", {"processor": setup.host["processor"]})
@@ -131,7 +137,20 @@ def run(args: argparse.Namespace) -> int:
     return 0 if result.ratios[0].value and sound else 1
 
 
-def _default_limits(args: argparse.Namespace, fleet: PoolsUnderTest) -> float:
+def _arms(args: argparse.Namespace, fleet: PoolsUnderTest, settings: RunSettings) -> Sequence[Arm]:
+    arms = fleet.arms
+    if not args.arm:
+        plans = fleet.simulated and settings.scenario is not Scenario.OFFLINE
+        if planned := plans and with_planned(arms, settings, bool(args.trace)):
+            arms = planned
+        elif fleet.basis is not Basis.LOCAL:
+            fleet.notes.append(SAME_WIDTHS)
+    if (cost := report.cost_from(args)) != Cost():
+        return [replace(arm, cost=cost) if arm.pool == TOGETHER else arm for arm in arms]
+    return arms
+
+
+def _default_limits(args: argparse.Namespace, fleet: PoolsUnderTest, workload: Workload) -> float:
     """Fills in the fleet file's limits, or those that `plan` takes for a simulated model.
 
     Returns the TTFT allowance for each 1,000 prompt tokens, which has no flag.
@@ -146,7 +165,8 @@ def _default_limits(args: argparse.Namespace, fleet: PoolsUnderTest) -> float:
     if fleet.simulated and not (args.ttft_ms or args.tpot_ms):
         name = args.workload if args.workload in PRESETS else fleet.simulated_model
         scenario = Scenario(args.scenario or Scenario.SERVER)
-        args.ttft_ms, args.tpot_ms = question.default_limits(name, scenario)
+        args.ttft_ms, args.tpot_ms = usual = question.default_limits(name, scenario)
+        return question.default_allowance(usual, workload.requests)
     return 0.0
 
 
@@ -156,12 +176,11 @@ def _workload(args: argparse.Namespace, fleet: PoolsUnderTest) -> Workload:
         args.input_tokens = args.input_tokens or LOCAL_INPUT_TOKENS
         args.output_tokens = args.output_tokens or LOCAL_OUTPUT_TOKENS
     count = fleet.workers * REQUESTS_A_WORKER[fleet.basis] or workload_flags.DEFAULT_REQUESTS
+    name = question.default_workload(fleet.simulated_model) if fleet.simulated else "fixed"
+    if fleet.simulated and args.scenario != Scenario.OFFLINE:
+        count = GENERATED_REQUESTS
     workload = workload_flags.build(
-        args,
-        default_workload=question.default_workload(fleet.simulated_model)
-        if fleet.simulated
-        else "fixed",
-        default_requests=min(count, 100_000),
+        args, default_workload=name, default_requests=min(count, 100_000)
     )
     if fleet.simulated:
         room = min(each.context_tokens for each in fleet.simulated)

@@ -13,6 +13,7 @@ from pdrouter.errors import UsageError
 from pdrouter.local import shell
 from pdrouter.local.gateway import LocalGateway
 from pdrouter.measure.client.endpoint import Endpoint, wait_until_up
+from pdrouter.measure.results.schema import LatencyLimits
 from pdrouter.measure.scenarios.drivers import Live, Simulated, live
 from pdrouter.measure.scenarios.journal import Journal
 from pdrouter.measure.scenarios.presets import Scenario
@@ -117,5 +118,9 @@ class ArmRun(ExitStack):
             return Targets()
         if fleet.targets != Targets():
             return fleet.targets
-        ttft, tpot = self._settings.limits.ttft_ms, self._settings.limits.tpot_ms
-        return Targets(ttft and ttft / 1000, tpot and tpot / 1000)
+        return targets_of(self._settings.limits)
+
+
+def targets_of(limits: LatencyLimits) -> Targets:
+    ttft, tpot = limits.ttft_ms, limits.tpot_ms
+    return Targets(ttft and ttft / 1000, tpot and tpot / 1000, limits.ttft_ms_per_1k_tokens / 1000)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from pdrouter.errors import UsageError
 from pdrouter.measure.results.schema import Cost
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import SimulatedFleet
-from pdrouter.simulate.setup import Setup
+from pdrouter.simulate.setup import Machine, Setup
 
 TOGETHER = "together"
 
@@ -43,7 +43,7 @@ class Member(NamedTuple):
     role: Role
     # A second process on a lone worker's cores, which lets that pool split by itself.
     is_second_process: bool = False
-    gpus: int = 1  # Where known.
+    width: str = ""  # Such as TP2.
 
 
 def kinds_of(settings: Settings) -> dict[str, str]:
@@ -67,7 +67,12 @@ def derive(
     plans = [(pool, *plan) for pool in pools for plan in _alone(members, pool, prefill_shares)]
     plans += [(TOGETHER, *plan) for plan in _together(members, pools, placement)]
     return [
-        Arm(pool, label, target(roles, mode), _describe(members, roles))
+        Arm(
+            pool,
+            label,
+            target(roles, mode),
+            layout_of(members[p]._replace(role=role) for p, role in roles.items()),
+        )
         for pool, label, mode, roles in plans
     ]
 
@@ -115,12 +120,15 @@ def _together(
         yield "auto-with-roles", Mode.AUTO, own
 
 
-def _describe(members: Sequence[Member], roles: Roles) -> str:
-    counts = Counter((members[p].pool, members[p].gpus, role) for p, role in roles.items())
-    return " + ".join(
-        f"{count} {pool}{f' TP{gpus}' if gpus > 1 else ''}{'' if role is Role.BOTH else f' {role}'}"
-        for (pool, gpus, role), count in counts.items()
-    )
+def layout_of(members: Iterable[Member]) -> str:
+    counts = Counter((m.pool, m.width, "" if m.role is Role.BOTH else m.role) for m in members)
+    return " + ".join(" ".join(filter(None, (str(n), *words))) for words, n in counts.items())
+
+
+def member_of(pool: str, machine: Machine) -> Member:
+    profile = machine.profile
+    width = f"{'EP' if profile.expert_parallel else 'TP'}{profile.gpus}" if profile.gpus > 1 else ""
+    return Member(pool, machine.role, width=width)
 
 
 def of_settings(
@@ -167,6 +175,6 @@ def of_simulation(
         part = dataclasses.replace(fleet, pools=pools)
         return Cost(part.watts, part.dollars_per_hour)
 
-    members = [Member(kind, each.role, gpus=each.profile.gpus) for kind, each in machines]
+    members = [member_of(*each) for each in machines]
     arms = derive(members, target, prefill_shares, fleet.setup.placement)
     return [dataclasses.replace(arm, cost=cost(arm.pool)) for arm in arms]

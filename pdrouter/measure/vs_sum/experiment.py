@@ -199,7 +199,12 @@ class Experiment:
             for pool in pools
             if not any(arm.pool == pool and _splits(arm) for arm in self._arms)
         ]
-        return notes if self._answers else [*notes, "The arms' answers were not compared."]
+        simulated = all(isinstance(arm.target, Setup) for arm in self._arms)
+        return (
+            notes
+            if self._answers or simulated
+            else [*notes, "The arms' answers were not compared."]
+        )
 
 
 def _splits(arm: Arm | ArmResult) -> bool:
