@@ -5,7 +5,6 @@ pools together.
 """
 
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -46,8 +45,11 @@ def with_planned(arms: Sequence[Arm], settings: RunSettings, is_trace: bool) -> 
     found = plan([hardware.holding(longest) for hardware in inventory], inputs)
     layouts = dict(zip([*machines, TOGETHER], [*found.alone, *found.ranking[:1]], strict=False))
     planned = [_arm(whole[pool], it, machines) for pool, it in layouts.items() if it.rate]
-    new = [arm for arm in planned if not any(_are_alike(arm, other) for other in arms)]
-    return sorted([*new, *arms], key=lambda arm: list(whole).index(arm.pool))
+    rates = {_shape(arm): arm.rate for arm in planned}
+    known = [replace(arm, rate=rates.pop(_shape(arm), None)) for arm in arms]
+    new = [arm for arm in planned if _shape(arm) in rates]
+    # The planned arm of a pool runs first, since the others are measured against it.
+    return sorted([*new, *known], key=lambda arm: (list(whole).index(arm.pool), not arm.rate))
 
 
 def _setup(arm: Arm) -> Setup:
@@ -89,11 +91,10 @@ def _arm(whole: Arm, rated: Rated, machines: Mapping[str, Sequence[Machine]]) ->
         members += [member_of(pool, machine)] * group.workers
     mode = rated.arrangement.placement
     setup = replace(_setup(whole), machines=cast, placement=mode)
-    return replace(whole, placement=f"{mode}-planned", target=setup, layout=layout_of(members))
+    return replace(
+        whole, placement=f"{mode}-planned", target=setup, layout=layout_of(members), rate=rated.rate
+    )
 
 
-def _are_alike(one: Arm, other: Arm) -> bool:
-    def shape(arm: Arm) -> object:
-        return arm.pool, _setup(arm).placement, Counter(arm.layout.split(" + "))
-
-    return shape(one) == shape(other)
+def _shape(arm: Arm) -> tuple[str, Mode, frozenset[str]]:
+    return arm.pool, _setup(arm).placement, frozenset(arm.layout.split(" + "))

@@ -32,6 +32,7 @@ class Arm:
     cost: Cost = field(default_factory=Cost)
     set_up: Sequence[str] = ()
     take_down: Sequence[str] = ()
+    rate: float | None = None  # Where the planner has found its goodput.
 
     @property
     def name(self) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from msgspec.structs import replace
@@ -22,7 +22,12 @@ from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 
 STRAY_SHARE = 0.05
-CONTENDER_SHARE = 0.93  # Of the best of its sort, in a first simulated run.
+CONTENDER_SHARE = 0.93  # Of the best arm of its pool, in a first simulated run.
+ROUGH_PRECISION = 0.12
+ROUGH = (
+    f"An arm that is over {1 - CONTENDER_SHARE:.0%} behind its pool's best was run once, and "
+    f"its rate may be up to {ROUGH_PRECISION:.0%} higher than shown."
+)
 NOT_SPLIT = "it was not run, since its gateway is not splitting requests"
 SERVED_WHOLE = "requests were served whole, although the arm is split"
 SERVED_SPLIT = "requests were split, although the arm is whole"
@@ -76,28 +81,17 @@ class Experiment:
         """A simulation has little noise, so an arm that is far behind will be in no headline."""
         if not isinstance(arm.target, Setup):
             return True
+        rivals = (each for each in self._arms if each.pool == arm.pool)
+        best = max((point.tokens_per_s for point in self._firsts(rivals)), default=0.0)
+        return any(point.tokens_per_s >= CONTENDER_SHARE * best for point in self._firsts([arm]))
 
-        def first(each: Arm) -> float:
-            point = self._trials[each.name][0].point
-            return point.tokens_per_s if point.valid else 0.0
+    def _firsts(self, arms: Iterable[Arm]) -> list[Point]:
+        """The first run of each, where it has had one that is valid."""
+        return [t.point for arm in arms for t in self._trials[arm.name][:1] if t.point.valid]
 
-        pool = [each for each in self._arms if each.pool == arm.pool]
-        rivals = [each for each in pool if _splits(each) or not _splits(arm)]
-        return first(arm) >= CONTENDER_SHARE * max(map(first, rivals))
-
-    def _best_rate(self, pool: str) -> float:
-        """So far. A search starts there, since a rate that is too high fails soon."""
-        rates = [
-            trial.point.rate or 0.0
-            for arm in self._arms
-            for trial in self._trials[arm.name]
-            if arm.pool == pool and trial.point.valid
-        ]
-        if rates or pool != TOGETHER:
-            return max(rates, default=0.0)
-        return sum(
-            map(self._best_rate, dict.fromkeys(a.pool for a in self._arms if a.pool != pool))
-        )
+    def _best_rate(self, pool: str, splitting: bool = False) -> float:
+        arms = (a for a in self._arms if a.pool == pool and (_splits(a) or not splitting))
+        return max((point.rate or 0.0 for point in self._firsts(arms)), default=0.0)
 
     def _ask(self, arm: Arm, run: ArmRun) -> None:
         if isinstance(arm.target, Setup):
@@ -127,11 +121,26 @@ class Experiment:
             return once(name, Trial, lambda: _attempt(arm, run, settings, rate, name))
 
         earlier = [trial.point.rate for trial in self._trials[arm.name] if trial.point.valid]
-        known = earlier[-1] if earlier else self._method.first_rate or self._best_rate(arm.pool)
-        guess = known or once(
-            f"{step}, guess", float, lambda: run.driver().guess_rate(settings, step)
+        if close := earlier[-1] if earlier else arm.rate:
+            return search(at, settings, close, settings.precision)[0]
+        # A split arm is also in the ratio of split arms alone.
+        rival = self._best_rate(arm.pool, _splits(arm))
+        if rival and isinstance(arm.target, Setup):
+            if at(bar := float(f"{CONTENDER_SHARE * rival:.4g}")).point.valid:
+                return search(at, settings, bar, 1 - CONTENDER_SHARE)[0]
+            rough = dataclasses.replace(
+                settings, precision=max(settings.precision, ROUGH_PRECISION)
+            )
+            return search(at, rough, bar)[0]
+        # From above, since a run at too high a rate soon ends.
+        pools = dict.fromkeys(each.pool for each in self._arms if arm.pool == TOGETHER)
+        known = self._best_rate(arm.pool) or sum(map(self._best_rate, pools))
+        guess = (
+            self._method.first_rate
+            or known
+            or once(f"{step}, guess", float, lambda: run.driver().guess_rate(settings, step))
         )
-        return search(at, settings, guess, settings.precision if earlier else None)[0]
+        return search(at, settings, guess)[0]
 
     @property
     def emulated(self) -> bool:
@@ -199,12 +208,9 @@ class Experiment:
             for pool in pools
             if not any(arm.pool == pool and _splits(arm) for arm in self._arms)
         ]
-        simulated = all(isinstance(arm.target, Setup) for arm in self._arms)
-        return (
-            notes
-            if self._answers or simulated
-            else [*notes, "The arms' answers were not compared."]
-        )
+        if any(isinstance(arm.target, Setup) for arm in self._arms):
+            return notes if self._settings.scenario is Scenario.OFFLINE else [*notes, ROUGH]
+        return notes if self._answers else [*notes, "The arms' answers were not compared."]
 
 
 def _splits(arm: Arm | ArmResult) -> bool:
