@@ -65,7 +65,7 @@ def describe(report: Report) -> Brief:
 def _answer(report: Report, grounds: Grounds, mix: Mix | None) -> Answer:
     best = report.best
     low, high = grounds.span_of_speed(best.tokens_per_s)
-    speed, span = about(best.tokens_per_s), grounds.doubt or f"range {about(low)} to {about(high)}"
+    speed, span = about(best.tokens_per_s), grounds.in_words(about(low), about(high))
     advice, amounts = [], [f"{speed} tokens a second ({span}; simulated)"]
     figures = [
         Figure("Tokens a second", speed, span),

@@ -196,7 +196,9 @@ def test_a_run_over_its_limit_exits_with_1(url, capsys):
 
 
 def test_a_simulated_search_shows_that_like_pools_add_up(capsys):
-    flags = "--workers 1 --ttft-ms 500 --duration 4 --repeats 2 --precision 0.2 --output-tokens 8"
+    """The limit is dozens of prefills long. Under a tight one, a shared queue gains by itself."""
+    flags = "--workers 1 --ttft-ms 5000 --duration 60 --repeats 2 --precision 0.1 --output-tokens 8"
+    flags += " --input-tokens 6000 --requests 500"
     result = result_of(capsys, f"vs-sum --simulate h200 h200 {flags}")
     headline = result["ratios"][0]
     assert result["basis"] == "simulated"
@@ -206,7 +208,7 @@ def test_a_simulated_search_shows_that_like_pools_add_up(capsys):
 
 
 def test_vs_sum_on_a_plan_s_fleet_file_gives_the_plan_s_answer(capsys, tmp_path):
-    load = "--input-tokens 2000 --output-tokens 16 --duration 12"
+    load = "--input-tokens 2000 --output-tokens 16 --duration 12 --requests 500"
     line = (
         f"plan --gpus h200=2,b200=2 --model llama-3.1-70b {load} --jobs 1 --json --out {tmp_path}"
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from pdrouter.measure.results.schema import Basis, Point, ProfileRecord
 
@@ -14,6 +15,13 @@ class Verdict(Enum):
     GAIN = auto()
     LOSS = auto()
     NOT_SHOWN = auto()
+
+
+class Doubt(NamedTuple):
+    """Why no range can be trusted."""
+
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -45,20 +53,22 @@ class Grounds:
         return self.is_modelled and len(self.errors) < max(1, len(self.profiles))
 
     @property
-    def doubt(self) -> str:
-        """Why no range can be trusted, if so."""
+    def doubt(self) -> Doubt | None:
         if self.counted_the_old_way:
-            return "the runs were counted the old way"
+            return Doubt("the runs were counted the old way", "Run it again.")
         if self.broke_alone:
-            return "a pool failed when it ran alone"
+            return Doubt("a pool failed when it ran alone", "Mend that, and run it again.")
         if self.unsteady:
-            return "not every run was steady"
+            return Doubt("not every run was steady", "Give a longer workload or --duration.")
         if self.repeats < 2 and self.basis is not Basis.SIMULATED:
-            return "one run does not show the spread"
-        return ""
+            return Doubt("one run does not show the spread", "Raise --repeats.")
+        return None
 
-    def span_of_speed(self, tokens_per_s: float, repeats: Span | None = None) -> Span:
-        return self._span(tokens_per_s, repeats, max(self.errors.values(), default=0.0))
+    def in_words(self, low: str, high: str) -> str:
+        return self.doubt.cause if self.doubt else f"range {low} to {high}"
+
+    def span_of_speed(self, tokens_per_s: float) -> Span:
+        return self._span(tokens_per_s, None, max(self.errors.values(), default=0.0))
 
     def span_of_ratio(self, ratio: float, repeats: Span | None, alone: Mapping[str, float]) -> Span:
         """Each pool's error moves the sum by that pool's share of it.

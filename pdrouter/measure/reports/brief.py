@@ -64,14 +64,14 @@ class Mix:
 
     @property
     def range_text(self) -> str:
-        return self.grounds.doubt or f"range {self.span[0]:.0%} to {self.span[1]:.0%}"
+        return self.grounds.in_words(*(f"{end:.0%}" for end in self.span))
 
     @property
     def advice(self) -> str:
         pools = listed(list(self.alone))
         if self.verdict is Verdict.NOT_SHOWN:
             return f"a gain from mixing {pools} is not shown, so do not count on one"
-        advice = f"run {pools} together" if self.verdict is Verdict.GAIN else f"keep {pools} apart"
+        advice = f"mix {pools}" if self.verdict is Verdict.GAIN else f"keep {pools} apart"
         return f"if the profiles are right, {advice}" if self.grounds.lacks_errors else advice
 
     @property
@@ -96,7 +96,7 @@ class Mix:
         change = self.together - self.apart
         words = (
             f"Alone, each in the best arrangement found for it, {listed(each)}. "
-            f"Together they serve {about(self.together)}, which is {abs(self.ratio - 1):.1%} "
+            f"Together they serve {about(self.together)}, which is {abs(self.ratio - 1):.0%} "
             f"{'more' if change >= 0 else 'less'} than the sum of {about(self.apart)}."
         )
         chart = BarChart("Answer text served", "Tokens a second", bars)
@@ -127,7 +127,7 @@ def rests_on(grounds: Grounds, load: str, limits: LatencyLimits) -> str:
     if grounds.profiles:
         each = [
             f"{p.pool} ({p.basis}, "
-            + ("error unknown)" if p.p95_error is None else f"within {p.p95_error:.0%})")
+            + ("error unknown)" if p.p95_error is None else f"mostly within {p.p95_error:.0%})")
             for p in grounds.profiles
         ]
         how += f", with speed profiles of {listed(each)}"
@@ -162,7 +162,7 @@ def certainty(
 ) -> Section:
     reading = f"The true figure is likely to lie between {between}"
     if doubt := grounds.doubt:
-        reading, chart = f"No range can be given, since {doubt}. Run it again.", None
+        reading, chart = f"No range can be given, since {doubt.cause}. {doubt.remedy}", None
     facts = [("Repeats", "One run of each, so the range leaves out the spread between runs")]
     if interval:
         spread = f"{percent(interval[0])} to {percent(interval[1])}"
