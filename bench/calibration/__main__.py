@@ -70,9 +70,7 @@ def with_errors(whole: Calibration, runs: Sequence[Run], held: dict) -> Calibrat
         return Error(round(median, 3), round(p95, 3))
 
     def denied(key: Callable[[Run], object], among: Sequence[Run] = runs) -> Error:
-        lefts = {key(run) for run in among if run.is_sound}
-        fits = {left: fit([run for run in runs if key(run) != left]) for left in lefts}
-        return error(among, fits, key)
+        return error(among, fits_without(runs, key), key)
 
     pairs = grouped(runs, lambda run: run.pair)
     entries = [

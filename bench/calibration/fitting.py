@@ -25,7 +25,7 @@ from pdrouter.hardware.profile import Profile
 USUAL = {
     "dense_compute": (0.6, 0.6),
     "expert_compute": (0.4, 1.0),
-    "attention_compute": (0.5, 0.05),
+    "attention_compute": (0.5, 0.05),  # No run's prompts are long enough to show it well.
     "dense_bandwidth": (0.8, 0.4),
     "expert_bandwidth": (0.8, 0.4),
     "kv_bandwidth": (0.7, 0.7),
@@ -138,9 +138,8 @@ class _Part:
         self._measured = np.log([(run.tpot_ms, run.ttft_ms) for run in runs])
         sizes = Counter(run.layout for run in runs)
         trust = [1.0 if run.is_sound else DOUBTFUL for run in runs]
-        self.weights = np.repeat(
-            trust / np.array([1 + sizes[run.layout] / ALIKE for run in runs]), 2
-        )
+        crowding = [1 + sizes[run.layout] / ALIKE for run in runs]
+        self.weights = np.repeat(np.divide(trust, crowding), len(SCATTER))
 
     def errors(self, logs: np.ndarray) -> np.ndarray:
         values = _values(logs)
