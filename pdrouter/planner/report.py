@@ -109,8 +109,8 @@ def _layout(report: Report) -> Section:
     ]
     if gateways := report.gateways:
         words.append(
-            f"Run {gateways.processes} gateway processes, one of them spare. This load keeps "
-            f"{gateways.cores:.1f} processor cores busy in them."
+            f"Run {gateways.processes} gateway processes, one of them spare. In all, they need "
+            f"{math.ceil(10 * gateways.cores) / 10:g} processor cores for this load."
         )
     rows = [
         (
@@ -172,7 +172,7 @@ def _splitting(report: Report) -> str:
             return "No arrangement that splits requests is possible within the limits."
         return "Only splitting meets the limits."
     figure = (
-        f"At best, splitting requests serves {gain:.1%} of what keeping each on one worker does."
+        f"At best, splitting requests serves {gain:.0%} of what keeping each on one worker does."
     )
     if link is not None:
         return (
@@ -187,6 +187,6 @@ def _check(mixes: bool) -> Section:
     command = "vs-sum --config fleet.yaml" if mixes else "run --search --url GATEWAY"
     words = (
         "These figures are predictions. To confirm them, deploy the plan on rented hardware, and "
-        f"run `pdrouter bench {command}` with the same workload and limits."
+        "run this with the plan's workload and limits."
     )
-    return Section("Before you order", [words])
+    return Section("Before you order", [words], facts=[("Command", f"pdrouter bench {command}")])

@@ -31,6 +31,10 @@ PLACEMENTS: Mapping[str, str] = {
     Mode.SPLIT: "one worker reads the prompt and another writes the answer",
     Mode.AUTO: "the gateway decides for each request whether to use one worker or two",
 }
+SAME_HARDWARE = (
+    "Both sides have the same hardware. This does not tell whether more of one kind would serve "
+    "more than the mix."
+)
 TERMS = (
     "A worker is one copy of the model. Prefill is reading a prompt, decode is writing the answer, "
     "and TP2 is a worker on two GPUs."
@@ -71,7 +75,9 @@ class Mix:
         pools = listed(list(self.alone))
         if self.verdict is Verdict.NOT_SHOWN:
             return f"a gain from mixing {pools} is not shown, so do not count on one"
-        advice = f"mix {pools}" if self.verdict is Verdict.GAIN else f"keep {pools} apart"
+        advice = (
+            f"run {pools} as one fleet" if self.verdict is Verdict.GAIN else f"keep {pools} apart"
+        )
         return f"if the profiles are right, {advice}" if self.grounds.lacks_errors else advice
 
     @property
@@ -100,7 +106,7 @@ class Mix:
             f"{'more' if change >= 0 else 'less'} than the sum of {about(self.apart)}."
         )
         chart = BarChart("Answer text served", "Tokens a second", bars)
-        return Section("Together against apart", [words, *more], chart)
+        return Section("Together against apart", [words, *more, SAME_HARDWARE], chart)
 
     def certainty(self) -> Section:
         low, high = self.span
@@ -191,10 +197,10 @@ def beside_mlperf(runs: Mapping[str, Sequence[Point]]) -> list[Section]:
             rows.append((name, _mlperf_verdict(points), number(ours), number(fmean(theirs))))
     words = (
         "This report counts the tokens served while the load is steady. The MLPerf benchmark also "
-        "counts the start and the end of a run, and accepts fewer late answers in a short one. "
-        "Only its figure can be set beside a published result."
+        "counts the start and the end of a run. It accepts fewer late answers too, so it often "
+        "rejects a run at the very limit. Only its figure can be set beside a published result."
     )
-    columns = ("Set-up", "MLPerf's verdict", "This report", "MLPerf's figure")
+    columns = ("Set-up", "For MLPerf", "This report", "MLPerf")
     table = Table("Tokens a second", columns, rows, 2)
     return [Section("Beside MLPerf's count", [words], tables=[table])] if rows else []
 
