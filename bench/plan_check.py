@@ -30,8 +30,9 @@ from pdrouter.planner.schema import Option, Report
 PDROUTER = (sys.executable, "-m", "pdrouter")
 TARGET = 0.10
 HARDWARE = "--gpus h200=2,mi350x=2 --model llama-3.1-70b"
-# Long prompts and short answers, so that two cores can pace every token.
-LOAD = "--workload chat --input-tokens 1500 --output-tokens 60 --ttft-ms 2000 --tpot-ms 80"
+# Short answers let two cores pace every token. With a long tail of prompts, the few that are late
+# even on an idle fleet would decide each p99 by luck.
+LOAD = "--input-tokens 2000 --output-tokens 80 --length-ratio 0.5 --ttft-ms 2000 --tpot-ms 80"
 
 
 async def start(option: Option, plan: Report, stack: AsyncExitStack) -> str:
@@ -62,7 +63,8 @@ def check(args: argparse.Namespace, out: Path) -> bool:
         raise BenchError("the planner failed.")
     plan = msgspec.json.decode((out / "plan.json").read_bytes(), type=Report)
     layouts = {TOGETHER: plan.best} | {each.pools[0].kind: each for each in plan.alone}
-    uvloop.run(measure(layouts, plan, [*load, *shlex.split(args.method)], out))
+    first = f"--rate={plan.best.requests_per_s}"  # A run at too high a rate soon ends.
+    uvloop.run(measure(layouts, plan, [*load, first, *shlex.split(args.method)], out))
     result = read_result(out)
     assert isinstance(result, VsSum)
     rows: list[tuple[object, ...]] = [("Layout", "planned tokens/s", "emulated tokens/s", "error")]

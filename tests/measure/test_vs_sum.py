@@ -12,6 +12,7 @@ from pdrouter.cli.main import build_parser
 from pdrouter.errors import UsageError
 from pdrouter.measure.results.schema import ArmResult
 from pdrouter.measure.results.stats import summarize
+from pdrouter.measure.vs_sum import fleets
 from pdrouter.measure.vs_sum.accuracy import agreement
 from pdrouter.measure.vs_sum.arms import Member, derive
 from pdrouter.measure.vs_sum.experiment import ratios
@@ -98,6 +99,17 @@ def url():
 def test_the_arms_of_a_fleet(members, expected):
     arms = derive(members, lambda roles, mode: "", [0.25, 0.5])
     assert {arm.name: arm.layout for arm in arms} == expected
+
+
+@pytest.mark.parametrize(("dtype", "splits"), [("fp8_e4m3fn", 2), ("fp8_e4m3fnuz", 0)])
+def test_pools_split_together_only_if_their_kv_fits(dtype, splits, tmp_path):
+    pools = [
+        {"name": name, "kv": {"dtype": kind}, "simulated": {"profile": "h200", "workers": 1}}
+        for name, kind in (("a", "fp8_e4m3fn"), ("b", dtype))
+    ]
+    (path := tmp_path / "fleet.yaml").write_text(json.dumps({"version": 1, "pools": pools}))
+    arms = fleets.simulated(path, 1, None, [0.5]).arms
+    assert sum(arm.name.startswith("together/split") for arm in arms) == splits
 
 
 def test_the_headline_is_against_the_best_placement_alone():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvtransfer.format import Fit, KvClaim, negotiate
 from pdrouter.config.settings import Settings
 from pdrouter.config.workers import check, members_of
 from pdrouter.errors import UsageError
@@ -178,4 +179,17 @@ def of_simulation(
 
     members = [member_of(*each) for each in machines]
     arms = derive(members, target, prefill_shares, fleet.setup.placement)
-    return [dataclasses.replace(arm, cost=cost(arm.pool)) for arm in arms]
+    return [dataclasses.replace(arm, cost=cost(arm.pool)) for arm in arms if _can_run(arm.target)]
+
+
+def _can_run(target: Target) -> bool:
+    """A simulated fleet cannot split if no two of its workers agree on the format of their KV."""
+    if not isinstance(target, Setup) or target.placement is not Mode.SPLIT:
+        return True
+    sources, sinks = (
+        {each.kv or KvClaim() for each in target.machines if each.role is not other}
+        for other in (Role.DECODE, Role.PREFILL)
+    )
+    return any(
+        negotiate(source, sink).fit is not Fit.INCOMPATIBLE for source in sources for sink in sinks
+    )
