@@ -23,6 +23,7 @@ ESTIMATE_SPREAD = 0.08  # The share by which an estimate is likely to be off.
 SHORT_RUN_SPREAD = 0.04
 WORTH_A_RUN = 0.82  # Of the best rate so far, by an estimate that its family's leader corrects.
 TOO_CLOSE_TO_CALL = 0.92  # Of the leader's rate, in short runs.
+TRACE_PRECISION = 0.04  # Each further step would play the whole trace again.
 LINK_PRECISION = 0.25
 USUAL_LINK = 3  # Times the speed that the KV alone needs: it comes in bursts.
 SLOWEST_LINK = 1 / 4  # Of the speed that the KV alone needs. Only serving whole gets by on less.
@@ -43,7 +44,7 @@ class SearchResult:
     alone: list[Rated]  # Each kind's best. Empty if there is only one kind.
     # For each GPU. None if splitting does not pay, or pays on any link.
     break_even_gbit_per_s: float | None
-    precision: float  # Of the coarsest search for a figure.
+    precision: float  # Of the full searches.
 
     @property
     def ratio_to_sum(self) -> float | None:
@@ -52,16 +53,16 @@ class SearchResult:
 
 
 def plan(inventory: Sequence[AcceleratorGroup], inputs: PlanInput, jobs: int = 1) -> SearchResult:
+    if inputs.is_trace:
+        inputs = replace(inputs, precision=max(inputs.precision, TRACE_PRECISION))
     estimator = Estimator(inputs.requests, inputs.targets)
     singly = [[hardware] for hardware in inventory] if len(inventory) > 1 else []
-    # Each full run plays a whole trace, so the kinds alone do with fewer.
-    coarse = replace(inputs, precision=2 * inputs.precision) if inputs.is_trace else inputs
     searches = [Search(inventory, inputs, estimator, compares=True)]
-    searches += [Search(each, coarse, estimator, compares=False) for each in singly]
+    searches += [Search(each, inputs, estimator, compares=False) for each in singly]
     together, *alone = _run_all(searches, min(jobs, len(searches)))
     nothing = (Rated(Arrangement(_narrow(each), Mode.WHOLE), 0.0, 0.0) for each in singly)
     best = [next(iter(it.ranking), none) for it, none in zip(alone, nothing, strict=True)]
-    return replace(together, alone=best, precision=max(it.precision for it in (together, *alone)))
+    return replace(together, alone=best)
 
 
 def _narrow(inventory: Sequence[AcceleratorGroup]) -> tuple[WorkerGroup, ...]:
@@ -152,7 +153,7 @@ class Search:
         return 1 + self._inputs.precision if arrangement.placement is Mode.WHOLE else 1.0
 
     def _ranking(self) -> list[Rated]:
-        """Full runs for the leader, and for those that short runs cannot tell from it."""
+        """Full runs for the leader, and for the other family's if short runs cannot tell."""
         rates, full = self._rates, self._full
         ranking: list[Rated] = []
         for arrangement in sorted(rates, key=lambda each: -rates[each] * self._edge(each)):
@@ -160,8 +161,11 @@ class Search:
             if best:
                 edge = self._edge(best.arrangement) / self._edge(arrangement)
                 share = rates[arrangement] / rates[best.arrangement]
-                guess = best.rate * (edge if edge != 1 else 1 + full.precision)
-                if share < TOO_CLOSE_TO_CALL or not full.passes(arrangement, guess):
+                is_rival = edge != 1 and arrangement in map(self._leader, (True, False))
+                guess = best.rate * edge
+                if not (
+                    is_rival and share >= TOO_CLOSE_TO_CALL and full.passes(arrangement, guess)
+                ):
                     share = min(share, 1.0)
                     ranking.append(Rated(arrangement, share * best.rate, share * best.tokens_per_s))
                     continue

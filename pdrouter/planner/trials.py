@@ -29,7 +29,7 @@ GENERATED_REQUESTS = 20_000
 MOST_PLAYED = 50_000  # Of a trace.
 FIXED_RUN_REQUESTS = (goodput.FEWEST_REQUESTS, 200_000)  # Least and most, at any --duration.
 SHORT_RUN_REQUESTS = (1200, 12_000)
-SHORT_RUN_LIFETIMES = 2  # It outlasts so many mean sessions, so that batches fill up.
+SHORT_RUN_LIFETIMES = 1.5  # Of a mean session, after the ramp, so that batches fill up.
 SHORT_RUN_PRECISION = 0.04
 LOWEST_SHARE_OF_GUESS = 1 / 8  # Below it, the limits are taken to be out of reach.
 
