@@ -129,7 +129,7 @@ class Search:
 
     def _race(self, short: Trials, arrangement: Arrangement, rival: float) -> None:
         """One run, which ends early, is enough to drop it."""
-        guess, spread = self._estimator.rate(arrangement.groups), ESTIMATE_SPREAD
+        guess, spread = self._estimator.rate(arrangement.groups) / short.pace, ESTIMATE_SPREAD
         if rival:
             guess, spread = rival * (1 + short.precision), short.precision
         point = None
@@ -181,7 +181,7 @@ class Search:
         if not (self._compares and whole) or best.placement is Mode.WHOLE:
             return None
         to_beat = min(self._rates[whole] * self._edge(whole), self._rates[best])
-        needed = self._estimator.link_gbit_per_s(best.groups, to_beat)
+        needed = self._estimator.link_gbit_per_s(best.groups, to_beat * short.pace)
         fastest = max(group.hardware.link_gbit_per_s for group in best.groups)
         if not needed:
             return None

@@ -31,7 +31,7 @@ FIXED_RUN_REQUESTS = (goodput.FEWEST_REQUESTS, 200_000)  # Least and most, at an
 SHORT_RUN_REQUESTS = (1200, 12_000)
 SHORT_RUN_LIFETIMES = 1.5  # Of a mean session, after the ramp, so that batches fill up.
 SHORT_RUN_PRECISION = 0.04
-LOWEST_SHARE_OF_GUESS = 1 / 8  # Below it, the limits are taken to be out of reach.
+LOWEST_SHARE_OF_GUESS = 1 / 32  # Below it, the limits are taken to be out of reach.
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class Trials:
         """With `count`, runs are short: about so many requests, from a trace's busiest part."""
         self._inputs, self._estimator, self._count = inputs, estimator, count
         self._cold = Estimator(inputs.requests, inputs.targets, count) if count else estimator
-        self._pace = 1.0  # The rate of the requests that are played, over the workload's.
+        self.pace = 1.0  # The rate of the requests that are played, over the workload's.
         requests = inputs.requests
         if count and inputs.own_rate:
             requests = busiest(requests, count)
-            self._pace = (rate_of(requests) or inputs.own_rate) / inputs.own_rate
+            self.pace = (rate_of(requests) or inputs.own_rate) / inputs.own_rate
         elif count:
             requests = requests[:count]
         self.precision = max(inputs.precision, SHORT_RUN_PRECISION) if count else inputs.precision
@@ -117,7 +117,7 @@ class Trials:
         )
         # A short run finds less in the caches, so it gets that much less load.
         coldness = self._cold.rate(simulated.groups) / self._estimator.rate(simulated.groups)
-        played = rate * self._pace * coldness / scale
+        played = rate * self.pace * coldness / scale
         seconds = self._seconds(played)
         settings = replace(self._settings, seconds=seconds, until_steady=seconds is None)
         trial = attempt(Simulated(setup), settings, played, gives_up=True)

@@ -108,10 +108,10 @@ def ten_a_second(tmp_path):
 
 def test_a_traces_peak_is_played_wherever_it_is(ten_a_second, capsys, monkeypatch):
     monkeypatch.setattr(trials, "SHORT_RUN_REQUESTS", (100, 100))
-    times = [*(at / 5 for at in range(400)), *(80 + at / 20 for at in range(200))]
+    times = [*(at / 5 for at in range(400)), *(80 + at / 400 for at in range(200))]
     trace = plan_of(capsys, ten_a_second((at, 1000, 2) for at in times))["trace"]
-    assert trace["requests_per_s"] == pytest.approx(600 / 90, rel=0.01)  # Which it could serve.
-    assert trace["multiple"] == pytest.approx(0.5, rel=0.08)
+    assert trace["requests_per_s"] == pytest.approx(7.45, rel=0.01)  # Which it could serve.
+    assert trace["multiple"] == pytest.approx(10 / 400, rel=0.1)
 
 
 def test_a_long_trace_is_cut_to_its_peak(ten_a_second, capsys, monkeypatch):
