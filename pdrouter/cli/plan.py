@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -28,13 +27,12 @@ from pdrouter.planner.inventory import (
     resolve_inventory,
 )
 from pdrouter.planner.launch import launch_script
-from pdrouter.planner.peaks import busiest
 from pdrouter.planner.report import describe
 from pdrouter.planner.schema import Report
 from pdrouter.planner.search import plan
 from pdrouter.planner.serving import Engine, serving_of
 from pdrouter.planner.summary import report_of
-from pdrouter.planner.trials import GENERATED_REQUESTS, MOST_PLAYED, PlanInput
+from pdrouter.planner.trials import GENERATED_REQUESTS, PlanInput
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
 from pdrouter.workloads.request import Request
@@ -173,16 +171,13 @@ def _plan_input(
         candidates=args.candidates,
         seed=args.seed,
     )
-    if inputs.is_trace and len(requests) > MOST_PLAYED:
-        # Sessions that all start at once have no peak.
-        part = "busiest" if inputs.own_rate else "first"
-        played = busiest(requests, MOST_PLAYED) if inputs.own_rate else requests[:MOST_PLAYED]
+    played = inputs.bounded()
+    if args.trace and played is not inputs:
         notes.append(
-            f"The trace has {len(requests):,} requests. Every figure is for its {part} "
-            f"{MOST_PLAYED:,} in a row."
+            f"The trace has {len(requests):,} requests. Every figure is for its "
+            f"{'busiest' if inputs.own_rate else 'first'} {len(played.requests):,} in a row."
         )
-        inputs = replace(inputs, requests=played)
-    return inputs, workload.name
+    return played, workload.name
 
 
 def _targets(

@@ -12,7 +12,7 @@ from pdrouter.measure.results.schema import LatencyLimits, Point
 from pdrouter.measure.results.window import RAMP_SHARE
 from pdrouter.measure.scenarios import goodput
 from pdrouter.measure.scenarios.drivers import Simulated
-from pdrouter.measure.scenarios.presets import scenario_for
+from pdrouter.measure.scenarios.presets import Scenario, scenario_for
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.simulation import limits_of
 from pdrouter.measure.scenarios.trial import Trial, attempt
@@ -26,7 +26,8 @@ from pdrouter.workloads.shaping import rate_of
 
 MAX_SIMULATED_WORKERS = 24
 GENERATED_REQUESTS = 20_000
-MOST_PLAYED = 50_000  # Of a trace.
+MOST_PLAYED = 50_000  # Requests of a trace, or of sessions. Every full run plays them all.
+MOST_PLAYED_BLOCKS = 1_500_000  # Of their prompts, which take the simulator as long.
 FIXED_RUN_REQUESTS = (goodput.FEWEST_REQUESTS, 200_000)  # Least and most, at any --duration.
 SHORT_RUN_REQUESTS = (1200, 12_000)
 SHORT_RUN_LIFETIMES = 1.5  # Of a mean session, after the ramp, so that batches fill up.
@@ -55,6 +56,17 @@ class PlanInput:
         """Of a trace whose every request has a time."""
         timed = self.is_trace and all(request.follows is None for request in self.requests)
         return rate_of(self.requests) if timed else None
+
+    def bounded(self) -> "PlanInput":
+        """With no more to replay than a search can afford. Sessions with no times have no peak."""
+        requests = self.requests
+        blocks = sum(len(request.blocks) for request in requests)
+        count = max(1, min(MOST_PLAYED, len(requests) * MOST_PLAYED_BLOCKS // max(1, blocks)))
+        if count >= len(requests) or scenario_for(requests, self.is_trace) is not Scenario.REPLAY:
+            return self
+        return replace(
+            self, requests=busiest(requests, count) if self.own_rate else requests[:count]
+        )
 
 
 class Trials:

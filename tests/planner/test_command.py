@@ -115,7 +115,7 @@ def test_a_traces_peak_is_played_wherever_it_is(ten_a_second, capsys, monkeypatc
 
 
 def test_a_long_trace_is_cut_to_its_peak(ten_a_second, capsys, monkeypatch):
-    monkeypatch.setattr("pdrouter.cli.plan.MOST_PLAYED", 200)
+    monkeypatch.setattr(trials, "MOST_PLAYED", 200)
     times = [*range(300), *(300 + at / 20 for at in range(200)), *range(311, 400)]
     report = plan_of(capsys, ten_a_second((at, 1000, 2) for at in times))
     assert "busiest 200" in " ".join(report["notes"])
