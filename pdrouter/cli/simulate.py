@@ -36,6 +36,7 @@ from pdrouter.simulate.run import MAX_SECONDS
 from pdrouter.workloads import shaping
 
 MAX_CONCURRENCY = 65_536
+PUBLISHED_LENGTH_RATIO = 0.8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,9 +85,18 @@ def run(args: argparse.Namespace) -> int:
     _check(args, len(fleets), limits)
     users = max(args.concurrency or [0]) if args.count_all else 0
     count = max(workload_flags.DEFAULT_REQUESTS, REQUESTS_A_USER * users)
+    is_sized = (args.input_tokens or args.output_tokens) and not args.workload
+    varies = users and is_sized and args.length_ratio is None and not (args.trace or args.prompts)
+    if varies:
+        args.length_ratio = PUBLISHED_LENGTH_RATIO
     workload = workload_flags.build(args, default_workload="chat", default_requests=count)
     requests = shaping.cut_to_context(workload.requests, fleet.context_tokens)
     notes = [*fleet.assumed, *fleet.bases, *workload.assumed]
+    if varies:
+        notes.append(
+            f"As in published runs, each length is {PUBLISHED_LENGTH_RATIO:.0%} to 100% of the one "
+            "given. For equal lengths, pass --length-ratio 1."
+        )
     if cut := sum(new is not old for new, old in zip(requests, workload.requests, strict=True)):
         notes.append(f"{cut:,} prompts were cut to fit a context of {fleet.context_tokens:,}.")
     models = (machine.profile.model for machine in fleet.setup.machines)

@@ -71,7 +71,6 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
     group.add_argument(
         "--length-ratio",
         type=bounded(float, 0, 1),
-        default=1.0,
         metavar="SHARE",
         help="draw each generated length evenly from this share of it to all of it, such as 0.8",
     )
@@ -119,7 +118,8 @@ def build(
             raise UsageError(f"a workload has at most {MAX_GENERATED_TOKENS:,} tokens in all.")
         if PRESETS[name].assumed:
             assumed.append(f"The workload {name} is synthetic. It assumes {PRESETS[name].assumed}.")
-        lengths = args.input_tokens, args.output_tokens, args.length_ratio
+        ratio = 1.0 if args.length_ratio is None else args.length_ratio
+        lengths = args.input_tokens, args.output_tokens, ratio
         requests = generate(name, count, rate or default_rate, args.seed, *lengths)
     if args.context_tokens:
         requests = shaping.cut_to_context(requests, args.context_tokens)
@@ -134,7 +134,7 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError("--time-unit is for the times of a --trace.")
     if args.column and not (args.trace or args.prompts):
         raise UsageError("--column is for the file of --trace or --prompts.")
-    if (args.input_tokens or args.length_ratio < 1) and (args.trace or args.prompts):
+    if (args.input_tokens or args.length_ratio is not None) and (args.trace or args.prompts):
         flag = "--input-tokens" if args.input_tokens else "--length-ratio"
         raise UsageError(f"{flag} is for a generated workload. A file has its own prompts.")
     if args.context_tokens and args.prompts:

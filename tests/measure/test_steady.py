@@ -17,6 +17,7 @@ from pdrouter.measure.scenarios.goodput import search
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.run_settings import RunSettings
 from pdrouter.measure.scenarios.trial import at_concurrency, attempt
+from pdrouter.measure.scenarios.watch import Watch
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.request import Request, Timing
 from tests.measure.scripted import Scripted, text_of, whole_answer
@@ -102,6 +103,14 @@ def test_a_search_plays_a_traces_peak_wherever_it_is(peak):
     best, tried = search(lambda rate: attempt(driver, settings, rate, "", True), settings, 2)
     assert best.point.rate == pytest.approx(1.35, rel=0.15)
     assert len({point.rate for point in tried}) == len(tried)
+
+
+def test_misses_in_a_cold_start_do_not_fail_a_simulated_trial():
+    settings = until_steady(Scenario.SERVER, SHORT, LatencyLimits(1000))
+    watch = Watch(settings, fleet().lengths, 10, gives_up=True)
+    assert not any(watch.stop(0, Timing(n / 5, 9, 9, 0, 99, 99)) for n in range(100))
+    assert watch.seconds == 150
+    assert any(watch.stop(0, Timing(40, 9, 9, 0, 99, 99)) for _ in range(20))
 
 
 def test_limits_out_of_reach_give_no_valid_trial():

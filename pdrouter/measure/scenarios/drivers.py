@@ -149,7 +149,7 @@ class Simulated:
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(30.0, self.least_requests, 4 * 3600.0, self.most_requests, step=1.5)
+        return Lengths(30.0, self.least_requests, 4 * 3600.0, self.most_requests, 1.5, 60.0)
 
     def scenario(
         self, settings: RunSettings, rate: float | None, step: str, watch: Watch
@@ -230,18 +230,20 @@ class _OpenLoop:
     def __init__(self, settings: RunSettings, rate: float | None, watch: Watch) -> None:
         self._settings, self._rate, self._watch = settings, rate, watch
         self._sent: list[Request] = []
+        self._until = -math.inf  # How far they reach.
         self._awaited: set[int] | None = None  # Once sending is over, those that still count.
         rng = Random(settings.seed)
         gaps = (rng.expovariate(1.0) / (rate or 1.0) for _ in itertools.count())
         self._queries = settings.queries(itertools.accumulate(gaps, initial=0.0))
 
     def play(self, setup: Setup) -> Outcome:
-        first = self._stretch(-math.inf)
+        first = self._stretch()
         more = self._more if self._watch.seconds else None
         return Outcome(simulate(setup, first, stop=self._stop, more=more), sent=self._sent)
 
-    def _stretch(self, since: float) -> Sequence[Request]:
+    def _stretch(self) -> Sequence[Request]:
         settings, until, before = self._settings, self._watch.seconds, len(self._sent)
+        since, self._until = self._until, until or 0.0
         if settings.scenario is Scenario.REPLAY:
             stretch = settings.replayed(self._rate, until, since)
             self._sent += shaping.numbered_from(stretch, before)
@@ -254,12 +256,13 @@ class _OpenLoop:
 
     def _more(self, timings: Sequence[Timing]) -> Sequence[Request]:
         watch = self._watch
-        window = under_load(timings, self._sent) if self._settings.until_steady else None
-        if window and watch.seconds and (times := watch.lengthening(window, len(timings))) > 1:
-            since = watch.seconds
-            watch.plan(since * times)
-            if stretch := self._stretch(since):
-                return stretch
+        if self._settings.until_steady and watch.seconds == self._until:
+            times = watch.lengthening(under_load(timings, self._sent), len(timings))
+            if times > 1:
+                watch.plan(self._until * times)
+        if (watch.seconds or 0.0) > self._until and (stretch := self._stretch()):
+            return stretch
+        watch.close()
         if not self._settings.count_all:
             sent = ((index, t) for index, t in enumerate(timings) if t.due < math.inf)
             self._awaited = {index for index, timing in sent if timing.error == UNFINISHED}

@@ -23,6 +23,8 @@ class Lengths(NamedTuple):
     most_seconds: float
     most_requests: int
     step: float  # It is lengthened by this factor, at least.
+    # For a router that starts cold in each run: no run fails with a ramp that is shorter.
+    learning_seconds: float = 0.0
 
     def first(self, settings: RunSettings, rate: float) -> float:
         requests = max(self.least_requests, settings.fewest_queries)
@@ -54,6 +56,7 @@ class Watch:
         self._lengths = lengths
         self._rate = rate
         self._gives_up = gives_up
+        self._is_open = settings.until_steady  # Whether it may still be lengthened.
         self._missed: list[Timing] = []
         self._counts_from = 0.0
         self._allowed = math.inf  # Misses of each limit.
@@ -76,22 +79,40 @@ class Watch:
             most = (1 - ramp) * max(self._rate * (seconds or 0.0), settings.fewest_queries)
             most += 4 * math.sqrt(most)  # The number of Poisson arrivals varies.
         self._allowed = LATE_SHARE * most
-        missed, self._missed = [] if anew else self._missed, []
         self._late_ttft = self._late_tpot = 0
-        for timing in missed:
-            self.stop(0, timing)
+        if anew:
+            self._missed.clear()
+        for timing in self._missed:
+            self._count(timing)
 
     def stop(self, index: int, timing: Timing) -> bool:
         """Sees each request as it ends. True once too many have missed for the run to be valid."""
-        if self._allowed < math.inf and any(missed := misses(timing, self._settings.limits)):
+        if self._allowed < math.inf and any(misses(timing, self._settings.limits)):
             self._missed.append(timing)
-            if self._counts_from <= timing.due <= (self.seconds or math.inf):
-                self._late_ttft += missed[0]
-                self._late_tpot += missed[1]
+            self._count(timing)
             late = max(self._late_ttft, self._late_tpot, len(self._missed) / RAMP_ALLOWANCE)
-            self.gave_up = late > self._allowed
+            if late > self._allowed:
+                self._end_or_lengthen()
         return self.gave_up
 
+    def _count(self, timing: Timing) -> None:
+        if self._counts_from <= timing.due <= (self.seconds or math.inf):
+            ttft, tpot = misses(timing, self._settings.limits)
+            self._late_ttft += ttft
+            self._late_tpot += tpot
+
+    def _end_or_lengthen(self) -> None:
+        lengths = self._lengths
+        fair = min(lengths.learning_seconds / RAMP_SHARE, lengths.most_requests / (self._rate or 1))
+        if self._is_open and (self.seconds or 0.0) < fair:
+            self.plan(fair)
+        else:
+            self.gave_up = True
+
+    def close(self) -> None:
+        """Nothing more will be sent."""
+        self._is_open = False
+
     def lengthening(self, window: Window, requests: int) -> float:
-        goes_on = self._settings.until_steady and not self.gave_up
+        goes_on = self._is_open and not self.gave_up
         return self._lengths.lengthening(window, requests) if goes_on else 1.0

@@ -128,13 +128,15 @@ def test_a_closed_loop_finds_the_capacity(simulate):
     assert (alone["tokens_per_joule"], alone["tokens_per_dollar"]) == pytest.approx((2, 18e3), 0.03)
 
 
-@pytest.mark.parametrize(("flag", "count"), [("", 40), ("--requests 8", 8)])
-def test_count_all_includes_the_opening_burst(simulate, flag, count):
+@pytest.mark.parametrize(
+    ("flag", "count", "share"), [("", 40, 0.9), ("--requests 8 --length-ratio 1", 8, 1)]
+)
+def test_count_all_includes_the_opening_burst(simulate, flag, count, share):
     line = f"--input-tokens 100 --output-tokens 1 --concurrency 4 --count-all {flag}"
     [point] = simulate(ONE_AT_A_TIME, line)["points"]
     waits = [100, 200, 300] + [400] * (count - 3)
     assert point["requests"] == count
-    assert point["ttft_ms"]["mean"] == pytest.approx(sum(waits) / count, rel=0.04)
+    assert point["ttft_ms"]["mean"] == pytest.approx(share * sum(waits) / count, rel=0.04)
 
 
 def test_goodput_is_where_the_limits_break(simulate):
