@@ -108,8 +108,8 @@ def test_a_search_plays_a_traces_peak_wherever_it_is(peak):
 def test_misses_in_a_cold_start_do_not_fail_a_simulated_trial():
     settings = until_steady(Scenario.SERVER, SHORT, LatencyLimits(1000))
     watch = Watch(settings, fleet().lengths, 10, gives_up=True)
-    assert not any(watch.stop(0, Timing(n / 5, 9, 9, 0, 99, 99)) for n in range(100))
-    assert watch.seconds == 150
+    assert not any(watch.stop(0, Timing(n / 5, 9, 9, 0, 99, 99)) for n in range(50))
+    assert watch.seconds == 75
     assert any(watch.stop(0, Timing(40, 9, 9, 0, 99, 99)) for _ in range(20))
 
 

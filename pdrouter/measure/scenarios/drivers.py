@@ -149,7 +149,7 @@ class Simulated:
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths(30.0, self.least_requests, 4 * 3600.0, self.most_requests, 1.5, 60.0)
+        return Lengths(30.0, self.least_requests, 4 * 3600.0, self.most_requests, 1.5, 15.0)
 
     def scenario(
         self, settings: RunSettings, rate: float | None, step: str, watch: Watch

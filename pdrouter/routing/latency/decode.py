@@ -52,7 +52,7 @@ class Batch:
         self.tokens = 0  # Of the prompts of all three.
         self.load = 0.0  # Of all three, too.
         self.running_load = 0.0
-        self.first_due = inf
+        self._first_due: float | None = inf  # None until it is next asked for.
         self.timed = False
         self.timed_at = 0.0
         self.floor = stats.step_seconds
@@ -62,6 +62,12 @@ class Batch:
         self._step = 0.0
         self._load = 0.0
 
+    @property
+    def first_due(self) -> float:
+        if self._first_due is None:
+            self._first_due = min([seq.due for seq in self.coming.values()], default=inf)
+        return self._first_due
+
     def step_seconds(self, load: float) -> float:
         return self.base + self.slope * load
 
@@ -70,8 +76,8 @@ class Batch:
         self.count += 1
         self.tokens += seq.tokens
         self.load += seq.tokens + SEQ_LOAD
-        if seq.due < self.first_due:
-            self.first_due = seq.due
+        if self._first_due is not None and seq.due < self._first_due:
+            self._first_due = seq.due
 
     def begin(self, leg: Leg, heard: bool) -> Sequence | None:
         seq = self._stop_expecting(leg)
@@ -94,12 +100,8 @@ class Batch:
     def _stop_expecting(self, leg: Leg) -> Sequence | None:
         self.handed.pop(leg, None)
         seq = self.coming.pop(leg, None)
-        if seq is not None and seq.due <= self.first_due < inf:
-            first_due = inf
-            for other in self.coming.values():
-                if other.due < first_due:
-                    first_due = other.due
-            self.first_due = first_due
+        if seq is not None and seq.due == self._first_due:
+            self._first_due = None if self.coming else inf
         return seq
 
     def observe(self, seq: Sequence, tokens: int, load: float, stalled: float, now: float) -> None:

@@ -9,6 +9,7 @@ from pdrouter.routing.types import Slo
 
 RECENT_ANSWERS: Final = 512
 RECOUNT_EVERY: Final = 64
+FIRST_ANSWERS: Final = 8
 EWMA_WEIGHT: Final = 0.01
 # A second of prefill also delays those who come next. This is its cost at a load of 75%.
 FULL_PRICE: Final = 4.0
@@ -82,5 +83,10 @@ class FleetStats:
             self._missed = True
         self._lengths.append(output_tokens)
         self._answers += 1
-        if not self._answers % RECOUNT_EVERY and len(self._lengths) >= RECENT_ANSWERS // 2:
+        if len(self._lengths) < RECENT_ANSWERS // 2:
+            # Until it is known, prompts are held back for answers of two tokens. The first to end
+            # are the shortest, so a few tell enough.
+            if not self._answers % FIRST_ANSWERS:
+                self.shortest_answer = min(self._lengths)
+        elif not self._answers % RECOUNT_EVERY:
             self.shortest_answer = nsmallest(2, self._lengths)[-1]

@@ -37,6 +37,15 @@ def share(timings, condition):
     return sum(map(bool, map(condition, timings))) / len(timings)
 
 
+def test_a_cold_router_soon_stops_guarding_answers_of_two_tokens():
+    """A request's time outside steps looks like a stall, of more than such an answer could bear."""
+    worker = machine("b", profile=load_profile("mi350x:llama-3.1-8b:1"))
+    timings = simulate(
+        Setup([worker], targets=Targets(2.0, 0.1)), generate("llama-3.1-8b", 600, 30)
+    )
+    assert share(timings, lambda timing: timing.ttft > 2.0) < 0.03
+
+
 def test_each_workers_speeds_are_learned():
     """Always split, since over so slow a link `auto` would hardly hand any KV over."""
     slow_link = machine("d", profile=LLAMA, link_gbit_per_s=10)
