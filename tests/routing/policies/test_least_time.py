@@ -188,8 +188,9 @@ def test_under_overload_it_refuses_before_any_prefill():
 def test_it_is_the_longest_prompts_that_are_refused():
     _, timings = overloaded(TARGETS, steady(12, 30) + steady(3, 30, prompt=6000))
     refused = Counter(timing.input_tokens for timing in timings if timing.error)
-    assert refused[6000] / 90 > 0.3
+    assert refused[6000] / 90 > max(0.1, 10 * refused[1000] / 360)
     assert refused[1000] / 360 < 0.05
+    assert share(timings, in_time) > 0.9
 
 
 def test_targets_alone_refuse_nothing():
