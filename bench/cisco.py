@@ -66,7 +66,7 @@ def row(name: str, setup: Setup, point: Point, settings: RunSettings, runs: int)
         attempt(Simulated(setup), replace(timed, seed=seed), point.rate).point.mlperf_tokens_per_s
         for seed in range(settings.seed, settings.seed + runs)
     ]
-    progress(f"{name}: {point.tokens_per_s:,.0f} tokens/s")
+    progress(f"{name}: {point.rate:g} a second, {point.tokens_per_s:,.0f}, {median(counts):,.0f}")
     return {
         "layout": name,
         "requests_per_s": point.rate,
