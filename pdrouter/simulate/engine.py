@@ -13,7 +13,7 @@ from typing import Final
 
 from pdrouter.hardware.capacity import WindowKv
 from pdrouter.simulate.clock import Clock
-from pdrouter.simulate.memory import Memory
+from pdrouter.simulate.memory import Memory, Span
 from pdrouter.simulate.setup import Machine
 
 LONGEST_RUN_STEPS: Final = 64  # A run's steps are all timed at its middle one's context.
@@ -34,6 +34,7 @@ class Sequence:
         self.generated = 0  # Before it joined the batch.
         self.joined = -1  # The step at which it did, while it is in it.
         self.pinned = 0  # Leading blocks that it shares.
+        self.last_span: Span | None = None  # Where they end.
         self.private = 0  # Its other tokens in memory, before it joined the batch.
 
     def on_room_for_kv(self) -> None:
@@ -192,7 +193,9 @@ class Engine:
         hits = min(self.memory.cached_blocks(sequence.blocks), (length - 1) // self._block_tokens)
         private = length - hits * self._block_tokens
         private += self.window.tokens(sequence.prompt + sequence.output)
-        if not self.memory.acquire(sequence.blocks[:hits], private, SPARE_TOKENS * self.running):
+        spare = SPARE_TOKENS * self.running
+        sequence.last_span = self.memory.acquire(sequence.blocks[:hits], private, spare)
+        if sequence.last_span is None:
             return False
         sequence.pinned, sequence.private = hits, private
         sequence.computed = hits * self._block_tokens
@@ -244,7 +247,8 @@ class Engine:
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
         if blocks := sequence.blocks[sequence.pinned : computed // self._block_tokens]:
-            self.memory.publish(blocks)
+            assert sequence.last_span is not None
+            sequence.last_span = self.memory.publish(sequence.last_span, blocks)
             sequence.pinned += len(blocks)
             sequence.private -= len(blocks) * self._block_tokens
 
@@ -287,5 +291,7 @@ class Engine:
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self.memory.release(sequence.blocks[: sequence.pinned], sequence.private)
+        assert sequence.last_span is not None
+        self.memory.release(sequence.last_span, sequence.private)
+        sequence.last_span = None
         sequence.pinned = sequence.private = sequence.computed = 0

@@ -88,10 +88,11 @@ class PrefixIndex:
         self._written = written = self._written + new_tokens
         # Longest first, so that tails are forgotten before heads, as engines evict them.
         for digest, _ in reversed(prefix_hashes):
+            if digest in stamps:
+                stamps.move_to_end(digest)
             stamps[digest] = written
-            stamps.move_to_end(digest)
-        while len(stamps) > self._capacity:
-            stamps.popitem(last=False)
+        for _ in range(len(stamps) - self._capacity):
+            stamps.popitem(False)
 
     def clear(self) -> None:
         self._stamps.clear()
