@@ -20,7 +20,7 @@ CASES = [
     (DENSE, "h200 prefill TP2 + h200 decode TP1", Mode.SPLIT),
     (DENSE, "h200 prefill TP1 + b200 decode TP1 + mi355x both TP1", Mode.AUTO),
     (DENSE, "h200 prefill TP1 + h200 decode TP1 + mi300x both TP1", Mode.AUTO),
-    (DENSE, "h100 both TP1 + mi325x both TP1", Mode.WHOLE),
+    (DENSE, "h100 both TP2 + mi325x both TP1", Mode.WHOLE),
     (MLA, "h200 prefill TP8 + mi355x decode EP8", Mode.SPLIT),
     ("llama-3.1-8b", "xeon-6972p prefill TP1 + xeon-6972p decode TP1", Mode.SPLIT),
 ]
