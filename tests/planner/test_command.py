@@ -140,9 +140,11 @@ def test_the_simulator_gives_a_plans_figure_for_its_fleet_file(tmp_path, capsys,
     values = yaml.safe_load(Path("plan/values.yaml").read_text())
     assert values["gateway"]["replicas"] == report["gateways"]["processes"] == 2
     monkeypatch.chdir("plan")
-    assert run("simulate", f"--config fleet.yaml {load} --goodput --json") == 0
+    rate = report["best"]["requests_per_s"]
+    assert run("simulate", f"--config fleet.yaml {load} --rate {rate} --json") == 0
     point = json.loads(capsys.readouterr().out)["runs"][0]["point"]
-    assert point["tokens_per_s"] == pytest.approx(report["best"]["tokens_per_s"], rel=0.04)
+    assert point["valid"]
+    assert point["tokens_per_s"] == pytest.approx(report["best"]["tokens_per_s"])
 
 
 def test_a_profile_file_stands_for_workers(tmp_path, capsys, monkeypatch):
