@@ -53,6 +53,7 @@ class KvClaim:
     scales_digest: str | None = None
     converts: bool = False
     fp8: bool | None = None  # For an engine that tells this much, and not the dtype.
+    rounds: bool = False  # Whether it sends a narrower dtype than it holds.
 
     def to_labels(self) -> dict[str, str]:
         """The labels of the metric `kvtransfer_format_info`. An unknown field is empty."""
@@ -60,6 +61,8 @@ class KvClaim:
         labels = {name: "" if value is None else str(value) for name, value in values.items()}
         if self.fp8 is not None:
             labels["fp8"] = str(self.fp8).lower()
+        if self.rounds:
+            labels["rounds"] = "true"
         return labels | {"converts": "true" if self.converts else "false"}
 
     @classmethod
@@ -83,6 +86,7 @@ class KvClaim:
             scales_digest=read("scales_digest", str),
             converts=labels.get("converts", "").lower() == "true",
             fp8={"true": True, "false": False}.get(labels.get("fp8", "").lower()),
+            rounds=labels.get("rounds", "").lower() == "true",
         )
 
 

@@ -27,6 +27,7 @@ def stats_of(report: Report) -> Any:
 def publish_format(config: Any, metric_types: dict[type, Any]) -> None:
     """Runs in the API server, which knows neither the cache's encoding nor its scales."""
     model = config.model_config
+    wire_dtype = read_options(config.kv_transfer_config.kv_connector_extra_config).wire_dtype
     labels = KvClaim(
         model=model.served_model_name,
         layers=model.get_num_layers(config.parallel_config),
@@ -35,8 +36,9 @@ def publish_format(config: Any, metric_types: dict[type, Any]) -> None:
         head_size=model.get_head_size(),
         block_size=config.cache_config.block_size,
         layout=KvLayout.NHD,
-        dtype=read_options(config.kv_transfer_config.kv_connector_extra_config).wire_dtype,
+        dtype=wire_dtype,
         converts=True,
+        rounds=wire_dtype is not None,
     ).to_labels()
     gauge = metric_types[Gauge](
         name="kvtransfer_format_info",

@@ -132,7 +132,8 @@ class Trial:
         split = await run_split(self.pair, body, self.seconds)
         comparison = compare_answers(whole.answer, split.answer)
         probe = Probe(task, split, whole, comparison, self._most_tolerance)
-        if len(self.references) == 1:
+        # Rounding on the wire shows in neither whole answer, so their noise would leave it out.
+        if len(self.references) == 1 or self.pair.prefill.kv.rounds:
             return probe
         if comparison.distance <= LEAST_TOLERANCE:
             return replace(probe, tolerance=LEAST_TOLERANCE)

@@ -83,6 +83,14 @@ def test_the_tolerance_follows_the_pairs_own_noise(rig, noise, drift, weights, v
     assert only_result(*pools).finding.verdict == verdict
 
 
+@pytest.mark.parametrize(("drift", "verdict"), [(0.12, "ok"), (0.6, "wrong")])
+def test_rounding_on_the_wire_is_allowed_for(rig, drift, verdict):
+    prefill, decode = scoring(rig), Scoring(rig.engine(), lambda: drift)
+    prefill.metrics += 'kvtransfer_format_info{dtype="fp8_e4m3fn",rounds="true"} 1\n'
+    result = only_result(pool("prefill", prefill), pool("decode", decode.engine))
+    assert result.finding.verdict == verdict
+
+
 def test_a_handoff_that_keeps_only_the_last_window_is_caught(rig):
     prefill = spoil(rig.engine(), when=lambda prompt: len(prompt.split()) > 2 * 128)
     result = only_result(pool("prefill", prefill), pool("decode", rig.engine()))

@@ -156,7 +156,8 @@ def test_blocks_that_the_decode_server_holds_are_not_sent(pair, gateway):
 def test_both_servers_say_that_they_convert(pair):
     wanted = {"converts": "true", "model": calls.MODEL, "layers": "30"}
     name = "kvtransfer_format_info"
-    assert pair.prefill.metric(name, **wanted, block_size="64", dtype="fp8_e4m3fn") == 1
+    sent = {"block_size": "64", "dtype": "fp8_e4m3fn", "rounds": "true"}
+    assert pair.prefill.metric(name, **wanted, **sent) == 1
     assert pair.decode.metric(name, **wanted, block_size="32") == 1
 
 
