@@ -24,6 +24,8 @@ from pdrouter.workloads.request import MAX_REQUESTS
 
 READY_SECONDS = 20.0  # For workers that no command of ours has just started.
 PATIENT_SECONDS = 1e6
+# A ratio is read to a few points, and a shorter run may miss the rare bursts that set a p99.
+LEAST_REQUESTS = 12_000
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +57,9 @@ class ArmRun(ExitStack):
     def driver(self) -> Live | Simulated:
         target = self._arm.target
         if isinstance(target, Setup):
-            return Simulated(
-                replace(target, limits=self._limits(target), targets=self._targets(target))
-            )
+            setup = replace(target, limits=self._limits(target), targets=self._targets(target))
+            is_offline = self._settings.scenario is Scenario.OFFLINE
+            return Simulated(setup) if is_offline else Simulated(setup, LEAST_REQUESTS)
         return self.live()
 
     def live(self) -> Live:
