@@ -64,9 +64,12 @@ def test_equal_scales_have_one_digest_however_they_are_given():
     assert claim(scales=per_tensor) == claim(scales=per_head) != claim(scales=per_tensor[::-1])
 
 
-@given(st.sets(st.sampled_from([field.name for field in fields(KvClaim)][:-2])), st.booleans())
-def test_labels_round_trip(unknown, converts):
-    known = partly(claim(converts, scales=(2, 2, 2, 3)), *unknown)
+OPTIONAL = [field.name for field in fields(KvClaim) if field.default is None]
+
+
+@given(st.sets(st.sampled_from(OPTIONAL)), st.booleans(), st.booleans())
+def test_labels_round_trip(unknown, converts, rounds):
+    known = replace(partly(claim(converts, scales=(2, 2, 2, 3)), *unknown), rounds=rounds)
     assert KvClaim.from_labels(known.to_labels()) == known
 
 
