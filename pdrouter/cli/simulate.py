@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pdrouter.cli import target_flags, workload_flags
 from pdrouter.cli.arguments import bounded, positive_float
-from pdrouter.cli.bench import report
+from pdrouter.cli.bench import report, scenario_flags
 from pdrouter.config import fleet_file
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, Settings
@@ -200,6 +200,7 @@ def _run_one(fleet: SimulatedFleet, settings: RunSettings, args: argparse.Namesp
         rate = args.rate or own
         if rate is None:
             raise UsageError("these requests all start at once, so --duration needs a --rate.")
+        scenario_flags.check_size(rate, args.duration)
         settings = dataclasses.replace(settings, until_steady=not args.duration)
         return attempt(Simulated(fleet.setup), settings, rate)
     once = dataclasses.replace(settings, scenario=Scenario.REPLAY)

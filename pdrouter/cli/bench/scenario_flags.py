@@ -86,10 +86,7 @@ def settings_from(
             raise UsageError(f"--rate gives under one request in {longest:g} s. Raise --duration.")
     if scenario is Scenario.INTERACTIVE:
         require_limits(limits, "the interactive scenario")
-    if (args.rate or 0) * (seconds or 0) > MAX_REQUESTS:
-        raise UsageError(
-            f"a run has at most {MAX_REQUESTS:,} requests. Lower --rate or --duration."
-        )
+    check_size(args.rate, seconds)
     options = Options(workload.texts, max_inflight=args.max_inflight)
     return RunSettings(
         scenario,
@@ -111,6 +108,13 @@ def _has_no_length(args: argparse.Namespace, scenario: Scenario, searches: bool)
     if scenario is Scenario.OFFLINE:
         return not is_counted
     return scenario is not Scenario.REPLAY or searches or bool(args.rate and not is_counted)
+
+
+def check_size(rate: float | None, seconds: float | None) -> None:
+    if (rate or 0) * (seconds or 0) > MAX_REQUESTS:
+        raise UsageError(
+            f"a run has at most {MAX_REQUESTS:,} requests. Lower --rate or --duration."
+        )
 
 
 def require_limits(limits: LatencyLimits, what: str) -> None:

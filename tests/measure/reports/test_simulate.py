@@ -180,6 +180,8 @@ def test_a_search_too_short_for_its_sessions_says_so(simulate):
         (PLAIN, "--concurrency 2 --placement split,whole", "one policy and one placement"),
         (PLAIN, "--crossing zone=1", "no worker's `topology`"),
         (PLAIN, "--requests 1 --duration 5", "needs a --rate"),
+        (PLAIN, "--rate 100000 --duration 100000", "at most 2,000,000 requests"),
+        (PLAIN, "--duration 1000000", "at most 2,000,000 requests"),
     ],
 )
 def test_refusals(simulate, fleet, line, cause):
