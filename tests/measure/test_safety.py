@@ -233,7 +233,9 @@ def test_a_sweep_with_no_valid_point_exits_with_1(server, capsys, failures, stat
 
     server.script = script
     assert bench(f"sweep --url {server.url} {SWEEP} --json") == status
-    assert json.loads(capsys.readouterr().out)["points"][0]["valid"] is False
+    result = json.loads(capsys.readouterr().out)
+    assert result["points"][0]["valid"] is False
+    assert any("not steady" in warning for warning in result["warnings"]) is (status == 0)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,9 @@ def _steadiness(grounds: Grounds) -> str:
         return "counted the old way, with the start and the end of each run"
     if grounds.unsteady:
         return f"{grounds.unsteady} of the {len(grounds.points)} that count were not steady"
-    if grounds.points and all(point.steady for point in grounds.points):
+    if not grounds.points:
+        return "none was valid"
+    if all(point.steady for point in grounds.points):
         return "all were steady"
     return "counted from start to end"
 

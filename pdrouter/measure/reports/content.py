@@ -134,7 +134,7 @@ def _run(result: Run) -> Body:
     point = result.point
     findings = [
         f"{number(point.tokens_per_s)} tokens/s and {number(point.requests_per_s)} requests/s, "
-        f"over {number(point.seconds)} s."
+        f"over {number(point.window_seconds or point.seconds)} s."
     ]
     if point.valid is False:
         findings = [f"Not valid: {_why(point)}."]

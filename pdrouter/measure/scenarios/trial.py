@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.results import mlperf_rules
 from pdrouter.measure.results.schema import Point
-from pdrouter.measure.results.stats import misses, summarize
+from pdrouter.measure.results.stats import TOO_MANY_FAILED, misses, summarize
 from pdrouter.measure.results.window import Window, under_backlog, under_load
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.run_settings import RunSettings
@@ -74,13 +74,16 @@ def attempt(
         point = _beside_mlperf(point, timings, settings)
         warnings += _unsteady(point, window, settings)
     if not reasons and point.mlperf_valid is False:
-        needs = f"needs {point.mlperf_requests_needed:,} requests, and it had {point.requests:,}"
+        needs = (
+            f"early-stopping rule needs {point.mlperf_requests_needed:,} requests, "
+            f"and it had {point.requests:,}"
+        )
         if settings.strict:
-            reasons.append(f"with its late requests, MLPerf's early-stopping rule {needs}")
+            reasons.append(f"MLPerf's {needs}")
         elif outcome.verdict:  # A simulation at its goodput seldom would, and its point says so.
             warnings.append(
-                f"MLPerf would not call this run valid: with its late requests, the "
-                f"early-stopping rule {needs}. Lengthen --duration, or lower the rate."
+                f"MLPerf would not call this run valid: its {needs}. "
+                "Lengthen --duration, or lower the rate if some were late."
             )
     point = replace(point, valid=not reasons, reasons=reasons, loadgen_verdict=outcome.verdict)
     return _trial(point, warnings, outcome, step)
@@ -125,7 +128,7 @@ def _beside_mlperf(point: Point, timings: Sequence[Timing], settings: RunSetting
 
 
 def _unsteady(point: Point, window: Window, settings: RunSettings) -> list[str]:
-    if point.steady is not False:
+    if point.steady is not False or TOO_MANY_FAILED in point.reasons:  # No length mends that.
         return []
     if window.is_whole:
         cause = "it was too short to leave out its ramp and its drain, so tokens/s is low"

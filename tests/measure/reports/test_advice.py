@@ -109,6 +109,19 @@ def test_a_sweep_is_headed_by_its_best_valid_point():
     assert findings[1] == "Not valid at 64: too late."
 
 
+def test_a_run_s_rates_are_said_to_be_over_its_window():
+    run = results()["run"]
+    run = replace(run, point=replace(run.point, valid=True, seconds=70.0, window_seconds=48.0))
+    assert content.describe(run).findings[0].endswith("over 48.0 s.")
+
+
+def test_with_no_valid_run_nothing_is_said_to_be_counted():
+    result = vs_sum(900)
+    arms = [replace(a, runs=[replace(a.runs[0], valid=False)]) for a in result.arms]
+    result = replace(result, arms=arms, ratios=[ratio_of("r", arms[-1], arms[:-1])])
+    assert content.describe(result).answer.grounds.endswith("none was valid.")
+
+
 def test_mlperf_s_figure_and_verdict_stand_beside_ours():
     result = vs_sum(1100, 1100, changed={"mlperf_tokens_per_s": 321.0, "mlperf_valid": False})
     lines = [line.split() for line in text.render(content.describe(result)).splitlines()]
