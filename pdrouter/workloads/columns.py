@@ -23,7 +23,8 @@ def _with_units(names: str) -> list[str]:
 
 
 TRACE: Vocabulary = {
-    "time": _with_units("timestamp time arrival_time arrived_at start_time created_at created t"),
+    # A bare `time` comes late: beside one of the others, it is how long the request took.
+    "time": _with_units("timestamp arrival_time arrived_at start_time created_at created time t"),
     "input": [
         *("input_length", "ContextTokens", "input_tokens", "prompt_tokens"),
         *("num_prefill_tokens", "Request tokens", "in"),
@@ -71,7 +72,7 @@ class Columns:
     def __init__(self, vocabulary: Vocabulary, named: Mapping[str, str]) -> None:
         self.used: dict[str, str] = {}  # The role of each column that gave a value.
         self.seen: dict[str, None] = {}
-        self._named = {plain(name): role for role, name in named.items()}
+        self.named = {plain(name): role for role, name in named.items()}
         self._known = {
             plain(name): (rank, role)
             for role, names in vocabulary.items()
@@ -84,8 +85,8 @@ class Columns:
         found = []
         for name in names:
             for spelling in (plain(name), plain(name.rpartition(".")[2])):
-                if spelling in self._named:
-                    found.append((-1, 0, self._named[spelling], name))
+                if spelling in self.named:
+                    found.append((-1, 0, self.named[spelling], name))
                 elif spelling in self._known:
                     found.append((name.count("."), *self._known[spelling], name))
                 else:
@@ -102,6 +103,9 @@ class Columns:
         names = tuple(values)
         if (plan := self._plans.get(names)) is None:
             plan = self.roles(names)
+            # Another column of times has its own unit and start, so it cannot fill a gap.
+            for other in [each for each in plan if each[0] == "time"][1:]:
+                plan.remove(other)
             if len(self.seen) < MAX_NAMES and len(self._plans) < MAX_NAMES:
                 self.seen.update(dict.fromkeys(names))
                 self._plans[names] = plan
@@ -118,7 +122,7 @@ class Columns:
     def absent(self) -> set[str]:
         """The roles for which the user named a column that the file does not have."""
         spellings = {plain(part) for name in self.seen for part in (name, name.rpartition(".")[2])}
-        return {role for name, role in self._named.items() if name not in spellings}
+        return {role for name, role in self.named.items() if name not in spellings}
 
     def ignored(self, idle_roles: Sequence[str] = ()) -> str:
         """For a sentence. Columns in `idle_roles` were read, but had no effect."""

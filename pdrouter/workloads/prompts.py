@@ -67,6 +67,10 @@ class _Reader:
         if "prompt" not in row and isinstance(turns := row.get("conversation"), list):
             return self._answered(turns)
         text, limit = row.get("prompt"), None
+        is_input = isinstance(text, str) and text == values.get("input")
+        if is_input and values.get("instruction") and "prompt" not in self.columns.named.values():
+            text = f"{values['instruction']}\n\n{text}"  # As in Alpaca's files.
+            self.columns.used["instruction"] = "prompt"
         if isinstance(text, list):
             text = "\n\n".join(filter(None, (_turn(message)[1] for message in text)))
         if not isinstance(text, str) or not text.strip():

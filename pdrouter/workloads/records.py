@@ -106,10 +106,18 @@ def _line_values(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:
             continue
         _check_values(line, ",[{", number)
         try:
-            value = msgspec.json.decode(line.removesuffix(","))
-        except (msgspec.DecodeError, RecursionError) as error:
-            value = BadLine(number, f"each line must be one whole JSON object ({error})")
+            value = _decode(line.removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too deep or too long")
+            value = BadLine(number, f"each line must be one whole JSON object ({cause})")
         yield number, value
+
+
+def _decode(text: str) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # It is faster, but refuses the NaN that Python's logs hold.
+        return json.loads(text)
 
 
 def _documents(lines: Iterator[Line]) -> Iterator[tuple[int, object]]:

@@ -251,3 +251,15 @@ def test_a_damaged_file_of_any_format_is_refused_or_well_formed(load):
             assert min(r.input_tokens, r.output_tokens) > 0 <= r.at
             assert r.follows is None or r.follows < index
     assert outcomes == {"refused", "read"}
+
+
+def test_a_requests_duration_is_never_taken_for_its_arrival(load):
+    text = "created_at,time_ms,in,out\n0,830,10,1\n2,420,20,2\n,9000,9,9\n5,100,30,3\n"
+    requests, notes = load(text)
+    assert rows(requests) == THREE
+    assert "skipped: 1" in notes
+    assert "ignored: time_ms" in notes
+
+
+def test_a_log_may_hold_nan(load):
+    assert rows(load([each | {"ttft": float("nan")} for each in OBJECTS])[0]) == THREE

@@ -53,6 +53,7 @@ BATCH = [
         ("p.txt", "Prompt\tMax tokens\nHello\t12", [Prompt("Hello", 12)]),
         ("p.csv", 'prompt,max_tokens\n"{}",\n'.format(CODE.replace('"', '""')), [Prompt(CODE)]),
         ("p.txt", 'Read this:\n{"a": 1}', [Prompt("Read this:"), Prompt('{"a": 1}')]),
+        ("p.csv", "instruction,input\nA,B\nC,", [Prompt("A\n\nB"), Prompt("C")]),
         ("p.txt", "Text, please\nMore", [Prompt("Text, please"), Prompt("More")]),
         (
             "p.jsonl",
