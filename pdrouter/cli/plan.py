@@ -207,11 +207,13 @@ def _show(report: Report, args: argparse.Namespace) -> None:
         page.render(document),
     )
     files = list(zip(FILES, texts, strict=True))
-    print(to_json(report) if args.json else text.render(document), flush=True)
+    try:
+        for name, content in files if args.out else ():
+            write_whole(args.out / name, content, args.overwrite)
+    finally:  # Neither a full disk nor a closed pipe loses the search.
+        print(to_json(report) if args.json else text.render(document), flush=True)
     lines = []
     if args.out:
-        for name, content in files:
-            write_whole(args.out / name, content, args.overwrite)
         lines = ["", f"Wrote {', '.join(FILES)} in {args.out}."]
     else:
         for name, content in files[:3]:

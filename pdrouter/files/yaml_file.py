@@ -58,8 +58,7 @@ class YamlFile:
 
     def read(self, kind: type[Content], **defaults: object) -> Content:
         """Raises ValueError."""
-        is_mapping = isinstance(self._root, yaml.MappingNode)
-        pairs = self._pairs(self._root, ()) if self._root and is_mapping else {}
+        pairs = self._top()
         # First, because a later version's keys would all be reported as unknown.
         version = self._version(pairs.pop("version", None))
         struct = schema.type_info(kind)
@@ -68,6 +67,13 @@ class YamlFile:
             defaults["version"] = version
         content: Content = self._section(pairs, struct, (), defaults)
         return content
+
+    def version(self) -> int:
+        """Raises ValueError."""
+        return self._version(self._top().get("version"))
+
+    def _top(self) -> dict[str, yaml.Node]:
+        return self._pairs(self._root, ()) if isinstance(self._root, yaml.MappingNode) else {}
 
     def has(self, *path: str | int) -> bool:
         return path in self._lines

@@ -1,5 +1,6 @@
 """Profiles, accelerators and models, by name or from a YAML file."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ ACCELERATORS = Path(__file__).with_name("accelerators")
 MODELS = Path(__file__).with_name("models")
 DEFAULT_MODEL = "llama-3.1-8b"
 MAX_FILE_BYTES = 64 * 1024
+MAX_NAME_COLONS = 32
 PROFILE_VERSION = 3
 PART_VERSION = 2
 NAME_OPTIONS = "bf16, fp8, fp4, ep, dpN, specN or an engine"
@@ -47,7 +49,10 @@ def load_model(name_or_path: str) -> Model:
         if name_or_path.lower() not in names and hf_files.is_checkpoint(name_or_path):
             return hf_config.load(name_or_path)
         path = _locate(name_or_path, MODELS)
-        return read(path, Model, PART_VERSION, name=path.stem)
+        file = _open(path, PART_VERSION)
+        # A file that is older than the fitted constants keeps its times, by stating its default.
+        older = {"step_ms": 0.0} if file.version() == 1 else {}
+        return file.read(Model, name=path.stem, **older)
 
 
 def compose(
@@ -84,8 +89,18 @@ def load_profile(name_or_path: str, engine: str = DEFAULT_ENGINE) -> Profile:
     names = sorted({*built_in_names(), *built_in_names(ACCELERATORS)})
     with explained("profile", name_or_path, f"ACCELERATOR:MODEL[:GPUS], or {_one_of(names)}"):
         if not path.exists() and (":" in name_or_path or name_or_path.lower() in names):
-            return _composed(engine, *map(str.strip, name_or_path.split(":")))
+            return _composed(engine, *name_parts(name_or_path))
         return calibrated(read(path, Profile, PROFILE_VERSION, name=path.stem))
+
+
+def name_parts(name: str) -> list[str]:
+    """Split at each colon, but for those in the path of a file or folder."""
+    pieces, parts = name.split(":", MAX_NAME_COLONS), []
+    while pieces:
+        joined = (":".join(pieces[:count]).strip() for count in range(len(pieces), 1, -1))
+        parts.append(next(filter(os.path.exists, joined), pieces[0].strip()))
+        del pieces[: parts[-1].count(":") + 1]
+    return parts
 
 
 def profile_text(profile: Profile) -> str:
@@ -151,6 +166,10 @@ def explained(kind: str, given: str, choices: str, page: str = "profiles") -> It
 
 def read(path: Path, kind: type[Content], newest_version: int = 1, **defaults: object) -> Content:
     """A profile, a part or an inventory. Raises OSError, or ValueError with the cause."""
+    return _open(path, newest_version).read(kind, **defaults)
+
+
+def _open(path: Path, newest_version: int) -> YamlFile:
     form = Format(
         newest_version,
         MAX_FILE_BYTES,
@@ -161,4 +180,4 @@ def read(path: Path, kind: type[Content], newest_version: int = 1, **defaults: o
             Model: lambda name: load_model(beside(path, name)),
         },
     )
-    return YamlFile(path, form).read(kind, **defaults)
+    return YamlFile(path, form)

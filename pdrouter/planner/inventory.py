@@ -139,7 +139,7 @@ def resolve_inventory(
             hardware = (
                 _of_gpus(entry, model, engine)
                 if entry.profile is None
-                else _of_workers(entry, engine)
+                else _of_workers(entry, model, engine)
             )
         except _DoesNotFit as error:
             left_out.append(str(error))
@@ -207,9 +207,14 @@ def _at_each_width(
     return profiles
 
 
-def _of_workers(entry: Entry, engine: str) -> AcceleratorGroup:
+def _of_workers(entry: Entry, model_name: str | None, engine: str) -> AcceleratorGroup:
     assert entry.profile is not None
     profile = files.load_profile(entry.profile, engine)
+    if model_name and profile.model and profile.model.name != files.load_model(model_name).name:
+        raise UsageError(
+            f"the profile {entry.profile!r} is of {profile.model.name}, not of {model_name}. "
+            "Leave out --model, or give ACCELERATOR:MODEL:GPUS as the profile."
+        )
     chip, width = profile.accelerator, profile.gpus
     if profile.timer().seconds(0, 1, 1, 1) <= 0:
         raise UsageError(
@@ -218,11 +223,12 @@ def _of_workers(entry: Entry, engine: str) -> AcceleratorGroup:
     per_host = entry.per_host or max(width, chip.per_host if chip else DEFAULT_PER_HOST)
     if per_host % width:
         raise UsageError(f"workers of {width} GPUs do not fill a host of {per_host}. Set per_host.")
+    parts = files.name_parts(entry.profile)
     return AcceleratorGroup(
         _pool_name(profile.name),
         entry.count * width,
         {width: profile},
-        {width: _anchored(entry.profile)},
+        {width: ":".join([*map(_anchored, parts[:2]), *parts[2:]])},
         entry.link_gbit_per_s or (chip.network_gbit_per_s if chip else DEFAULT_LINK_GBIT_PER_S),
         per_host,
         entry.hosts,

@@ -77,6 +77,18 @@ def test_only_a_version_3_file_gets_fitted_constants(tmp_path):
     assert 8192 / seconds == pytest.approx(33_821, rel=0.03)
 
 
+def test_a_version_1_model_keeps_its_times(tmp_path):
+    def load(version):
+        (tmp_path / "mine.yaml").write_text(
+            f"{{version: {version}, parameters_billions: 8, layers: 32, hidden_size: 4096, "
+            "heads: 32, kv_heads: 8, head_size: 128, context_tokens: 8192}"
+        )
+        return load_profile(f"h200:{tmp_path}/mine.yaml")
+
+    assert load(1).timer().seconds(0, 64, 64_000, 64_000) == pytest.approx(0.00369, rel=0.002)
+    assert load(2).constants == load_profile("h200").constants
+
+
 # From NVIDIA's aiconfigurator and AMD's ATOM dashboard: see docs/calibration.md.
 @pytest.mark.parametrize(
     ("name", "prompt", "tpot_ms", "ttft_ms"),

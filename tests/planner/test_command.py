@@ -16,6 +16,7 @@ from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
+from pdrouter.hardware.files import load_profile
 from pdrouter.planner import trials
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.fleet_text import fleet_text
@@ -25,12 +26,14 @@ from pdrouter.planner.schema import Report
 from pdrouter.planner.serving import Engine, serving_of
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.fleet import build_fleet
+from tests.hardware.configs import dense
 from tests.planner.support import CONFIG, INPUTS
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(__file__).with_name("samples")
 KEY = 'it\'s#a:"key"$(x)\\n%s'
 QUICK = "--workload fixed --requests 200 --duration 5 --candidates 1 --jobs 1"
+LLAMA_8B = dense("llama", 32, 4096, 14336, 32, 8, 128256, 8192)
 INVENTORY = """version: 1
 hardware:
   - accelerator: h200
@@ -304,6 +307,26 @@ def test_a_plan_replaces_no_file_unless_told_to(name, tmp_path):
         assert fleet_file.load(tmp_path / name).pools
 
 
+def test_the_files_are_written_though_nobody_reads_the_report(tmp_path, monkeypatch):
+    def closed(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("builtins.print", closed)
+    with pytest.raises(BrokenPipeError):
+        run("plan", f"--workers h200=1 {QUICK} --duration 0.1 --out {tmp_path}")
+    assert fleet_file.load(tmp_path / "fleet.yaml").pools
+
+
+@pytest.mark.parametrize("entry", [Entry(1, "h200"), Entry(1, profile="h200:run 12:30:1")])
+def test_a_reference_to_a_checkpoint_loads_from_any_folder(entry, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("run 12:30").mkdir()
+    Path("run 12:30/config.json").write_text(json.dumps(LLAMA_8B))
+    (kind,), _ = resolve_inventory([entry], "run 12:30")
+    monkeypatch.chdir(ROOT)
+    assert load_profile(kind.references[1]).model == kind.sample.model
+
+
 def holds(new, old):
     if isinstance(old, dict):
         return all(holds(new[key], value) for key, value in old.items())
@@ -387,6 +410,7 @@ def test_a_kind_that_is_too_small_is_left_out_with_a_note():
         ("--gpus h100=1 --model deepseek-r1", "does not fit"),
         ("--workers instant=2", "no time"),
         ("--workers h200:gpt-oss-120b=1,h200:llama-3.1-8b=1", "mixes models"),
+        ("--workers h200=1 --model llama-3.1-70b", "is of llama-3.1-8b, not of llama-3.1-70b"),
         ("--workers h200=1 --policy best", "policy"),
         ("--workers h200=1 --candidates 99", "1 to 32"),
         ("--workers h200=1 --checkpoint=--help", "dash"),
