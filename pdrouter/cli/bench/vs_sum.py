@@ -90,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
         scenario_flags.require_limits(
             settings.limits, "outside offline, each arm's search for a rate"
         )
+        settings = replace(settings, until_steady=not args.duration)  # As in any search.
     is_simulated = fleet.basis is Basis.SIMULATED
     if not is_simulated and settings.scenario is not Scenario.REPLAY:
         mlperf.require()
