@@ -23,6 +23,8 @@ WAIT_WEIGHT: Final = 0.2
 LONG_PROMPT: Final = 16_000  # Tokens to compute. It spans steps, so others blur its time little.
 SAME_STEP_SECONDS: Final = 0.005
 MIN_STEPS_TO_TIME: Final = 4.0
+SPAN_SECONDS: Final = 0.3
+DISPROVED: Final = 1.1  # Times the bound. Less may be noise.
 MISJUDGED_SHARE: Final = 0.25
 JITTER_SECONDS: Final = 0.5  # A prompt's first moments may have gone on the way to the engine.
 
@@ -61,6 +63,7 @@ class Prompts:
         self._passed_over = False
         self._seconds_seen = 0.0
         self._units_seen = 0.0
+        self._span_seconds = self._span_units = self._last_seconds = 0.0
 
     def units(self, tokens: int, cached: int) -> float:
         return STEP_UNITS + (tokens - cached) * (1 + self.bend * (tokens + cached) / 2)
@@ -112,6 +115,7 @@ class Prompts:
             return
         self.drop(leg)
         seconds, self.since = now - self.since, now
+        self._bound_speed(prompt, cached, seconds)
         # Prompts that end in one step share its time, so none of them counts unless the first did.
         if self._passed_over and seconds < SAME_STEP_SECONDS and not prompt.opens_line:
             return
@@ -132,6 +136,22 @@ class Prompts:
             not self._stats.longest_timed
         ):
             self._learn(prompt.tokens - cached, units, max(seconds - step_seconds, seconds / 4))
+
+    def _bound_speed(self, prompt: Prompt, cached: int | None, seconds: float) -> None:
+        """Prompts took at most the time in which they ended, whatever else it held. That corrects a
+        speed which took in a request's fixed delay, where each prompt is too short to time."""
+        if seconds >= SAME_STEP_SECONDS:
+            if self._span_seconds >= SPAN_SECONDS:
+                if self._span_units * self.unit_seconds > DISPROVED * self._span_seconds:
+                    self._seconds_seen, self._units_seen = self._span_seconds, self._span_units
+                    self._set_speed(self._span_seconds / self._span_units, prompt.units)
+                # This prompt may have begun in the step that ended the one before it.
+                self._span_seconds = 0.0 if prompt.opens_line else self._last_seconds
+                self._span_units = 0.0
+            self._last_seconds = seconds
+        self._span_seconds += seconds
+        if max(prompt.cached, cached or 0) <= MISJUDGED_SHARE * prompt.tokens:
+            self._span_units += prompt.units
 
     def _learn(self, tokens: int, units: float, seconds: float) -> None:
         if self.timed and tokens > LONG_PROMPT:

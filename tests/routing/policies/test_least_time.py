@@ -46,6 +46,14 @@ def test_a_cold_router_soon_stops_guarding_answers_of_two_tokens():
     assert share(timings, lambda timing: timing.ttft > 2.0) < 0.03
 
 
+@pytest.mark.parametrize(("prompt", "answer", "rate"), [(100, 10, 400), (100, 100, 120)])
+def test_a_requests_fixed_delay_does_not_pass_for_slow_prefill(prompt, answer, rate):
+    worker = machine("b", profile=load_profile("h200:llama-3.1-8b:1"))
+    requests = generate("fixed", 8 * rate, rate, input_tokens=prompt, output_tokens=answer)
+    timings = simulate(Setup([worker], targets=Targets(2.0, 0.1)), requests)
+    assert share(timings, lambda timing: timing.ttft > 2.0) < 0.01
+
+
 def test_each_workers_speeds_are_learned():
     """Always split, since over so slow a link `auto` would hardly hand any KV over."""
     slow_link = machine("d", profile=LLAMA, link_gbit_per_s=10)
