@@ -56,6 +56,12 @@ class BackgroundHandler(logging.Handler):
                 self._changed.notify_all()
 
 
+def flush() -> None:
+    """Due before a line is printed that must follow those logged, which it would else overtake."""
+    for handler in logging.root.handlers:
+        handler.flush()
+
+
 def dropped_lines() -> int:
     return sum(h.dropped for h in logging.root.handlers if isinstance(h, BackgroundHandler))
 

@@ -70,6 +70,7 @@ def _run(words: list[str]) -> int:
         args = build_parser(words[0] if words else None).parse_args(words)
         status: int = args.run(args)
     except UsageError as error:
+        logs.flush()
         # It may quote a file, a flag or a server's reply.
         print(f"{ERROR_PREFIX}{printable(str(error))}", file=sys.stderr)
         return 2

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import uvloop
 from msgspec.structs import replace
 
-from pdrouter import net
+from pdrouter import logs, net
 from pdrouter.cli import arguments, fleet_flags
 from pdrouter.cli.serve import warn_if_open
 from pdrouter.cli.worker import KEY_VARIABLE, add_engine_arguments, engine_flags
@@ -173,8 +173,7 @@ async def _announce_when_proven(
         log.error("%s", failure)
     if failures:
         log.error("requests are split only over pairs that have passed, and otherwise served whole")
-    for handler in logging.root.handlers:
-        await asyncio.to_thread(handler.flush)  # Or the announcement would overtake those lines.
+    await asyncio.to_thread(logs.flush)
     _announce(settings, root, gateway.models)
 
 

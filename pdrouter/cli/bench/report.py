@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from pdrouter import logs
 from pdrouter.cli.arguments import positive_float
 from pdrouter.errors import UsageError
 from pdrouter.measure.reports import content, folder, sheet, text
@@ -79,6 +80,7 @@ def folder_from(args: argparse.Namespace, journal: Journal | None = None) -> Res
 
 def deliver(result: Result, args: argparse.Namespace, out: ResultFolder | None) -> None:
     """Prints first, so that a full disk does not lose a long run."""
+    logs.flush()
     try:
         print(to_json(result) if args.json else text.render(content.describe(result)), flush=True)
     finally:
