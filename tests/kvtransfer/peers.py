@@ -41,7 +41,7 @@ class RemoteSender:
     async def _ask(self, blocks):
         self.process.stdin.write(b"%d\n" % blocks)
         line = await asyncio.wait_for(self.process.stdout.readline(), 120)
-        assert line, "the sender has exited"
+        assert line, f"the sender has exited with {await self.process.wait()}"
         return json.loads(line)
 
     async def kill(self):
