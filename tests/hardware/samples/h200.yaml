@@ -1,0 +1,20 @@
+version: 1
+basis: datasheet
+source: >-
+  One NVIDIA H200 SXM, from the system files of NVIDIA's aiconfigurator-core 0.12.0.
+  The model is Llama 3.1 8B with FP8 weights and KV, shaped as in its configuration file.
+  The two efficiencies and step_ms are assumptions. Nothing here was measured.
+step_ms: 1.0
+roofline:
+  accelerator:
+    memory_gb: 141
+    bandwidth_tb_per_s: 4.8
+    tflops: 1978 # FP8, dense
+    bandwidth_efficiency: 0.7
+    compute_efficiency: 0.5
+  model:
+    parameters_billions: 8.03
+    layers: 32
+    heads: 32
+    kv_heads: 8
+    head_size: 128
