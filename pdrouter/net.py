@@ -3,7 +3,6 @@
 import errno
 import ipaddress
 import socket
-from contextlib import ExitStack
 from typing import Any
 
 from pdrouter.errors import UsageError
@@ -47,14 +46,17 @@ def listen(sock: socket.socket) -> None:
 
 
 def free_port() -> int:
-    return free_ports(1)[0]
+    """For a server that has yet to start. The port is left in TIME_WAIT, so that for a minute
+    the kernel gives it to nobody who does not ask for it by number."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        address: tuple[str, int] = listener.getsockname()
+        with socket.create_connection(address):
+            listener.accept()[0].close()
+    return address[1]
 
 
 def free_ports(count: int) -> list[int]:
-    """All are held until the last is found, so that no two are the same."""
-    with ExitStack() as held:
-        socks = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [sock.getsockname()[1] for sock in socks]
+    return [free_port() for _ in range(count)]
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> UsageError:

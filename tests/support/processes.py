@@ -91,6 +91,8 @@ class Server:
             self.__exit__()
             raise
 
-    def __exit__(self, *_):
+    def __exit__(self, failure=None, *_):
         self.stop()
+        if failure:
+            print(f"{self.process.args} exited with {self.process.returncode}:\n{self.log[-8000:]}")
         self._log.close()
