@@ -51,7 +51,8 @@ class Streamed(Struct, frozen=True):
 
 class Finished(Struct, frozen=True):
     leg: Leg
-    tokens: int = 0  # That this leg streamed; 0 if it did not stream, or its client held it up.
+    # Of each sequence's output on this leg. None if not known, or if its client held it up.
+    tokens: int | None = None
 
 
 class Failed(Struct, frozen=True):

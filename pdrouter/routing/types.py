@@ -113,6 +113,7 @@ class Job(Struct, frozen=True):
     session: str = ""
     streamed: bool = True  # Otherwise nothing is heard of its answer until the end.
     priority: int = 0  # Lower is more urgent.
+    flex: bool = False  # Background work: it has no target, and runs only on slack.
     # Prompt tokens in each worker's cache, for the workers whose KV events tell.
     held: Mapping[str, int] | None = None
 
