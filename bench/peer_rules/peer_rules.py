@@ -188,7 +188,7 @@ class Conductor(Rule):
             if self.cost(winner, job, phase) > self.slo.ttft + 3 * reference:
                 return None
         known = self._estimates.get(winner.name, {})
-        estimates = {leg.job: known.get(leg.job, 0.0) for leg in winner.latency.prompts.line}
+        estimates = {leg.job: known.get(leg.job, 0.0) for leg, due in winner.legs.items() if due}
         estimates[job.id] = self._own_seconds(winner, job)
         self._estimates[winner.name] = estimates
         return winner
@@ -200,8 +200,9 @@ class Conductor(Rule):
             return overflow + self._timer(worker).seconds(0, len(worker.legs) + 1, context, context)
         seconds = self._own_seconds(worker, job)
         known = self._estimates.get(worker.name, {})
-        for leg in worker.latency.prompts.line:
-            seconds += known.get(leg.job, 0.0)  # Unknown if it came before a change of targets.
+        for leg, due in worker.legs.items():
+            if due:  # Unknown if it came before a change of targets.
+                seconds += known.get(leg.job, 0.0)
         return seconds
 
     def _own_seconds(self, worker: Worker, job: Job) -> float:

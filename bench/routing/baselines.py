@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from bench.routing.attainment import attains
-from bench.routing.cases import Arrangement, Case
+from bench.routing.cases import SESSIONS, Arrangement, Case
 from pdrouter.measure.scenarios.goodput import highest_rate
 
 # The first of each group is tried in every arrangement, and the rest near its best ones.
@@ -84,7 +84,7 @@ def _passes(case: Case, short: bool, entrant: Entrant, rate: float) -> bool:
     if short:  # Enough of each trace to hold its bursts.
         count = max(9000 if "azure" in case.trace else 4000, int(rate * SHORT_SECONDS))
         requests = case.requests(rate, SHORT_SECONDS)
-        requests = requests if case.trace == "agentic" else requests[:count]
+        requests = requests if case.trace == SESSIONS else requests[:count]
     else:
         requests = case.requests(rate)
     return attains(case.baseline(entrant.rule, entrant.arrangement), requests, case.meets())

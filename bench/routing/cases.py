@@ -1,23 +1,23 @@
-"""The 48 cases: 3 fleets, 2 models, 4 traces and 2 limits.
-
-Eight more run generated workloads on other hardware.
-"""
+"""The 60 cases: 3 fleets, 2 models, 5 traces and 2 limits. Each runs in three set-ups."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from enum import StrEnum
+from functools import cache, lru_cache
 from itertools import product
 from pathlib import Path
+from random import Random
 
-from peer_rules import CHUNK_TOKENS, prefill_seconds
+from msgspec.structs import replace
 
+from bench.peer_rules.peer_rules import CHUNK_TOKENS, prefill_seconds
 from bench.routing.attainment import Meets
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.routing.types import Mode, Role
 from pdrouter.simulate.setup import Machine, Setup
-from pdrouter.workloads.generators import generate
-from pdrouter.workloads.request import Request, Timing
+from pdrouter.workloads.generators import with_poisson_arrivals
+from pdrouter.workloads.request import Request, Timing, sessions_of
 from pdrouter.workloads.shaping import at_rate, cut_to_context
 from pdrouter.workloads.traces import read_trace
 
@@ -26,32 +26,57 @@ FLEETS = {
     "two-vendor": {"h200": 8, "mi350x": 8},
     "three-generations": {"h100": 6, "h200": 6, "b200": 4},
 }
-OTHER_FLEETS = {"other": {"gb300": 3, "mi325x": 5}}
-OTHER_MODELS = ("llama-3.1-70b",)
-OTHER_WORKLOADS = ("deepseek-r1", "gpt-oss-120b", "long-context", "agentic")
-GENERATED_REQUESTS = 4000
 MODELS = ("gpt-oss-120b", "llama-3.1-70b")
+SESSIONS = "weka-sessions"
 TRACES = {
     "mooncake-conversation": "mooncake_conversation.jsonl",
     "mooncake-synthetic": "mooncake_synthetic.jsonl",
     "azure-conversation": "azure_conversation.csv",
     "azure-code": "azure_code.csv",
+    SESSIONS: "weka_claude_code_sessions.csv",
 }
 TPOT_SECONDS = {"server": 0.080, "interactive": 0.030}
 TTFT_SECONDS = 2.0
 TTFT_PREFILLS = 3
 LINK_GBIT_PER_GPU = 400 * 0.8
 MIN_SECONDS = 300.0
-SESSIONS_STRETCH = 12  # A session lasts ten minutes, so a rate takes far longer to build up.
+MIN_SECONDS_OF_SESSIONS = 900.0
+MAX_PAUSE_SECONDS = 30.0
 
 profile_of = cache(load_profile)
 
 
+class Given(StrEnum):
+    """The set-ups: what pdrouter is given beside its workers' URLs."""
+
+    URLS = "urls"
+    TARGETS = "targets"
+    REFUSAL = "refusal"
+
+
 @cache
-def _workload(name: str, traces: Path, context_tokens: int) -> list[Request]:
-    if name in TRACES:
-        return cut_to_context(read_trace(traces / TRACES[name]), context_tokens)
-    return cut_to_context(generate(name, GENERATED_REQUESTS), context_tokens)
+def workload(trace: str, traces: Path, context_tokens: int) -> list[Request]:
+    requests = cut_to_context(read_trace(traces / TRACES[trace]), context_tokens)
+    return _started_at_random(requests) if trace == SESSIONS else requests
+
+
+def _started_at_random(requests: Sequence[Request]) -> list[Request]:
+    """Session by session, in the order of their starts."""
+    openers, followers = sessions_of(requests)
+    Random(0).shuffle(openers)
+    placed: list[Request] = []
+    for index in openers:
+        placed.append(requests[index])
+        while index in followers:
+            (index,) = followers[index]
+            pause = min(requests[index].at, MAX_PAUSE_SECONDS)
+            placed.append(replace(requests[index], at=pause, follows=len(placed) - 1))
+    return with_poisson_arrivals(placed, 1.0, seed=0)
+
+
+@lru_cache(maxsize=3)  # A search tries many contenders at one rate.
+def _at_rate(trace: str, traces: Path, context: int, rate: float, seconds: float) -> list[Request]:
+    return at_rate(workload(trace, traces, context), rate, seconds)
 
 
 @dataclass(frozen=True)
@@ -84,16 +109,23 @@ class Case:
 
     @property
     def kind(self) -> str:
-        return self.fleet if self.fleet in ("uniform", "other") else "mixed"
+        return "uniform" if self.fleet == "uniform" else "mixed"
+
+    @property
+    def tuning(self) -> bool:
+        """Whether a policy may be tuned on it. The other 50 are untouched."""
+        return self.fleet == "two-vendor" and self.limits == "server"
 
     def profile_name(self, accelerator: str) -> str:
         gpus = 2 if self.model == "llama-3.1-70b" or accelerator == "h100" else 1
         return f"{accelerator}:{self.model}:{gpus}"
 
-    def requests(self, rate: float, min_seconds: float = MIN_SECONDS) -> list[Request]:
+    def requests(self, rate: float, min_seconds: float | None = None) -> list[Request]:
+        """The list is shared with other callers."""
+        if min_seconds is None:
+            min_seconds = MIN_SECONDS_OF_SESSIONS if self.trace == SESSIONS else MIN_SECONDS
         context_tokens = profile_of(self.profile_name("h200")).context_tokens
-        min_seconds *= SESSIONS_STRETCH if self.trace == "agentic" else 1
-        return at_rate(_workload(self.trace, self.traces, context_tokens), rate, min_seconds)
+        return _at_rate(self.trace, self.traces, context_tokens, rate, min_seconds)
 
     def meets(self) -> Meets:
         timer, tpot = profile_of(self.profile_name("h200")).timer(), TPOT_SECONDS[self.limits]
@@ -108,16 +140,18 @@ class Case:
 
         return meets
 
-    def targets(self) -> Targets:
+    def targets(self, given: Given) -> Targets:
         """The limits as a fleet file can state them: a line, which is stricter on long prompts."""
+        if given is Given.URLS:
+            return Targets()
         timer = profile_of(self.profile_name("h200")).timer()
         per_1k = TTFT_PREFILLS * prefill_seconds(timer, CHUNK_TOKENS) * 1000 / CHUNK_TOKENS
-        return Targets(TTFT_SECONDS, TPOT_SECONDS[self.limits], per_1k, refuse_late=True)
+        return Targets(TTFT_SECONDS, TPOT_SECONDS[self.limits], per_1k, given is Given.REFUSAL)
 
-    def ours(self) -> Setup:
-        """One configuration for every case: no roles, no tokenizer and no KV events."""
+    def ours(self, given: Given) -> Setup:
+        """The default policy, with no roles, no tokenizer and no KV events."""
         machines = [self._machine(*worker, Role.BOTH, told=False) for worker in self.workers()]
-        return Setup(machines, policy="least-time", targets=self.targets())
+        return Setup(machines, targets=self.targets(given))
 
     def baseline(self, rule: str, arrangement: Arrangement) -> Setup:
         """A baseline is given exact token counts and cache contents."""
@@ -128,13 +162,14 @@ class Case:
             for place, worker in enumerate(workers)
         ]
         mode = Mode.SPLIT if arrangement.prefill else Mode.WHOLE
-        return Setup(machines, rule, placement=mode, targets=self.targets(), kv_events=True)
+        targets = self.targets(Given.TARGETS)
+        return Setup(machines, rule, placement=mode, targets=targets, kv_events=True)
 
     def workers(self) -> list[tuple[str, str]]:
         """Names and profiles, fastest at prefill first."""
         workers = [
             (f"{accelerator}-{number}", self.profile_name(accelerator))
-            for accelerator, count in (FLEETS | OTHER_FLEETS)[self.fleet].items()
+            for accelerator, count in FLEETS[self.fleet].items()
             for number in range(count)
         ]
         return sorted(
@@ -148,9 +183,9 @@ class Case:
 
 
 def cases(traces: Path, only: Sequence[str] = ()) -> Iterator[Case]:
-    """Those whose names hold every word of `only`."""
-    others = product(OTHER_FLEETS, OTHER_MODELS, OTHER_WORKLOADS, TPOT_SECONDS)
-    for parts in (*product(FLEETS, MODELS, TRACES, TPOT_SECONDS), *others):
+    """Those whose names hold every word of `only`. It may also be `tuning` or `untouched`."""
+    for parts in product(FLEETS, MODELS, TRACES, TPOT_SECONDS):
         case = Case(*parts, traces)
-        if all(word in case.name for word in only):
+        words = f"{case.name} {'tuning' if case.tuning else 'untouched'}"
+        if all(word in words for word in only):
             yield case

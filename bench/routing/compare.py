@@ -3,49 +3,24 @@
 import argparse
 import gc
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import structs
-
 from bench.routing import baselines
 from bench.routing.attainment import attains
-from bench.routing.cases import Arrangement, Case, cases
+from bench.routing.cases import Case, Given, cases
 from bench.routing.ledger import Found, Ledger
-from pdrouter.config.settings import Targets
 from pdrouter.measure.scenarios.goodput import highest_rate
 from pdrouter.output.columns import table
-from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 
-OURS = "least-time"
+OURS = Given.REFUSAL
 FIRST_GUESS = 30.0
 Known = Mapping[tuple[str, str], Found]
 
 
-def _with_fixed_roles(case: Case, best: Arrangement) -> Setup:
-    roles = case.baseline(OURS, best)
-    machines = [replace(machine, topology={}) for machine in roles.machines]
-    return replace(case.ours(), machines=machines, placement=roles.placement)
-
-
-def _without_refusal(setup: Setup) -> Setup:
-    return replace(setup, targets=structs.replace(setup.targets, refuse_late=False))
-
-
-# Each is given the best baseline's arrangement.
-VARIANTS: Mapping[str, Callable[[Case, Arrangement], Setup]] = {
-    OURS: lambda case, _: case.ours(),
-    "fixed-roles-no-targets": lambda c, a: replace(_with_fixed_roles(c, a), targets=Targets()),
-    "no-targets": lambda case, _: replace(case.ours(), targets=Targets()),
-    "fixed-roles": _with_fixed_roles,
-    "whole-only": lambda case, _: replace(case.ours(), placement=Mode.WHOLE),
-    "no-refusal": lambda case, _: _without_refusal(case.ours()),
-    "kv-events": lambda case, _: replace(case.ours(), kv_events=True),
-    "four-gateways": lambda case, _: replace(case.ours(), gateways=4),
-    "four-gateways-kv-events": lambda case, _: replace(case.ours(), gateways=4, kv_events=True),
-}
+VARIANTS = tuple(Given)
 
 
 def search(case: Case, variants: Sequence[str], ledger: Ledger) -> None:
@@ -56,12 +31,11 @@ def search(case: Case, variants: Sequence[str], ledger: Ledger) -> None:
             ledger.add(Found(case.name, group, rate, f"{entrant.rule}, {entrant.arrangement}"))
         guess = ledger.read()[case.name, group].rate or guess
     best = max((ledger.read()[case.name, group] for group in baselines.GROUPS), key=_rate_of)
-    arrangement = Arrangement.parse(best.detail.partition(", ")[2])
     for variant in variants:
         known = ledger.read()
         if (case.name, variant) not in known:
             guess = known[case.name, OURS].rate if (case.name, OURS) in known else 1.25 * best.rate
-            setup = VARIANTS[variant](case, arrangement)
+            setup = case.ours(Given(variant))
             ledger.add(Found(case.name, variant, _goodput(case, setup, guess or FIRST_GUESS)))
 
 
