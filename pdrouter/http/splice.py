@@ -9,15 +9,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from pdrouter.http.template import MAX_EVENT_BYTES, TEXT, Template
+from pdrouter.http.template import MAX_EVENT_BYTES, Template, without_ids
 
 CHUNK_END = b"\n\n\r\n"
 BATCH_EVENTS = 1024  # Most answers end sooner, and so are never parsed.
 # How a chunk starts, by its whole length.
 STARTS = {size + len(b"%x\r\n\r\n" % size): b"%x\r\n" % size for size in range(16, MAX_EVENT_BYTES)}
-is_text = TEXT.fullmatch
-# Changes each byte that JSON escapes. From a cold cache, that is far quicker than the pattern.
-UNESCAPED = bytes(byte if is_text(bytes([byte])) else ord("?") for byte in range(256))
 
 Log = list[bytes | Template]
 
@@ -46,6 +43,7 @@ class Splice(asyncio.Protocol):
         "_pool",
         "_starts",
         "_tail",
+        "_template",
         "_write",
         "events",
     )
@@ -53,16 +51,21 @@ class Splice(asyncio.Protocol):
     def __init__(
         self, write: Callable[[bytes], None], log: Log, on_batch: Callable[[], None]
     ) -> None:
-        """`log` gets each template, and then the text of each event that is forwarded by it."""
+        """`log` gets each template, and then the piece of each event that is forwarded by it."""
         self.events = 0
         self._write = write
         self._log = log
         self._on_batch = on_batch
+        self._template: Template | None = None
+        self._head = self._tail = b""
 
-    def expect(self, template: Template) -> None:
-        self._head, self._tail = template.head, template.tail + CHUNK_END
-        self._log.append(template)
-        self._fixed_bytes = len(self._head) + len(self._tail)
+    def expect(self, template: Template | None) -> None:
+        """With None, every read is parsed."""
+        self._template = template
+        if template is not None:
+            self._head, self._tail = template.head, template.tail + CHUNK_END
+            self._fixed_bytes = len(self._head) + len(self._tail)
+            self._log.append(template)
 
     def stand_before(self, parsed: Parsed, pool: Heard) -> None:
         """Only between two chunks, and two events."""
@@ -73,18 +76,23 @@ class Splice(asyncio.Protocol):
         # With the right start for its length, the read is one whole chunk.
         size = len(data)
         start = self._starts.get(size, b"")
-        text = data.removeprefix(start + self._head).removesuffix(self._tail)
+        piece = data.removeprefix(start + self._head).removesuffix(self._tail)
+        template = self._template
         if (
             start
-            and 0 < len(text) == size - len(start) - self._fixed_bytes
-            and (text.translate(UNESCAPED) == text or is_text(text))
+            and template is not None
+            and 0 < len(piece) == size - len(start) - self._fixed_bytes
+            and template.fits(piece)
         ):
+            if template.hides_ids:
+                data = without_ids(data[len(start) :])
+                data = b"%x\r\n%b" % (len(data) - 2, data)
             try:
                 self._write(data)
             except RuntimeError:  # The client has just left, and its exchange is about to hear.
                 return
             self._pool.heard = True
-            self._log.append(text)
+            self._log.append(piece)
             self.events = events = self.events + 1
             if not events % BATCH_EVENTS:
                 self._on_batch()

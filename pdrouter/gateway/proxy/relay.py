@@ -74,8 +74,8 @@ class Relay:
         """True if the stream goes on, and is between two events."""
         splitter, template = self._splitter, self._template
         for event in splitter.feed(data):
-            if template is not None and template.matches(event):
-                self._unsent.append(event)
+            if template is not None and (sent := template.apply(event)):
+                self._unsent.append(sent)
                 self._events += 1
                 self._matched = True
             elif event == DONE_EVENT:

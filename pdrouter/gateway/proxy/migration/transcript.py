@@ -82,7 +82,7 @@ class Transcript:
             if isinstance(piece, Template):
                 self._template = piece
             else:
-                yield piece if piece.endswith(b"\n") else piece.join(self._template) + b"\n\n"
+                yield piece if piece.endswith(b"\n") else self._template.event(piece) + b"\n\n"
 
     def _read(self, events: bytes) -> None:
         if not events:
