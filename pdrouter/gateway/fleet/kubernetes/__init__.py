@@ -1,1 +1,1 @@
-"""Workers that are found as Kubernetes pods."""
+"""Workers and replicas that are found as Kubernetes pods."""

@@ -16,7 +16,7 @@ from kubernetes_asyncio import client, config
 
 from pdrouter.config.settings import Kubernetes
 from pdrouter.errors import UsageError
-from pdrouter.gateway.fleet.kubernetes.pods import Pod
+from pdrouter.gateway.fleet.kubernetes.pods import Pod, Refused
 
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 PAGE_PODS = 250
@@ -24,10 +24,6 @@ REPLY_SECONDS = 15.0
 GONE = 410
 
 Change = tuple[str, Pod | None]  # A pod's name, and None if it was deleted.
-
-
-class Refused(Exception):
-    """The API server answered with an error."""
 
 
 class _Failure(msgspec.Struct):
@@ -87,7 +83,9 @@ class Pods:
         )
         async with reply:
             if reply.status != 200:
-                raise Refused(f"{reply.status} {_explanation(await reply.content.read(4096))}")
+                cause = _explanation(await reply.content.read(4096))
+                wait = reply.headers.get("retry-after", "")
+                raise Refused(f"{reply.status} {cause}", int(wait) if wait.isdecimal() else 0)
             yield reply
 
 
@@ -127,6 +125,9 @@ class Cluster:
             config.load_incluster_config(configuration)
         else:
             await _load_kubeconfig(self._kubeconfig, configuration)
+        # Chain and name are still checked, as kubectl checks them. Python 3.13's further checks
+        # refuse the authorities of older EKS and GKE clusters.
+        configuration.disable_strict_ssl_verification = True
         async with client.ApiClient(configuration) as api:
             yield Pods(client.CoreV1Api(api), self.namespace, self._selector)
 

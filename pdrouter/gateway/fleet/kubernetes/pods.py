@@ -15,6 +15,14 @@ ZONE_LABEL = "topology.kubernetes.io/zone"
 PORT_NAME = "http"
 
 
+class Refused(Exception):
+    """The API server answered with an error."""
+
+    def __init__(self, message: str, retry_after_seconds: int = 0) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
+
+
 class _Part(Struct, frozen=True, rename="camel"):
     pass
 
@@ -22,6 +30,7 @@ class _Part(Struct, frozen=True, rename="camel"):
 class Metadata(_Part, frozen=True):
     name: str
     labels: dict[str, str] = {}
+    creation_timestamp: str = ""
     deletion_timestamp: str | None = None
 
 
@@ -45,6 +54,7 @@ class Condition(_Part, frozen=True):
 
 
 class Status(_Part, frozen=True):
+    phase: str = ""
     pod_ip: str = field(default="", name="podIP")
     conditions: list[Condition] = []
 
@@ -55,10 +65,15 @@ class Pod(_Part, frozen=True):
     status: Status = field(default_factory=Status)
 
     @property
+    def holds_address(self) -> bool:
+        """A pod that has ended stays listed with its address, which another may get."""
+        return bool(self.status.pod_ip) and self.status.phase not in ("Succeeded", "Failed")
+
+    @property
     def serves(self) -> bool:
         """A pod that is being deleted stays Ready until its containers stop."""
         is_ready = Condition("Ready", "True") in self.status.conditions
-        return is_ready and bool(self.status.pod_ip) and self.metadata.deletion_timestamp is None
+        return is_ready and self.holds_address and self.metadata.deletion_timestamp is None
 
 
 def member_for(

@@ -45,7 +45,7 @@ class MockApi(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.token = "first"
         self.pods = {}
-        self.failure = None  # Given a request's query, a status and a body to answer with.
+        self.failure = None  # Given a request's query, a status, a body and any headers.
         self.lists = self.refusals = 0
         self.watches = []
         self.history = []
@@ -103,10 +103,11 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._list(query.get("continue"))
 
-    def _reply(self, status, payload):
+    def _reply(self, status, payload, headers=()):
         body = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
         self.send_response(status)
-        self.send_header("content-length", len(body))
+        for header in (("content-length", len(body)), *headers):
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(body)
 

@@ -12,24 +12,12 @@ from pdrouter.errors import UsageError
 from pdrouter.gateway.fleet.kubernetes.api import Pods
 from pdrouter.gateway.fleet.kubernetes.discovery import Discovery
 from pdrouter.gateway.fleet.membership import Membership
-from tests.gateway.fleet.kubernetes.mock_api import SELECTOR, MockApi, pod, write_kubeconfig
+from tests.gateway.fleet.kubernetes.mock_api import SELECTOR, pod, write_kubeconfig
 from tests.support.processes import Server, wait_until
 from tests.support.rig import Rig, answer, chat, read_until
 
 EXPIRED = {"type": "ERROR", "object": {"code": 410, "message": "too old resource version"}}
 BROKEN = {"type": "ERROR", "object": {"code": 500, "message": "etcd is down"}}
-
-
-@pytest.fixture
-def api():
-    api = MockApi()
-    yield api
-    api.close()
-
-
-@pytest.fixture
-def kubeconfig(api, tmp_path):
-    return write_kubeconfig(tmp_path / "kubeconfig", api.url, api.token)
 
 
 @pytest.fixture
