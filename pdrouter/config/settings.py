@@ -45,6 +45,7 @@ class Limits(Section, frozen=True):
     failover_bytes: Count = MIB
     probe_interval_seconds: Seconds = 1.0
     probe_timeout_seconds: Seconds = 3.0
+    link_seconds: Annotated[float, Meta(ge=0.1, le=60)] = 1.0
     drain_delay_seconds: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] = 2.0
     drain_seconds: Seconds = 300.0
 
@@ -109,6 +110,16 @@ class Kubernetes(Section, frozen=True):
     kubeconfig: str | None = None  # For a gateway outside the cluster.
 
 
+class Replicas(Section, frozen=True):
+    """The gateways that route as one: a list of them, or the label selector of their pods."""
+
+    tls: Annotated[Tls, NEVER_BLANK]
+    addresses: list[str] = []
+    selector: str | None = None
+    host: str | None = None  # Where this one listens for the others; the gateway's, unless given.
+    port: Port = 8700  # The same, and that of each address that names none.
+
+
 class Targets(Section, frozen=True):
     """The latency that routing aims for, and the dashboard compares with."""
 
@@ -129,6 +140,8 @@ class Settings(Section, frozen=True):
     version: int = FORMAT_VERSION
     pools: list[PoolSettings] = []
     kubernetes: Kubernetes | None = None
+    replicas: Replicas | None = None
+    drain: list[str] = []  # Workers, by name or URL.
     pair_probe: PairProbe = PairProbe.ON
     placement: Mode = Mode.AUTO
     policy: str = DEFAULT_POLICY

@@ -22,6 +22,18 @@ def client_context(tls: Tls) -> ssl.SSLContext:
     return _context(ssl.Purpose.SERVER_AUTH, tls)
 
 
+def peer_context(tls: Tls, accepts: bool) -> ssl.SSLContext:
+    """For the link between replicas. Pods' addresses are in no certificate, so any that the
+    authority signed will do."""
+    if tls.cert_file is None or tls.ca_file is None:
+        raise ValueError("the link between replicas needs a `cert_file` and a `ca_file`")
+    context = _context(ssl.Purpose.CLIENT_AUTH if accepts else ssl.Purpose.SERVER_AUTH, tls)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    return context
+
+
 def _context(purpose: ssl.Purpose, tls: Tls) -> ssl.SSLContext:
     # Python takes an empty name for none, and would trust the system's authorities.
     if "" in (tls.cert_file, tls.key_file, tls.ca_file):

@@ -11,6 +11,7 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from pdrouter.config.access import check_key
+from pdrouter.config.replicas import check_replicas
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
 from pdrouter.config.tls import client_context, server_context
@@ -75,6 +76,9 @@ def check(settings: Settings) -> list[ServerConfig]:
         raise BadSetting(("admin_key",), "the admin key must differ from every API key")
     with _at("tls"):
         server_context(settings.tls)
+    if settings.replicas is not None:
+        with _at("replicas"):
+            check_replicas(settings.replicas)
     servers, pool_names = Servers(), set()
     for index, pool in enumerate(settings.pools):
         with _at("pools", index):
@@ -82,7 +86,21 @@ def check(settings: Settings) -> list[ServerConfig]:
                 raise BadSetting(("name",), f"two pools are named {pool.name!r}")
             pool_names.add(pool.name)
             _add_pool(pool, servers)
+    names = {server.name for server in servers.by_url.values()}
+    for index, worker in enumerate(settings.drain):
+        with _at("drain", index):
+            listed = worker in names or not servers.by_url.keys().isdisjoint(urls_for(worker))
+            if not listed and settings.kubernetes is None:
+                raise ValueError(f"no worker has the name or URL {worker[:200]!r}")
     return list(servers.by_url.values())
+
+
+def urls_for(worker: str) -> set[str]:
+    """What a worker's name or URL may stand for, as a URL."""
+    try:
+        return {normal_url(worker, scheme) for scheme in ("http", "https")}
+    except ValueError:
+        return set()
 
 
 def members_of(settings: Settings) -> Iterator[tuple[PoolSettings, WorkerEntry]]:

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from pdrouter.routing import events as m
 from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE, release
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.pairs import Pairs
-from pdrouter.routing.placement import Placer
+from pdrouter.routing.placement import NOBODY, Placer
 from pdrouter.routing.policies.base import Wait
 from pdrouter.routing.queue import WaitingQueue
 from pdrouter.routing.retry_budget import RetryBudget
@@ -30,14 +31,11 @@ from pdrouter.routing.types import (
     Phase,
     Placement,
     Refusal,
-    Role,
     Slo,
 )
 from pdrouter.routing.worker import Health, Worker
 
 TICK_SECONDS = 0.25
-# The rest of a lease is left for the decode worker to accept the request and renew it.
-USABLE_SHARE_OF_LEASE = 2 / 3
 # New output renews a request's retries. This stops one that kills each worker in turn.
 MAX_ATTEMPTS = 16
 MAX_PASSED_OVER = 4  # Jobs at the head of the queue that a free worker does not suit.
@@ -61,6 +59,7 @@ class _Request:
     reserved: Leg | None = None  # A decode leg that waits for its prefill.
     unread: Leg | None = None  # A prefill whose KV is not known to have been read.
     answering: bool = False
+    timed: bool = True  # Not if it was adopted midway: nobody here saw its legs begin.
     retries: int = 0
     avoid: set[str] = field(default_factory=set)
     errored: set[Placement] = field(default_factory=set)
@@ -74,6 +73,7 @@ class Dispatcher:
         self._limits = limits
         self._budget = RetryBudget()
         self._requests: dict[int, _Request] = {}
+        self._barred: dict[int, frozenset[str]] = {}  # By process.
         self._queue = WaitingQueue()
         self._now = now
         self._last_tick = now
@@ -90,6 +90,11 @@ class Dispatcher:
     @property
     def unread_handles(self) -> int:
         return sum(request.unread is not None for request in self._requests.values())
+
+    @property
+    def holders(self) -> list[str]:
+        """The worker of each unread handle."""
+        return [request.unread.worker for request in self._requests.values() if request.unread]
 
     @property
     def pairs(self) -> Pairs:
@@ -115,7 +120,7 @@ class Dispatcher:
         if isinstance(event, m.Arrived):
             if self._queue.entries:  # Time alone frees room, and those who wait come first.
                 self._advance_queue()
-            self._arrive(event.job)
+            self._arrive(_Request(event.job, now))
             return actions
         if isinstance(event, (m.Prefilled, m.FirstToken, m.Finished, m.Failed)):
             self._note_leg(event)
@@ -123,9 +128,8 @@ class Dispatcher:
             if worker := self.workers.get(event.leg.worker):
                 worker.latency.note_tokens(event.leg, event.tokens, now)
             return actions
-        elif isinstance(event, m.ClientLeft):
-            if request := self._requests.get(event.job):
-                self._end(request)
+        elif isinstance(event, (m.ClientLeft, m.Adopted, m.Recalled, m.Barred)):
+            self._note_process(event)
         elif isinstance(event, m.Tick):
             self._tick()
         else:
@@ -134,20 +138,69 @@ class Dispatcher:
             self._advance_queue()
         return actions
 
-    def _arrive(self, job: Job) -> None:
-        request = self._requests[job.id] = _Request(job, self._now)
+    def _arrive(self, request: _Request) -> None:
+        self._requests[request.job.id] = request
         self._budget.earn(requests=1)
         if (wait := self._try_start(request)) is None:
             return
-        self._enqueue(request, wait.work, self._now + self._limits.wait_seconds)
+        since = self._now if request.attempt else request.arrived
+        self._enqueue(request, wait.work, since + self._limits.wait_seconds)
         if len(self._queue.entries) > self._limits.length:
             last = self._requests[self._queue.entries[-1].job]
             last = request if last.attempt else last
             self._stop_waiting(last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED)
 
+    def _note_process(self, event: m.ClientLeft | m.Adopted | m.Recalled | m.Barred) -> None:
+        if isinstance(event, m.ClientLeft):
+            if request := self._requests.get(event.job):
+                self._end(request)
+        elif isinstance(event, m.Adopted):
+            self._adopt(event)
+        elif isinstance(event, m.Recalled):
+            if worker := self.workers.get(event.worker):
+                worker.prefixes.add(event.prefix_hashes)
+        elif event.workers:
+            self._barred[event.process] = event.workers
+        else:
+            self._barred.pop(event.process, None)
+
+    def _adopt(self, event: m.Adopted) -> None:
+        request = _Request(event.job, self._now - event.waited, event.attempt)
+        self._requests[event.job.id] = request
+        if event.placement is not None:
+            self._resume(request, event.placement, event)
+        elif failed := event.failed:
+            self._fail(request, failed.leg, failed.fault, failed.can_retry)
+        else:
+            self._arrive(request)
+
+    def _resume(self, request: _Request, placement: Placement, event: m.Adopted) -> None:
+        """The legs count at once, even on a worker that has no room: they are there already."""
+        job = request.job = replace(request.job, streamed=False)
+        request.placement, request.running, request.timed = placement, list(event.running), False
+        request.unread, request.answering = event.unread, event.answering
+        prefilling = any(leg.phase is PREFILL for leg in event.running)
+        legs, decode = list(event.running), Leg(job.id, event.attempt, DECODE, placement.decode)
+        if placement.prefill is not None and decode not in legs:
+            request.reserved = decode
+            legs.append(decode)
+        for leg in legs:
+            worker = self.workers[leg.worker]
+            decodes = leg.phase is DECODE or (leg.phase is not PREFILL and event.answering)
+            worker.reserve(leg, job, worker if decodes else None, self._stats.picks, self._now)
+            if decodes and not prefilling and request.reserved is None:
+                worker.hand_over(leg, job, self._now)
+        if request.reserved is None or placement.prefill is None:
+            return
+        if not self.pairs.allows(placement.prefill, placement.decode):
+            self._try_again(request)
+        elif event.unread is not None:  # Its process checks the lease, by its own clock.
+            self._hand_over(request, event.unread, inf)
+
     def _enqueue(self, request: _Request, work: float, wait_ends: float) -> None:
         job = request.job
-        kind = (job.model, job.split_by, job.runs_model, frozenset(request.avoid))
+        barred = self._barred.get(job.process)
+        kind = (job.model, job.split_by, job.runs_model, frozenset(request.avoid), barred)
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
             self._queue.add(job.id, -inf, kind, 0.0, inf, wait_ends)
         else:
@@ -162,9 +215,10 @@ class Dispatcher:
     def _try_start(self, request: _Request, hurry: bool = False) -> Wait | None:
         """Start or refuse the request, or say what it has to wait for."""
         waited = None if hurry or request.attempt else self._now - request.arrived
-        fleet = self.workers.values()
+        job, fleet = request.job, self.workers.values()
+        barred = self._barred.get(job.process, NOBODY)
         try:
-            decision = self._placer.place(request.job, fleet, request.avoid, self._now, waited)
+            decision = self._placer.place(job, fleet, request.avoid, self._now, waited, barred)
         except Exception as error:  # A plug-in may raise anything, and others' actions are due.
             self._refuse(request, Refusal.FAILED, error)
             return None
@@ -223,21 +277,24 @@ class Dispatcher:
         if isinstance(event, m.Failed):
             self._close(request, leg)
             before = worker.eligibility
-            worker.note_fault(event.fault, self._now)
+            if event.blames:
+                worker.note_fault(event.fault, self._now)
             self._review(worker, before)
             self._fail(request, leg, event.fault, event.can_retry)
             return
         worker.note_progress(leg)
         if isinstance(event, m.Prefilled):
-            worker.latency.note_prefilled(leg, event.cached_tokens, self._now)
+            if request.timed:
+                worker.latency.note_prefilled(leg, event.cached_tokens, self._now)
             self._close(request, leg)
             self._hand_over(request, leg, worker.spec.lease_seconds)
             return
         request.answering, request.unread, request.retries = True, None, 0
         if isinstance(event, m.FirstToken):
-            worker.latency.note_first_token(leg, self._now)
+            if request.timed:
+                worker.latency.note_first_token(leg, self._now)
             return
-        if event.tokens:
+        if event.tokens and request.timed:
             worker.latency.note_end(leg, event.tokens, self._now)
         self._close(request, leg)
         self._end(request)
@@ -272,6 +329,9 @@ class Dispatcher:
             request.job = replace(request.job, split_by=frozenset())
         elif fault in (Fault.ERROR, Fault.BUSY, Fault.NO_HANDOFF) and request.placement:
             request.errored.add(request.placement)
+        self._try_again(request)
+
+    def _try_again(self, request: _Request) -> None:
         self._end_attempt(request)
         if self._try_start(request) is not None:
             self._enqueue(request, 0.0, self._now + self._limits.wait_seconds)
@@ -303,20 +363,7 @@ class Dispatcher:
         request.placement = request.reserved = request.unread = None
 
     def _release_kv(self, prefill: Leg, decode: str | None, avoid: set[str]) -> None:
-        holder = self.workers.get(prefill.worker)
-        readers = [
-            worker
-            for worker in self.workers.values()
-            if holder is not None
-            and holder.spec.can_release
-            and worker is not holder
-            and worker.health is Health.HEALTHY
-            and worker.spec.dialect == holder.spec.dialect
-            and worker.spec.role is not Role.PREFILL
-        ]
-        # The intended reader most likely has a link to the holder already.
-        via = min(readers, key=lambda w: (w.name in avoid, w.name != decode), default=None)
-        self._actions.append(m.Release(prefill, via.name if via else None))
+        self._actions.append(release(prefill, decode, avoid, self.workers))
 
     def _end(self, request: _Request) -> None:
         self._end_attempt(request)
@@ -364,7 +411,7 @@ class Dispatcher:
         """An operator may stop a worker as soon as it is gone, so it stays while it holds KV."""
         idle = {w.name for w in self.workers.values() if not w.legs and w.intent is Intent.LEAVE}
         if idle:
-            for name in idle - {r.unread.worker for r in self._requests.values() if r.unread}:
+            for name in idle.difference(self.holders):
                 del self.workers[name]
                 self._placer.fleet_changed()
 

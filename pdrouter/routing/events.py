@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kvtransfer.format import KvClaim
 from pdrouter.routing.pairs import Pairs
+from pdrouter.routing.prefix.approximate import PrefixHash
 from pdrouter.routing.types import (
     Fault,
     Forecast,
@@ -27,42 +28,77 @@ class Probe(StrEnum):
     REFUSED = "refused"
 
 
-class Arrived(Struct, frozen=True):
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    """It may cross the link between two processes, whose releases may differ.
+
+    So a new field needs a default, and none may hold a prompt or a time by a clock.
+    """
+
+
+class Arrived(Message, frozen=True):
     job: Job
 
 
-class Prefilled(Struct, frozen=True):
+class Prefilled(Message, frozen=True):
     """The worker now holds KV. This may arrive for a leg that was already cancelled."""
 
     leg: Leg
     cached_tokens: int | None = None  # Of the prompt, if the worker tells.
 
 
-class FirstToken(Struct, frozen=True):
+class FirstToken(Message, frozen=True):
     leg: Leg
 
 
-class Streamed(Struct, frozen=True):
+class Streamed(Message, frozen=True):
     """How far an answer has come. Due at each tick, for the legs in `Dispatcher.watched`."""
 
     leg: Leg
     tokens: int
 
 
-class Finished(Struct, frozen=True):
+class Finished(Message, frozen=True):
     leg: Leg
     # Of each sequence's output on this leg. None if not known, or if its client held it up.
     tokens: int | None = None
 
 
-class Failed(Struct, frozen=True):
+class Failed(Message, frozen=True):
     leg: Leg
     fault: Fault
     can_retry: bool = True  # False once the client holds output that cannot be continued.
+    blames: bool = True  # False if the fault may lie only with one replica's way to the worker.
 
 
-class ClientLeft(Struct, frozen=True):
+class ClientLeft(Message, frozen=True):
     job: int
+
+
+class Adopted(Message, frozen=True):
+    """A job that another dispatcher had, as its process knows it. Its workers are known here."""
+
+    job: Job
+    waited: float = 0.0  # Since it arrived.
+    attempt: int = 0
+    placement: Placement | None = None  # None if no attempt is under way.
+    running: tuple[Leg, ...] = ()
+    unread: Leg | None = None
+    answering: bool = False
+    failed: Failed | None = None  # What ended the last attempt.
+
+
+class Recalled(Message, frozen=True):
+    """Another dispatcher sent this prompt to this worker."""
+
+    worker: str
+    prefix_hashes: tuple[PrefixHash, ...]
+
+
+class Barred(Struct, frozen=True):
+    """The workers that one process cannot call, in place of those that it could not before."""
+
+    process: int
+    workers: frozenset[str]
 
 
 class WorkerReport(Struct, frozen=True):
@@ -109,14 +145,12 @@ class Tick(Struct, frozen=True):
     """Due several times a second."""
 
 
+RequestEvent = Arrived | Prefilled | FirstToken | Streamed | Finished | Failed | ClientLeft
 Event = (
-    Arrived
-    | Prefilled
-    | FirstToken
-    | Streamed
-    | Finished
-    | Failed
-    | ClientLeft
+    RequestEvent
+    | Adopted
+    | Recalled
+    | Barred
     | WorkerReport
     | WorkerListed
     | IntentChanged
@@ -126,7 +160,7 @@ Event = (
 )
 
 
-class StartLeg(Struct, frozen=True):
+class StartLeg(Message, frozen=True):
     leg: Leg
     placement: Placement
     ahead: int = 0  # Other requests on that worker.
@@ -135,24 +169,24 @@ class StartLeg(Struct, frozen=True):
     forecast: Forecast | None = None  # Only from a policy that predicts times.
 
 
-class CancelLeg(Struct, frozen=True):
+class CancelLeg(Message, frozen=True):
     leg: Leg
 
 
-class ExpireLeg(Struct, frozen=True):
+class ExpireLeg(Message, frozen=True):
     """Its worker went silent. End the leg, and report `Failed`."""
 
     leg: Leg
 
 
-class Release(Struct, frozen=True):
+class Release(Message, frozen=True):
     """Nobody will read this prefill's KV. With no `via`, it is held until its lease ends."""
 
     leg: Leg
     via: str | None
 
 
-class Refuse(Struct, frozen=True):
+class Refuse(Message, frozen=True):
     job: int
     reason: Refusal
     error: Exception | None = None  # The policy raised this. The reason is then FAILED.

@@ -54,15 +54,19 @@ class Placer:
         avoid: Set[str],
         now: float,
         waited: float | None = None,
+        barred: Set[str] = NOBODY,
     ) -> Decision:
         candidates = self.candidates(job, fleet)
         if not isinstance(candidates, Candidates):
             return candidates
         assert self._snapshot is not None
         skip = self._snapshot.doubted(now)
-        if skip or avoid:
+        if barred and not _can_serve(candidates, barred):
+            return Wait() if self._snapshot.awaits_report else Refusal.NO_WORKER
+        if skip or avoid or barred:
             # A worker that is doubted, or has failed this job, is still better than a refusal.
-            skip = next(s for s in (skip | avoid, avoid, NOBODY) if _can_serve(candidates, s))
+            choices = (skip | avoid | barred, avoid | barred, barred)
+            skip = next(s for s in choices if _can_serve(candidates, s))
         return self.policy.choose(job, candidates, skip, now, waited)
 
     def candidates(self, job: Job, fleet: Collection[Worker]) -> Candidates | Wait | Refusal:

@@ -101,7 +101,7 @@ class WorkerSpec(Struct, frozen=True):
     topology: Mapping[str, str] = {}
 
 
-class Job(Struct, frozen=True):
+class Job(Struct, frozen=True, omit_defaults=True):
     """What routing knows of a request."""
 
     id: int
@@ -116,6 +116,7 @@ class Job(Struct, frozen=True):
     flex: bool = False  # Background work: it has no target, and runs only on slack.
     # Prompt tokens in each worker's cache, for the workers whose KV events tell.
     held: Mapping[str, int] | None = None
+    process: int = 0  # Which of the gateway's processes relays it.
 
 
 class Placement(Struct, frozen=True):
