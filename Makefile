@@ -15,7 +15,7 @@ test: lint
 FAST := $(addprefix tests/, \
 	cli/test_arguments.py cli/test_flags.py config deploy/test_files.py doctor/test_host.py \
 	e2e/test_up.py::test_the_printed_curl_example_is_split_at_once \
-	engines/test_vllm.py engines/test_sglang.py fuzz hardware host workloads \
+	engines/test_vllm.py engines/test_sglang.py fuzz hardware host translate/test_requests.py workloads \
 	gateway/admin/test_explain.py gateway/fleet/test_health.py gateway/fleet/kubernetes/test_pods.py \
 	gateway/frontend/test_connection.py gateway/kv_events/test_locator.py gateway/protocol \
 	gateway/proxy/test_requests.py gateway/proxy/test_migration.py gateway/telemetry \
