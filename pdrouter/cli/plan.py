@@ -1,6 +1,7 @@
 """`pdrouter plan`: the best arrangement of some accelerators, found in the simulator."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from pdrouter.planner.inventory import (
     resolve_inventory,
 )
 from pdrouter.planner.launch import launch_script
+from pdrouter.planner.parsers import AUTO, Parsers
 from pdrouter.planner.report import describe
 from pdrouter.planner.schema import Report
 from pdrouter.planner.search import plan
@@ -50,6 +52,12 @@ def counted(spelling: str) -> list[tuple[str, int]]:
             raise argparse.ArgumentTypeError(f"{item!r} is not NAME=COUNT, such as h200=8")
         pairs.append((name, bounded(int, 1, MAX_GPUS)(count)))
     return pairs
+
+
+def parser_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a parser's name, such as hermes")
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -106,6 +114,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--engine", type=str.lower, choices=[e.value for e in Engine], default=Engine.VLLM.value)
     add("--checkpoint", metavar="NAME", help="what the engines load (default: the model's own)")
+    for kind in ("tool", "reasoning"):
+        words = f"the engine's {kind} parser, or none (default: that of the model's family)"
+        add(f"--{kind}-parser", type=parser_name, default=AUTO, metavar="NAME", help=words)
     add("--out", type=Path, metavar="DIR", help=f"write {', '.join(FILES)} here")
     add("--overwrite", action="store_true", help=OVERWRITE_HELP)
     add("--json", action="store_true", help="print the plan as JSON")
@@ -123,7 +134,8 @@ def run(args: argparse.Namespace) -> int:
             f"no arrangement serves {workload} within a TTFT of {inputs.limits.ttft_ms:g} "
             f"ms and a TPOT of {inputs.limits.tpot_ms:g} ms. Raise --ttft-ms or --tpot-ms."
         )
-    serving = serving_of(found.ranking[0].arrangement, engine, args.checkpoint, longest)
+    parsers = Parsers(args.tool_parser, args.reasoning_parser)
+    serving = serving_of(found.ranking[0].arrangement, engine, args.checkpoint, longest, parsers)
     _show(report_of(found, inputs, serving, workload, notes), args)
     return 0
 

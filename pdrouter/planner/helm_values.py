@@ -36,6 +36,7 @@ def helm_values(serving: Serving, inputs: PlanInput, gateways: int) -> str:
             "engine": serving.engine.value,
             "version": VERSIONS[serving.engine],
             "model": serving.checkpoint,
+            "parsers": serving.parsers._asdict(),
             "kv": kv,
             "drainSeconds": drain,
             "rollout": {"maxSurge": 0, "maxUnavailable": 1},  # The plan leaves no GPU spare.

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from pdrouter.planner.inventory import CPU_VENDOR
+from pdrouter.planner.parsers import NONE
 from pdrouter.planner.serving import Engine, Serving
 from pdrouter.planner.slots import WorkerSlot, slots_of
 from pdrouter.routing.types import Role
@@ -16,6 +17,9 @@ KEEP_ALIVE_SECONDS = 120
 SHUTDOWN_SECONDS = 20
 NIXL_BACKEND = "UCX"
 VLLM_MIDDLEWARE = Path(__file__).with_name("vllm_key.py")
+# With no connector, vLLM continues a broken stream only with this flag. Before 0.36 it has none,
+# and needs none.
+TOKEN_IDS_FLAG = "$(vllm serve --help=all | grep -o -m1 -e --enable-prompt-token-ids)"
 
 Variables = dict[str, object]
 
@@ -26,12 +30,15 @@ def launch_lines(serving: Serving) -> dict[str, list[str]]:
     lines: dict[str, list[str]] = {}
     for slot in slots_of(serving.arrangement):
         variables, words = (_vllm if engine is Engine.VLLM else _sglang)(slot, serving)
+        words += serving.parsers.flags()
         words += [f"--host={slot.host}", f"--port={slot.port}", *serving.flags(slot.group)]
         settings = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
         # No line runs without its key, even when it is copied out of the script.
         if engine is Engine.VLLM:
             path = 'PYTHONPATH="${KEY_FOLDER:?}${PYTHONPATH:+:$PYTHONPATH}"'
             line = [f'VLLM_API_KEY="${{{KEY_VARIABLE}:?}}"', path, *settings, shlex.join(words)]
+            if not serving.hands_over(slot.group):
+                line.append(TOKEN_IDS_FLAG)
         else:
             line = [*settings, shlex.join(words), '--config "${KEY_FOLDER:?}/key.yaml"']
         lines.setdefault(slot.host, []).append(" ".join(line))
@@ -84,6 +91,8 @@ def _vllm(slot: WorkerSlot, serving: Serving) -> tuple[Variables, list[str]]:
         f"--shutdown-timeout={SHUTDOWN_SECONDS}",
         "--middleware=pdrouter_vllm_key.RequireKey",
     ]
+    if serving.parsers.tools != NONE:
+        words.append("--enable-auto-tool-choice")
     if group.hardware.vendor == "amd":
         variables["VLLM_ROCM_USE_AITER"] = 1  # AMD's own kernels, which vLLM leaves off.
     if backend := attention.backends.get(group.hardware.name):

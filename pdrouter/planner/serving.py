@@ -7,6 +7,7 @@ from pdrouter.config.settings import Limits
 from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
 from pdrouter.planner.attention import Attention, attention_for
+from pdrouter.planner.parsers import BY_FAMILY, Parsers
 from pdrouter.routing.types import Mode, Role
 
 UNNAMED_CHECKPOINT = "YOUR_MODEL"
@@ -30,6 +31,7 @@ class Serving:
     quantization: str
     context_tokens: int | None  # None leaves it to the checkpoint.
     attention: Attention
+    parsers: Parsers
 
     @property
     def lease_seconds(self) -> int | None:
@@ -71,7 +73,11 @@ class Serving:
 
 
 def serving_of(
-    arrangement: Arrangement, engine: Engine, checkpoint: str | None = None, longest: int = 0
+    arrangement: Arrangement,
+    engine: Engine,
+    checkpoint: str | None = None,
+    longest: int = 0,
+    parsers: Parsers = BY_FAMILY,
 ) -> Serving:
     """A given checkpoint is taken to be quantized already. A request has up to `longest` tokens."""
     profiles = [group.profile for group in arrangement.groups]
@@ -79,11 +85,15 @@ def serving_of(
     fits = max(longest, int(SURE_TO_FIT * min(p.kv_tokens // p.data_parallel for p in profiles)))
     # SGLang compares no attention backends.
     compared = engine is Engine.VLLM and arrangement.placement is not Mode.WHOLE
+    loaded = checkpoint or (model and model.repository) or UNNAMED_CHECKPOINT
+    if engine is Engine.VLLM:
+        parsers = parsers.for_vllm(loaded, *((model.repository, model.name) if model else ()))
     return Serving(
         arrangement,
         engine,
-        checkpoint or (model and model.repository) or UNNAMED_CHECKPOINT,
+        loaded,
         model.quantization if model and not checkpoint else "",
         fits if model and fits < model.context_tokens else None,
         attention_for([g.hardware for g in arrangement.groups]) if compared else Attention(),
+        parsers,
     )

@@ -8,6 +8,7 @@ from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.gateways import gateways_for
 from pdrouter.planner.helm_values import helm_values
 from pdrouter.planner.launch import launch_lines
+from pdrouter.planner.parsers import NONE
 from pdrouter.planner.peaks import peak_rate
 from pdrouter.planner.schema import FORMAT_VERSION, Option, Pool, Report, TracePace
 from pdrouter.planner.search import Rated, SearchResult
@@ -99,6 +100,8 @@ def _caveats(serving: Serving) -> Iterator[str]:
     inventory = list(dict.fromkeys(group.hardware for group in best.groups))
     if serving.checkpoint == UNNAMED_CHECKPOINT:
         yield f"{UNNAMED_CHECKPOINT} stands for what the engines load. Name it with --checkpoint."
+    if serving.parsers.tools == NONE:
+        yield "With no tool parser, vLLM refuses most requests with tools. --tool-parser names one."
     if serving.context_tokens:
         yield f"The context is limited to {serving.context_tokens:,} tokens, to fit in KV memory."
     if backend := serving.attention.fallback:

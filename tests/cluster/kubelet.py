@@ -1,7 +1,7 @@
 """Stands in for a node: runs each pod's `pdrouter` command as a process on a 127.0.0.x address.
 
-It follows a pod's arguments, environment, ConfigMap, readiness probe, preStop sleep and grace
-period. It knows nothing of images, resources or security contexts.
+It follows a pod's arguments, environment, ConfigMap, probes until it is ready, preStop sleep and
+grace period. It knows nothing of images, resources or security contexts.
 """
 
 import base64
@@ -94,8 +94,11 @@ class RunningPod:
         self._plane.post(f"{self._path}/binding", binding)
         process = self._start()
         try:
+            probes = [
+                self._container[kind]["httpGet"] for kind in ("startupProbe", "readinessProbe")
+            ]
             while not self.deleted.wait(POLL_SECONDS):
-                if self._passes(self._container["readinessProbe"]["httpGet"]):
+                if all(map(self._passes, probes)):
                     self._report_ready()
                     self.deleted.wait()
             if not self._kubelet.done.is_set():

@@ -50,6 +50,8 @@ def vllm_parser():
     from vllm import envs
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -58,12 +60,19 @@ def vllm_parser():
     def parse(words):
         args = parser.parse_args(words)
         validate_parsed_serve_args(args)
-        # The parser takes any text for these two; the engine looks them up later.
+        # The parser takes any text for these; the engine looks them up later.
         if args.attention_backend:
             AttentionBackendEnum[args.attention_backend]
         if transfer := args.kv_transfer_config:
-            KVConnectorFactory._registry[transfer.kv_connector]
+            if not transfer.kv_connector_module_path:
+                KVConnectorFactory._registry[transfer.kv_connector]
             args.kv_transfer_config = dataclasses.asdict(transfer)
+        for name, known in (
+            (args.tool_call_parser, ToolParserManager),
+            (args.reasoning_parser, ReasoningParserManager),
+        ):
+            if name and name not in known.list_registered():
+                parser.error(f"no parser {name}")
         return vars(args) | {"variables": list(envs.environment_variables)}
 
     return parse

@@ -56,6 +56,18 @@ def test_the_objects_and_their_pods_are_accepted(plane, example, values, pod_sec
     )
 
 
+def test_a_pool_keeps_its_size_when_an_autoscaler_takes_over(plane):
+    namespace = plane.namespace()
+    path = f"/apis/apps/v1/namespaces/{namespace}/deployments/{RELEASE}-cpu"
+    scaled = {"pools": {"cpu": {"autoscaling": {"kind": "hpa"}}}}
+    plane.install(namespace, "cpu-only")
+    plane.install(namespace, "cpu-only", scaled)
+    assert plane.call("GET", path)["spec"]["replicas"] == 2
+    plane.patch(f"{path}/scale", {"spec": {"replicas": 5}})
+    plane.install(namespace, "cpu-only", scaled)
+    assert plane.call("GET", path)["spec"]["replicas"] == 5
+
+
 def test_ipc_lock_is_what_the_restricted_policy_refuses(plane):
     namespace = plane.namespace("restricted")
     plane.install(namespace, None)

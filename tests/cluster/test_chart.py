@@ -24,17 +24,28 @@ from tests.cluster.chart import (
     render,
 )
 from tests.gateway.fleet.kubernetes.mock_api import write_kubeconfig
+from tests.planner.support import FAMILIES, flags_of
 from tests.support.processes import Server, free_port
 
 MIXED = "h200-mi350x"
 EVENTS = {"enabled": True, "settings": {"max_blocks": 4_000_000}}
 SECRET = {"name": "keys", "key": "k"}
 UNCHECKED = {"kv": {"checkCompatibility": False}}
+OURS = {"poolDefaults": {"kv": {"connector": "kvtransfer"}}}
+EAGLE = '--speculative-config={"method": "eagle3", "model": "draft"}'
 STORED = ROOT / "tests/cluster/stored"  # Values from the examples and manual of release 0.1.0.
 
 
 def decode(**values):
     return {"pools": {"mi350x": values}}
+
+
+def wide(gpus, vendor="amd"):
+    return {"tensorParallel": gpus, "resources": {f"{vendor}.com/gpu": gpus}}
+
+
+def args_of(objects, pool):
+    return pod_templates(objects)[pool]["spec"]["containers"][0]["args"]
 
 
 def native_pair(block_size):
@@ -109,10 +120,31 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
         (decode(kv={"fp8Encoding": ""}), "set `kv.fp8Encoding`"),
         (decode(kv={"nixlBackend": "UCX"}), "`kv.nixlBackend` is UCCL and UCX"),
         (decode(kv={"checkCompatibility": False}), "`kv.checkCompatibility` is true and false"),
-        (decode(kv={"connector": "mori"}), "is nixl or mooncake"),
+        (decode(kv={"connector": "mori"}), "is nixl, mooncake or kvtransfer"),
+        (decode(kv={"connector": "kvtransfer"}), "`kv.connector` is nixl and kvtransfer"),
+        (OURS | decode(image={"repository": ""}), "in which pdrouter is installed"),
+        (OURS | decode(**wide(2)), "needs one `tensorParallel`"),
+        (OURS | decode(attentionBackend="TRITON_MLA"), "takes no MLA model"),
+        (OURS | decode(extraArgs=[EAGLE]), "no speculative decoding"),
+        (decode(engine="builtin", kv={"options": {"a": 1}}), "are for vLLM"),
+        (decode(kv={"options": {"kv_lease_duration": 9}}), "/kv/options/kv_lease_duration"),
+        (
+            decode(tensorParallel=4, resources={"amd.com/gpu": "2"}),
+            "need 4 GPUs, and `resources` asks for 2",
+        ),
+        (decode(dataParallel=2), "need 2 GPUs"),
+        (decode(extraArgs=["--kv_offloading_size", "8"]), "would replace the pool's KV connector"),
+        (decode(extraArgs=["-tp", "2"]), "Take it out of `extraArgs`"),
+        (decode(extraArgs=["-ac.backend=FLASH_ATTN"]), "a second attention backend"),
+        (decode(extraArgs=["-ac", '{"backend": "FLASH_ATTN"}']), "a second attention backend"),
+        (decode(extraArgs=["--dtype", "float16"]), '--dtype is "auto" and "float16"'),
+        (decode(extraArgs=[EAGLE]), 'draft is "none" and "eagle3"'),
+        (decode(extraArgs=["-sc.method", "deepseek_mtp"]), 'draft is "none" and "mtp"'),
+        (decode(extraArgs=["--disable-hybrid-kv-cache-manager"]), 'is "false" and "true"'),
+        (decode(parsers={"tools": "a b"}), "/parsers/tools"),
         (decode(model="openai/gpt-oss-20b"), "no other pool"),
         (decode(engine="builtin"), "no other pool"),
-        ({"pools": {"h200": {"tensorParallel": 2}, "mi350x": {"tensorParallel": 3}}}, "divide"),
+        ({"pools": {"h200": wide(2, "nvidia"), "mi350x": wide(3)}}, "divide"),
         (decode(extraArgs=["--block_size=16"]), "Take it out of `extraArgs`"),
         (decode(kvEvents=EVENTS, extraArgs=["--kv-events-config={}"]), "out of `extraArgs`"),
         (decode(kvEvents=EVENTS) | {"listenAddress": "::"}, "KV events on IPv4 only"),
@@ -131,6 +163,37 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
 def test_bad_values_are_refused_with_their_cause(values, cause):
     with pytest.raises(HelmError, match=re.escape(cause)):
         render(MIXED, values)
+
+
+def test_flags_that_leave_the_handshake_alone_may_differ():
+    ngram = ["--speculative-config", '{"method": "ngram"}', "-ac.flash_attn_version=3"]
+    values = decode(extraArgs=["--dtype", "bfloat16", *ngram])
+    values["pools"]["h200"] = {"extraArgs": ["--dtype=bfloat16", "--max-num-seqs", "8"]}
+    assert args_of(render(MIXED, values), "mi350x")[-3:] == ngram
+
+
+def test_each_pool_gets_its_familys_parsers_unless_it_names_its_own():
+    qwen = "Qwen/Qwen3-32B"
+    cases = [({"model": name}, parsers) for name, parsers in FAMILIES.items()] + [
+        ({"model": "/weights", "servedModelName": qwen}, ("hermes", "qwen3")),
+        ({"model": qwen, "parsers": {"tools": "none", "reasoning": "mine"}}, ("none", "mine")),
+        ({"model": qwen, "extraArgs": ["--tool_call_parser", "mine"]}, ("none", "qwen3")),
+    ]
+    pools = {f"p{place}": pool for place, (pool, _) in enumerate(cases)}
+    objects = render(None, {"poolDefaults": {"version": "0.35.0"}, "pools": pools})
+    for name, (_, parsers) in zip(pools, cases, strict=True):
+        flags = flags_of(args_of(objects, name))
+        assert (
+            tuple(flags.get(f"--{it}-parser", "none") for it in ("tool-call", "reasoning"))
+            == parsers
+        )
+        assert ("--enable-auto-tool-choice" in flags) == (parsers[0] != "none")
+
+
+@pytest.mark.parametrize(("version", "told"), [("0.35.0", False), ("0.36.0rc1", True)])
+def test_vllm_takes_a_broken_streams_token_ids(version, told):
+    objects = render("whole-request", {"pools": {"amd": {"version": version}}})
+    assert ("--enable-prompt-token-ids" in args_of(objects, "amd")) == told
 
 
 def test_h200_and_amd_pair_on_their_own_kernels():
@@ -218,6 +281,24 @@ def test_the_gateway_and_vllm_have_one_lease(started, values, seconds):
         assert pool.lease_seconds == extra.get("kv_lease_duration") == seconds
 
 
+def test_the_gateway_and_vllm_count_the_same_ranks(started):
+    ranks = {"dataParallel": 4, "maxInflight": 64, "resources": {"amd.com/gpu": 4}}
+    objects = render(MIXED, decode(kvEvents=EVENTS, **ranks))
+    pool = started(objects)[0].pools[1]
+    assert (pool.data_parallel_size, pool.max_inflight) == (4, 64)
+    assert "--data-parallel-size=4" in args_of(objects, "mi350x")
+    assert objects["NetworkPolicy", "worker"]["spec"]["ingress"][0]["ports"][-2:] == [
+        {"port": port, "endPort": port + 3}
+        for port in (pool.kv_events.port, pool.kv_events.replay_port)
+    ]
+
+
+def test_our_connector_pairs_formats_that_nixl_cannot(started):
+    unlike = decode(kv={"fp8Encoding": "fnuz", "blockSize": 16}, attentionBackend="ROCM_AITER_FA")
+    settings, _ = started(render(MIXED, OURS | unlike))
+    assert {(p.connector, p.kv, p.lease_seconds) for p in settings.pools} == {("nixl", None, 360)}
+
+
 def test_the_gateway_and_built_in_workers_have_one_lease(started):
     settings, containers = started(
         render("emulated", {"poolDefaults": {"kv": {"leaseSeconds": 9}}})
@@ -261,6 +342,14 @@ def test_a_pools_false_and_zero_override_the_defaults():
     assert "IPC_LOCK" not in str(objects["Deployment", "mi350x"])
     assert "IPC_LOCK" in str(objects["Deployment", "h200"])
     assert "'4000000000'" in str(objects["Deployment", "mi350x"])
+
+
+@pytest.mark.parametrize(("claim", "request_"), [("", "200Gi"), ("models", None)])
+def test_a_download_to_the_nodes_disk_is_made_known_to_the_scheduler(claim, request_):
+    objects = render(MIXED, decode(modelStorage="200Gi", cacheClaim=claim))
+    resources = pod_templates(objects)["mi350x"]["spec"]["containers"][0]["resources"]
+    assert resources["requests"].get("ephemeral-storage") == request_
+    assert "ephemeral-storage" not in resources["limits"]
 
 
 def test_gpu_pods_can_be_aligned_to_a_numa_node_and_keep_a_core_free():

@@ -12,8 +12,10 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import yaml
 
 from pdrouter.engines.registry import find
+from pdrouter.planner.parsers import NONE, VLLM_FAMILIES, Parsers
 from tests.cluster import call_vllm, parse_flags
 from tests.cluster.chart import ROOT, launch, pod_templates, render
 
@@ -29,6 +31,9 @@ SGLANG = {"engine": "sglang", "version": "0.5.23", "attentionBackend": "triton"}
 SGLANG_ROCM = {"mi350x": {"image": {"tag": "v0.5.23-rocm"}}}
 NATIVE = {"attentionBackend": "", "kv": {"checkCompatibility": False}}
 SPARE = {"spare": {"role": "both", "tensorParallel": 2}}
+OURS = {"connector": "kvtransfer", "options": {"wire_dtype": "fp8_e4m3fn"}}
+OFFLOADER = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+OFFLOADING = {"otherConnectors": [OFFLOADER], "loadFailurePolicy": "recompute"}
 
 CASES = {
     "h200-mi350x": ("h200-mi350x", KEYS),
@@ -36,6 +41,8 @@ CASES = {
     "cpu-only": ("cpu-only", {}),
     "native-attention": ("h200-mi350x", {"poolDefaults": NATIVE}),
     "with-both": ("h200-mi350x", {"pools": SPARE}),
+    "vllm-kvtransfer": ("h200-mi350x", {"poolDefaults": {"kv": OURS}}),
+    "vllm-offloading": ("h200-mi350x", {"poolDefaults": {"kv": OFFLOADING}}),
     "vllm-mooncake": (
         "h200-mi350x",
         {"poolDefaults": {"kv": {"connector": "mooncake", "leaseSeconds": 0}}},
@@ -108,6 +115,16 @@ def fleets(tmp_path_factory):
         Pool("vllm", "both", "", ["m", "--kv-cache-dtype=fp9"], {}),
         Pool("sglang", "both", "", ["--model-path=m", "--block-size=64"], {}),
     ]
+    fleets["families"] = [
+        Pool(
+            "vllm",
+            "both",
+            "",
+            ["m", *Parsers(it.get("tools", NONE), it.get("reasoning", NONE)).flags()],
+            {},
+        )
+        for it in [*yaml.safe_load(VLLM_FAMILIES.read_text()), {"tools": "x"}, {"reasoning": "x"}]
+    ]
     home = str(tmp_path_factory.mktemp("home"))
     for engine, python in PYTHONS.items():
         pools = [pool for fleet in fleets.values() for pool in fleet if pool.engine == engine]
@@ -172,6 +189,28 @@ def test_vllm_pools_pass_the_nixl_handshake(fleets, name):
 @pytest.mark.parametrize("name", ["h200-mi350x", "native-attention", "with-both"])
 def test_the_side_channel_is_on_the_pods_address(fleets, name):
     assert {pool.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] for pool in fleets[name]} == {POD_IP}
+
+
+def test_vllm_has_every_familys_parsers(fleets):
+    unknown = [pool.words[1] for pool in fleets["families"] if not pool.args]
+    assert unknown == ["--tool-call-parser=x", "--reasoning-parser=x"]
+
+
+def test_our_connector_gets_its_options_and_the_pods_address(fleets):
+    for pool in fleets["vllm-kvtransfer"]:
+        transfer = pool.args["kv_transfer_config"]
+        source = ROOT / f"{transfer['kv_connector_module_path'].replace('.', '/')}.py"
+        assert f"class {transfer['kv_connector']}(" in source.read_text()
+        assert transfer["kv_connector_extra_config"] == OURS["options"] | {"kv_lease_duration": 360}
+        assert pool.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == POD_IP
+
+
+def test_an_offloader_runs_after_the_handoffs_connector(fleets):
+    for pool in fleets["vllm-offloading"]:
+        transfer = pool.args["kv_transfer_config"]
+        handoff, other = transfer["kv_connector_extra_config"]["connectors"]
+        assert (handoff["kv_connector"], other) == ("NixlConnector", OFFLOADER)
+        assert transfer["kv_load_failure_policy"] == "recompute"
 
 
 def test_the_mixed_vendor_example_moves_fp8_through_uccl(fleets):

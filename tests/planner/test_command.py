@@ -201,8 +201,8 @@ def test_the_fleet_file_and_the_launch_lines_agree(split, engine, tmp_path):
 def launch(split, tmp_path):
     """Runs the script, with a shell command in place of the engine."""
 
-    def start(engine, stand_in, host="10.0.0.1", checkpoint=None, key=KEY):
-        script = launch_script(launch_lines(serving_of(split, engine, checkpoint)), engine)
+    def start(engine, stand_in, host="10.0.0.1", checkpoint=None, key=KEY, fleet=split):
+        script = launch_script(launch_lines(serving_of(fleet, engine, checkpoint)), engine)
         (tmp_path / "launch.sh").write_text(script)
         for program in ("vllm", "python3"):
             (tmp_path / program).write_text(f"#!/bin/sh\n{stand_in}")
@@ -221,6 +221,14 @@ def test_the_script_starts_one_hosts_engines_with_text_intact(launch, tmp_path):
     assert lines == [f"{gpus} {checkpoint} {KEY}" for gpus in ("0,1", "2", "3")]
     assert not (tmp_path / "hacked").exists()
     assert launch(Engine.VLLM, stand_in, host="elsewhere").returncode == 2
+
+
+@pytest.mark.parametrize("known", ["--enable-prompt-token-ids", ""])
+def test_vllm_with_no_connector_takes_token_ids_if_its_release_must_be_told(launch, split, known):
+    stand_in = f'[ "$2" = --help=all ] && echo "  {known}, --no-such\nSee {known}." || echo "$@"'
+    whole = Arrangement(split.groups, Mode.WHOLE)
+    words = launch(Engine.VLLM, stand_in, host="a.b", fleet=whole).stdout.split()
+    assert ("--port=8100" in words, words.count("--enable-prompt-token-ids")) == (True, bool(known))
 
 
 ASK_THE_MIDDLEWARE = """
@@ -279,15 +287,22 @@ ONLY_IN_PLAN = {
 }
 
 
+BY_CASE = {
+    *("--tool-call-parser", "--reasoning-parser", "--enable-auto-tool-choice"),
+    *("--enable-prompt-token-ids", "--data-parallel-size", "--dp-size"),
+}
+
+
 @pytest.mark.parametrize("engine", Engine)
 def test_the_launch_lines_and_the_chart_give_an_engine_the_same_flags(split, engine):
     """By name, with no Helm. tests/cluster/test_plan.py compares what the chart renders."""
     template = (ROOT / "deploy/helm/pdrouter/templates/_engines.tpl").read_text()
     part = template.split(f'define "pdrouter.engine.{engine}"')[1].split("{{- define")[0]
     in_chart = set(re.findall(r"^ *- [^-\n]*(--[a-z-]+)", part, re.M))
+    assert "pdrouter.parserFlags" in part
     lines = [line for each in launch_lines(serving_of(split, engine)).values() for line in each]
     in_plan = set(re.findall(r" (--[a-z-]+)", " ".join(lines)))
-    assert in_chart ^ in_plan <= ONLY_IN_CHART | ONLY_IN_PLAN | FOR_THE_KEY
+    assert in_chart ^ in_plan <= ONLY_IN_CHART | ONLY_IN_PLAN | FOR_THE_KEY | BY_CASE
     for name, value in re.findall(r"^  ([A-Z_]+): (\d+)", part, re.M):
         given = [f"{name}={value} " in line for line in lines]
         assert given == ["AITER" not in name or "HIP_" in line for line in lines]

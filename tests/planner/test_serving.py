@@ -9,10 +9,12 @@ from pdrouter.config import fleet_file
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.gateways import gateways_for
 from pdrouter.planner.helm_values import helm_values
+from pdrouter.planner.parsers import VLLM_FAMILIES, Parsers
 from pdrouter.planner.serving import Engine
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import build_fleet
-from tests.planner.support import CONFIG, INPUTS, arranged, commands, flags_of, served
+from tests.planner.support import CONFIG, FAMILIES, INPUTS, arranged, commands, flags_of, served
+from tests.support.monitoring_files import ROOT
 
 DENSE, MLA = "llama-3.1-70b", "deepseek-r1"
 
@@ -87,6 +89,33 @@ def test_the_checkpoint_is_a_folder_only_if_it_holds_weights(folder):
     for changes in ({}, {"quantization_config": {"quant_method": "fp8"}}):
         assert "--quantization" not in flags_of(words(folder(**changes)))  # It says how itself.
     assert flags_of(words(DENSE))["--quantization"] == "fp8"
+
+
+@pytest.mark.parametrize(("name", "parsers"), FAMILIES.items())
+def test_a_family_gets_its_parsers(name, parsers):
+    assert Parsers().for_vllm(name) == parsers
+
+
+def test_the_chart_knows_the_same_families():
+    in_chart = ROOT / "deploy/helm/pdrouter/files" / VLLM_FAMILIES.name
+    assert in_chart.read_text() == VLLM_FAMILIES.read_text()
+
+
+@pytest.mark.parametrize(
+    ("engine", "more", "tools", "reasoning"),
+    [
+        (Engine.VLLM, {}, "openai", "openai_gptoss"),
+        (Engine.VLLM, {"checkpoint": "/models/tuned"}, "openai", "openai_gptoss"),
+        (Engine.VLLM, {"parsers": Parsers("none", "mine")}, None, "mine"),
+        (Engine.SGLANG, {}, "auto", "auto"),
+        (Engine.SGLANG, {"parsers": Parsers("gpt-oss", "none")}, "gpt-oss", None),
+    ],
+)
+def test_the_engine_is_told_its_parsers(engine, more, tools, reasoning):
+    serving = served("gpt-oss-120b", "h200 both TP1", Mode.WHOLE, engine, **more)
+    flags = flags_of(next(commands(serving))[1])
+    assert (flags.get("--tool-call-parser"), flags.get("--reasoning-parser")) == (tools, reasoning)
+    assert ("--enable-auto-tool-choice" in flags) == (tools == "openai")
 
 
 def test_a_context_that_kv_memory_cannot_hold_is_shortened(folder):

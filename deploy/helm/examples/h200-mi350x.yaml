@@ -2,7 +2,7 @@
 # with UCCL. Each pod has one GPU, one NIC and whole cores, which a kubelet set up as in
 # docs/deployment.md takes from one NUMA node.
 #
-# Change the images, the node labels and the RDMA resource's name to your cluster's.
+# Change the images, the node labels, the RDMA resource, its network and the claim to your cluster's.
 gateway:
   settings:
     targets: {ttft_seconds: 3, tpot_seconds: 0.08}
@@ -18,6 +18,11 @@ poolDefaults:
     leaseSeconds: 360 # Above the longest wait in a decode worker: limits.first_token_seconds.
   replicas: 8
   resources: {cpu: 12, memory: 128Gi, rdma/roce: 1}
+  # RoCE needs an address on the NIC, inside the pod. This names the NetworkAttachmentDefinition
+  # that gives it one.
+  podAnnotations: {k8s.v1.cni.cncf.io/networks: roce}
+  env: {UCCL_P2P_RDMA_GID_INDEX: 3} # That address's RoCE v2 entry, as `show_gids` lists it in a pod.
+  cacheClaim: models # ReadWriteMany, so that 16 pods download the model once.
   reservedCores: 1
   ipcLock: true # Turn it off where the container runtime lifts the limit on locked memory.
   rollout: {maxSurge: 0, maxUnavailable: 1} # No GPU is spare for a ninth pod.

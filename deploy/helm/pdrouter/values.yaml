@@ -46,9 +46,14 @@ poolDefaults:
   role: both # Or prefill, or decode.
   replicas: 1
   tensorParallel: 1
+  dataParallel: 1 # Ranks in each pod. The gateway routes to each one.
+  maxInflight: 0 # The most requests that the gateways give one rank. With 0, their default.
+  # How the engine finds tool calls and reasoning in a model's text: a parser's name, none, or auto
+  # for that of the model's family.
+  parsers: {tools: auto, reasoning: auto}
   attentionBackend: ""
   kv:
-    connector: nixl # Or mooncake. SGLang also has mori.
+    connector: nixl # Or mooncake. vLLM also has kvtransfer, which converts, and SGLang has mori.
     nixlBackend: UCX # Or UCCL, if the image's NIXL has that plugin.
     dtype: auto # Or fp8, or fp8_e5m2.
     fp8Encoding: "" # For fp8 on AMD: fn for MI350X and later, fnuz for MI300X and MI325X.
@@ -57,6 +62,10 @@ poolDefaults:
     # is the engine's default, or over UCCL a minute more than limits.first_token_seconds.
     leaseSeconds: 0
     checkCompatibility: true # vLLM's check of version, model and attention backend over NIXL.
+    # The rest is for vLLM.
+    loadFailurePolicy: fail # The gateway then tries again. Or recompute, on the decode worker.
+    options: {} # More of kv_connector_extra_config, such as kvtransfer's wire_dtype.
+    otherConnectors: [] # Whole --kv-transfer-config objects to run too, such as an offloader's.
   # Route by what each worker says that its cache holds.
   kvEvents:
     enabled: false
@@ -68,6 +77,7 @@ poolDefaults:
   # Run as root with IPC_LOCK alone, so that RDMA can pin memory. No restricted policy admits it.
   ipcLock: false
   cacheClaim: "" # A PersistentVolumeClaim for downloaded models. Otherwise each pod downloads.
+  modelStorage: "" # The node's disk that such a download needs, such as 200Gi, for the scheduler.
   startupSeconds: 1800
   # How long a deleted pod lives on, with no new requests. Set it above your longest answer.
   drainSeconds: 120

@@ -11,7 +11,7 @@
     {{- /* The gateway is told each FP8 encoding, and a pool with no role needs no partner. */}}
     {{- $encodings := list $from.kv.fp8Encoding $to.kv.fp8Encoding | compact | uniq }}
     {{- $bothFp8 := eq (print $from.kv.dtype $to.kv.dtype) "fp8fp8" }}
-    {{- $keptApart := and $bothFp8 (ne $from.engine "builtin") (eq (len $encodings) 2) (has "both" (list $from.role $to.role)) }}
+    {{- $keptApart := and $bothFp8 (not $from.converts) (eq (len $encodings) 2) (has "both" (list $from.role $to.role)) }}
     {{- if and $from.handsOff $to.handsOff $roles $alike (not $keptApart) (ne $from.name $to.name) }}
       {{- include "pdrouter.checkPair" (list $from $to) }}
       {{- $paired = concat $paired (list $from.name $to.name) }}
@@ -27,6 +27,11 @@
 
 {{- define "pdrouter.checkPool" -}}
 {{- $problem := "" }}
+{{- $isOurs := and .handsOff (eq .engine "vllm") (eq .kv.connector "kvtransfer") }}
+{{- $gpus := 0 }}
+{{- range $name, $count := .resources }}{{ if hasSuffix "/gpu" $name }}{{ $gpus = add $gpus $count }}{{ end }}{{ end }}
+{{- /* With data-parallel attention, SGLang's ranks share the GPUs of its --tp-size. */}}
+{{- $ranks := mul .tensorParallel (ternary 1 .dataParallel (has "--enable-dp-attention" .extraArgs)) }}
 {{- if eq .name "gateway" }}
   {{- $problem = "that name is the gateway's. Choose another" }}
 {{- else if not .model }}
@@ -36,13 +41,29 @@
 {{- else if and (eq .engine "sglang") (ne .accelerator "nvidia") (not .image.tag) }}
   {{- $problem = "set `image.tag`, as SGLang's plain tags are for NVIDIA" }}
 {{- else if and (eq .engine "vllm") (eq .kv.connector "mori") }}
-  {{- $problem = "for vLLM, `kv.connector` is nixl or mooncake" }}
-{{- else if and .handsOff (eq .kv.dtype "fp8") (not .kv.fp8Encoding) }}
+  {{- $problem = "for vLLM, `kv.connector` is nixl, mooncake or kvtransfer" }}
+{{- else if and (eq .engine "sglang") (eq .kv.connector "kvtransfer") }}
+  {{- $problem = "for SGLang, `kv.connector` is nixl, mooncake or mori" }}
+{{- else if and $isOurs (not .image.repository) }}
+  {{- $problem = "set `image.repository` to a vLLM image in which pdrouter is installed, as the kvtransfer connector is part of it" }}
+{{- else if and $isOurs (or (contains "MLA" .attentionBackend) (include "pdrouter.flag" (list .extraArgs "--speculative-config|-sc"))) }}
+  {{- $problem = "the kvtransfer connector takes no MLA model and no speculative decoding. Set `kv.connector: nixl`" }}
+{{- else if and (ne .engine "vllm") (or .kv.options .kv.otherConnectors (eq (toString .kv.loadFailurePolicy) "recompute")) }}
+  {{- $problem = "`kv.options`, `kv.otherConnectors` and `kv.loadFailurePolicy` are for vLLM" }}
+{{- else if and (or .handsOff .kv.otherConnectors) (include "pdrouter.flag" (list .extraArgs "--kv-offloading-size")) }}
+  {{- $problem = "--kv-offloading-size would replace the pool's KV connector. Put OffloadingConnector in `kv.otherConnectors` instead" }}
+{{- else if and .attentionBackend (regexMatch "(^|\\s)(--attention.config|-ac)(\\.|[ =]\\{.*\")backend\\b" (join " " .extraArgs)) }}
+  {{- $problem = "--attention-config would name a second attention backend. Name it only in `attentionBackend`" }}
+{{- else if and (eq .engine "builtin") (gt (int .dataParallel) 1) }}
+  {{- $problem = "a built-in worker has one rank. Raise `replicas`, not `dataParallel`" }}
+{{- else if and (ne .engine "builtin") $gpus (gt $ranks $gpus) }}
+  {{- $problem = printf "`tensorParallel` and `dataParallel` need %d GPUs, and `resources` asks for %d" $ranks $gpus }}
+{{- else if and .handsOff (not .converts) (eq .kv.dtype "fp8") (not .kv.fp8Encoding) }}
   {{- $problem = "set `kv.fp8Encoding`: fn for MI350X and later, fnuz for MI300X and MI325X" }}
-{{- else if and .handsOff .overUccl (not (semverCompare ">=0.35" (regexFind "^[0-9]+\\.[0-9]+" .version | default "0.0"))) }}
+{{- else if and .handsOff .overUccl (not (semverCompare ">=0.35" .release)) }}
   {{- $problem = "over UCCL, vLLM before 0.35 loses leases under load and then decodes from reused blocks. Set `version` to 0.35.0 or later, or `kv.nixlBackend: UCX`" }}
-{{- else if and .kv.leaseSeconds (not (or (eq .engine "builtin") (eq (print .engine .kv.connector) "vllmnixl"))) }}
-  {{- $problem = "`kv.leaseSeconds` is for vLLM with NIXL, and for built-in workers" }}
+{{- else if and .kv.leaseSeconds (not (or .converts (eq (print .engine .kv.connector) "vllmnixl"))) }}
+  {{- $problem = "`kv.leaseSeconds` is for vLLM with NIXL or kvtransfer, and for built-in workers" }}
 {{- else if and .reservedCores (le (int .resources.cpu) (int .reservedCores)) }}
   {{- $problem = "`resources.cpu` must be a whole number above `reservedCores`" }}
 {{- else if and (eq .autoscaling.kind "keda") (not .autoscaling.prometheusUrl) }}
@@ -50,7 +71,8 @@
 {{- else if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
   {{- $problem = "`autoscaling.minReplicas` is above `maxReplicas`" }}
 {{- end }}
-{{- $checked := "^--(host|port|model|model-path|served-model-name|block-size|page-size|kv-cache-dtype|attention-backend|kv-transfer-config|tensor-parallel-size|tp-size|disaggregation-mode)($|[=.])" }}
+{{- $checked := "^--(host|port|model|model-path|served-model-name|block-size|page-size|kv-cache-dtype|attention-backend|kv-transfer-config|tensor-parallel-size|tp-size|disaggregation-mode)($|[=.])|^--?tp($|=)" }}
+{{- if gt (int .dataParallel) 1 }}{{ $checked = print $checked "|^(--data-parallel-size|--dp-size|--?dp)($|=)" }}{{ end }}
 {{- if .kvEvents.enabled }}{{ $checked = print $checked "|^--kv-(events|replay)-" }}{{ end }}
 {{- if .kv.leaseSeconds }}{{ $checked = print $checked "|^--lease-seconds" }}{{ end }}
 {{- range .extraArgs }}
@@ -66,9 +88,11 @@
 {{- $to := last . }}
 {{- $pair := printf "pool %s cannot hand KV to pool %s" $from.name $to.name }}
 {{- $isVllmNixl := and (eq $from.engine "vllm") (eq $from.kv.connector "nixl") }}
-{{- /* Built-in workers convert between formats. */}}
-{{- $same := ternary (list) (list "connector" "nixlBackend" "dtype" "blockSize") (eq $from.engine "builtin") }}
-{{- if and $same (eq $from.kv.dtype "fp8") }}{{ $same = append $same "fp8Encoding" }}{{ end }}
+{{- $same := ternary (list) (list "connector") (eq $from.engine "builtin") }}
+{{- if not $from.converts }}
+  {{- $same = concat $same (list "nixlBackend" "dtype" "blockSize") }}
+  {{- if eq $from.kv.dtype "fp8" }}{{ $same = append $same "fp8Encoding" }}{{ end }}
+{{- end }}
 {{- if $isVllmNixl }}{{ $same = concat $same (list "checkCompatibility" "leaseSeconds") }}{{ end }}
 {{- range $same }}
   {{- if ne (toString (get $from.kv .)) (toString (get $to.kv .)) }}
@@ -78,6 +102,9 @@
 {{- if and (mod $from.tensorParallel $to.tensorParallel) (mod $to.tensorParallel $from.tensorParallel) }}
   {{- fail (printf "%s: one `tensorParallel` must divide the other." $pair) }}
 {{- end }}
+{{- if and (eq (print $from.engine $from.kv.connector) "vllmkvtransfer") (ne (int $from.tensorParallel) (int $to.tensorParallel)) }}
+  {{- fail (printf "%s: the kvtransfer connector needs one `tensorParallel` on both." $pair) }}
+{{- end }}
 {{- if and $isVllmNixl $from.kv.checkCompatibility }}
   {{- $remedy := "or turn `kv.checkCompatibility` off on both and compare their answers with one server's" }}
   {{- range list "version" "model" }}
@@ -85,10 +112,24 @@
       {{- fail (printf "%s: `%s` is %q and %q. Make them equal, %s." $pair . (get $from .) (get $to .) $remedy) }}
     {{- end }}
   {{- end }}
+  {{- $theirs := include "pdrouter.hashedFlags" $to | fromYaml }}
+  {{- range $what, $ours := include "pdrouter.hashedFlags" $from | fromYaml }}
+    {{- if ne $ours (get $theirs $what) }}
+      {{- fail (printf "%s: in `extraArgs`, %s is %q and %q. Make them equal, %s." $pair $what $ours (get $theirs $what) $remedy) }}
+    {{- end }}
+  {{- end }}
   {{- with include "pdrouter.attentionProblem" . }}
     {{- fail (printf "%s: %s, %s." $pair . $remedy) }}
   {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* What vLLM's handshake compares, of all that `extraArgs` can set. */}}
+{{- define "pdrouter.hashedFlags" -}}
+"--dtype": {{ include "pdrouter.flag" (list .extraArgs "--dtype") | default "auto" | quote }}
+"--disable-hybrid-kv-cache-manager": {{ include "pdrouter.flag" (list .extraArgs "--disable-hybrid-kv-cache-manager") | default "false" | quote }}
+{{- /* These drafts have layers in the KV cache. */}}
+the EAGLE or MTP draft: {{ include "pdrouter.flag" (list .extraArgs "--speculative-config|-sc") | lower | regexFind "eagle3?|mtp" | default "none" | quote }}
 {{- end }}
 
 {{/* vLLM's handshake compares the names of two pools' attention backends. */}}

@@ -53,13 +53,35 @@ fsGroupChangePolicy: OnRootMismatch
 {{- end }}
 {{- end }}
 
+{{/* The value that a list of arguments gives a flag, "true" if it takes none, or nothing. It takes
+the list, and a regular expression for the flag's names. */}}
+{{- define "pdrouter.flag" -}}
+{{- $values := list }}
+{{- $wantsValue := false }}
+{{- range $word := first . }}
+  {{- $parts := splitn "=" 2 $word }}
+  {{- if regexMatch (printf "^(%s)(\\.|$)" (last $)) (replace "_" "-" $parts._0) }}
+    {{- $values = append $values ($parts._1 | default "true") }}
+    {{- $wantsValue = not $parts._1 }}
+  {{- else }}
+    {{- if and $wantsValue (not (hasPrefix "-" $word)) }}{{ $values = append (initial $values) $word }}{{ end }}
+    {{- $wantsValue = false }}
+  {{- end }}
+{{- end }}
+{{- join " " $values }}
+{{- end }}
+
 {{/* Every pool by name, as JSON, with the defaults and what follows from them filled in. */}}
 {{- define "pdrouter.pools" -}}
 {{- $pools := dict }}
 {{- $splitModels := list }}
 {{- range $name, $own := .Values.pools }}
   {{- $pool := mergeOverwrite (deepCopy $.Values.poolDefaults) (deepCopy $own) }}
+  {{- /* `helm upgrade --reuse-values` brings the defaults of the release before, which lack these. */}}
+  {{- $pool = mergeOverwrite (dict "dataParallel" 1 "parsers" (dict "tools" "auto" "reasoning" "auto")) $pool }}
   {{- $_ := set $pool "name" $name }}
+  {{- $_ := set $pool "release" (regexFind "^[0-9]+\\.[0-9]+(\\.[0-9]+)?" $pool.version | default "0.0") }}
+  {{- $_ := set $pool "converts" (or (eq $pool.engine "builtin") (eq $pool.kv.connector "kvtransfer")) }}
   {{- $_ := set $pool "servedModelName" ($pool.servedModelName | default $pool.model) }}
   {{- if and (eq $pool.kv.dtype "fp8") (ne $pool.accelerator "amd") }}
     {{- $_ := set $pool.kv "fp8Encoding" "fn" }}

@@ -1,8 +1,30 @@
 {{/* Each engine's image, command, arguments and environment. They take a pool and the root. */}}
 
+{{/* The flags for tool calls and reasoning, as YAML. It takes a pool, and what `auto` stands for. */}}
+{{- define "pdrouter.parserFlags" -}}
+{{- $pool := first . }}
+{{- range $kind, $flag := dict "tools" "--tool-call-parser" "reasoning" "--reasoning-parser" }}
+  {{- $name := get $pool.parsers $kind }}
+  {{- if eq $name "auto" }}{{ $name = get (last $) $kind | default "none" }}{{ end }}
+  {{- if not (or (eq $name "none") (include "pdrouter.flag" (list $pool.extraArgs $flag))) }}
+- {{ $flag }}={{ $name }}
+    {{- if and (eq $kind "tools") (eq $pool.engine "vllm") }}
+- --enable-auto-tool-choice
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "pdrouter.engine.vllm" -}}
 {{- $pool := .pool }}
 {{- $suffix := get (dict "amd" "-rocm" "cpu" "-cpu") $pool.accelerator }}
+{{- $family := dict }}
+{{- $families := .root.Files.Get "files/vllm_parsers.yaml" | fromYamlArray }}
+{{- range $name := list $pool.model $pool.servedModelName }}
+  {{- range $families }}
+    {{- if and (not $family) (regexMatch .name (lower $name)) }}{{ $family = . }}{{ end }}
+  {{- end }}
+{{- end }}
 repository: vllm/vllm-openai{{ $suffix }}
 tag: v{{ $pool.version }}
 command: [vllm, serve]
@@ -15,10 +37,17 @@ args:
   - --block-size={{ $pool.kv.blockSize }}
   - --enable-prompt-tokens-details
   - --shutdown-timeout=20
+  {{- include "pdrouter.parserFlags" (list $pool $family) | nindent 2 }}
+  {{- if and (not $pool.handsOff) (semverCompare ">=0.36" $pool.release) }}
+  - --enable-prompt-token-ids # To continue a broken stream. A handoff's connector implies it.
+  {{- end }}
+  {{- if gt (int $pool.dataParallel) 1 }}
+  - --data-parallel-size={{ $pool.dataParallel }}
+  {{- end }}
   {{- with $pool.attentionBackend }}
   - --attention-backend={{ . }}
   {{- end }}
-  {{- if $pool.handsOff }}
+  {{- if or $pool.handsOff $pool.kv.otherConnectors }}
   - --kv-transfer-config
   - {{ include "pdrouter.vllmTransfer" $pool | fromYaml | toJson | quote }}
   {{- end }}
@@ -28,7 +57,7 @@ args:
   {{- end }}
 env:
   VLLM_HOST_IP: $(POD_IP)
-  {{- if and $pool.handsOff (eq $pool.kv.connector "nixl") }}
+  {{- if and $pool.handsOff (ne $pool.kv.connector "mooncake") }}
   VLLM_NIXL_SIDE_CHANNEL_HOST: $(POD_IP)
   {{- end }}
   VLLM_HTTP_TIMEOUT_KEEP_ALIVE: 120
@@ -46,17 +75,35 @@ modulesPath: /etc/pdrouter
 {{- end }}
 
 {{- define "pdrouter.vllmTransfer" -}}
+{{- $connectors := .kv.otherConnectors | default list }}
+{{- if .handsOff }}
+  {{- /* The first that has a prompt's KV loads it, and only a read ends a prefill worker's lease. */}}
+  {{- $connectors = prepend $connectors (include "pdrouter.vllmHandoff" . | fromYaml) }}
+{{- end }}
+{{- $config := first $connectors | deepCopy }}
+{{- if rest $connectors }}
+  {{- $config = dict "kv_connector" "MultiConnector" "kv_role" $config.kv_role "kv_connector_extra_config" (dict "connectors" $connectors) }}
+{{- end }}
+{{- if eq (toString .kv.loadFailurePolicy) "recompute" }}{{ $_ := set $config "kv_load_failure_policy" "recompute" }}{{ end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{- define "pdrouter.vllmHandoff" -}}
+{{- $options := deepCopy (.kv.options | default dict) }}
+{{- with .kv.leaseSeconds }}{{ $_ := set $options "kv_lease_duration" . }}{{ end }}
 kv_role: {{ get (dict "prefill" "kv_producer" "decode" "kv_consumer" "both" "kv_both") .role }}
 {{- if eq .kv.connector "nixl" }}
 kv_connector: NixlConnector
-kv_connector_extra_config:
-  backends: [{{ .kv.nixlBackend }}]
-  enforce_handshake_compat: {{ .kv.checkCompatibility }}
-  {{- with .kv.leaseSeconds }}
-  kv_lease_duration: {{ . }}
-  {{- end }}
+{{- $_ := set $options "backends" (list .kv.nixlBackend) }}
+{{- $_ := set $options "enforce_handshake_compat" .kv.checkCompatibility }}
+{{- else if eq .kv.connector "kvtransfer" }}
+kv_connector: KvTransferConnector
+kv_connector_module_path: kvtransfer.vllm.connector
 {{- else }}
 kv_connector: MooncakeConnector
+{{- end }}
+{{- with $options }}
+kv_connector_extra_config: {{ toJson . }}
 {{- end }}
 {{- end }}
 
@@ -85,6 +132,12 @@ args:
   - --page-size={{ $pool.kv.blockSize }}
   - --enable-metrics
   - --enable-cache-report
+  {{- /* SGLang reads them from the chat template. */}}
+  {{- $detected := ternary "auto" "none" (semverCompare ">=0.5.23" $pool.release) }}
+  {{- include "pdrouter.parserFlags" (list $pool (dict "tools" $detected "reasoning" $detected)) | nindent 2 }}
+  {{- if gt (int $pool.dataParallel) 1 }}
+  - --dp-size={{ $pool.dataParallel }}
+  {{- end }}
   {{- if eq $pool.accelerator "cpu" }}
   - --device=cpu
   {{- end }}

@@ -6,13 +6,16 @@
   {{- $entry := dict "name" $pool.name "role" $pool.role }}
   {{- if ne $pool.engine "builtin" }}
     {{- $_ := set $entry "engine" $pool.engine }}
-    {{- $_ := set $entry "connector" $pool.kv.connector }}
+    {{- /* kvtransfer speaks NIXL's contract. */}}
+    {{- $_ := set $entry "connector" (replace "kvtransfer" "nixl" $pool.kv.connector) }}
     {{- /* An engine does not report which of the two FP8 encodings it holds. */}}
-    {{- if and $pool.handsOff (eq $pool.kv.dtype "fp8") }}
+    {{- if and $pool.handsOff (not $pool.converts) (eq $pool.kv.dtype "fp8") }}
       {{- $_ := set $entry "kv" (dict "dtype" (print "fp8_e4m3" $pool.kv.fp8Encoding)) }}
     {{- end }}
   {{- end }}
   {{- with $pool.kv.leaseSeconds }}{{ $_ := set $entry "lease_seconds" . }}{{ end }}
+  {{- with $pool.maxInflight }}{{ $_ := set $entry "max_inflight" . }}{{ end }}
+  {{- if gt (int $pool.dataParallel) 1 }}{{ $_ := set $entry "data_parallel_size" $pool.dataParallel }}{{ end }}
   {{- if $pool.kvEvents.enabled }}
     {{- if and (eq $.Values.listenAddress "::") (ne $pool.engine "builtin") }}
       {{- fail (printf "pool %s: %s publishes KV events on IPv4 only. Turn `kvEvents.enabled` off." $pool.name $pool.engine) }}

@@ -30,6 +30,8 @@ spec:
         threshold: {{ $scaling.kvUsage | quote }}
         ignoreNullValues: "false"
 {{- else if eq $scaling.kind "hpa" }}
+{{- /* Two releases in a namespace have pools of one name. */}}
+{{- $labels := dict "app_kubernetes_io_instance" $.Release.Name "pool" $pool.name }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -45,13 +47,13 @@ spec:
       external:
         metric:
           name: pdrouter_pool_requests
-          selector: {matchLabels: {pool: {{ quote $pool.name }}}}
+          selector: {matchLabels: {{ toJson $labels }}}
         target: {type: AverageValue, averageValue: {{ $scaling.requestsPerWorker | quote }}}
     - type: External
       external:
         metric:
           name: pdrouter_pool_kv_usage
-          selector: {matchLabels: {pool: {{ quote $pool.name }}}}
+          selector: {matchLabels: {{ toJson $labels }}}
         target: {type: Value, value: {{ $scaling.kvUsage | quote }}}
 {{- end }}
 {{- end }}

@@ -2,6 +2,8 @@
 {{- $gateway := .Values.gateway }}
 {{- $port := include "pdrouter.port" . }}
 {{- $fleet := include "pdrouter.fleet" . }}
+{{- /* A gateway is not ready until its pools have loaded their model. */}}
+{{- $startupSeconds := add .Values.poolDefaults.startupSeconds 600 }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -17,8 +19,7 @@ metadata:
   labels: {{- include "pdrouter.gatewayLabels" . | nindent 4 }}
 spec:
   replicas: {{ $gateway.replicas }}
-  # A gateway is not ready until its pools have loaded their model.
-  progressDeadlineSeconds: {{ add .Values.poolDefaults.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ $startupSeconds }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -58,18 +59,22 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: {{ $port }}}
+          # Once it has been ready, a gateway stays in the Service with no worker. Otherwise all
+          # would leave at once, and with them the 503, the dashboard and /admin.
           startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 1
-            failureThreshold: 60
-          readinessProbe:
             httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: {{ div $startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
             failureThreshold: 6
+            terminationGracePeriodSeconds: 10 # A hung gateway drains nothing.
           resources: {{ toJson $gateway.resources }}
           securityContext:
             allowPrivilegeEscalation: false

@@ -33,11 +33,15 @@ spec:
       ports:
         - port: http
         - port: {{ include "pdrouter.bootstrapPort" . }}
-        {{- $publishes := false }}
-        {{- range include "pdrouter.pools" . | fromJson }}{{ $publishes = or $publishes .kvEvents.enabled }}{{ end }}
-        {{- if $publishes }}
-        - port: {{ include "pdrouter.eventsPort" . }}
-        - port: {{ include "pdrouter.replayPort" . }}
+        {{- $ranks := 0 }}
+        {{- range include "pdrouter.pools" . | fromJson }}
+        {{- if .kvEvents.enabled }}{{ $ranks = max $ranks .dataParallel }}{{ end }}
+        {{- end }}
+        {{- range $port := ternary (list "pdrouter.eventsPort" "pdrouter.replayPort") list (gt $ranks 0) }}
+        - port: {{ include $port $ }}
+          {{- if gt $ranks 1 }}
+          endPort: {{ add (include $port $) $ranks -1 }}
+          {{- end }}
         {{- end }}
     # Transports choose their own ports.
     - from:

@@ -13,6 +13,11 @@ metadata:
 spec:
   {{- if eq $pool.autoscaling.kind "none" }}
   replicas: {{ $pool.replicas }}
+  {{- else }}
+  {{- /* Taking the field from a running pool would cut it to one pod. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (print $.Release.Name "-" $pool.name) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   minReadySeconds: {{ $pool.rollout.minReadySeconds }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
@@ -59,7 +64,7 @@ spec:
             {{- /* The user has no entry in the image's passwd file, and torch asks for its name. */}}
             {{- $env := dict "HOME" "/home/engine" "USER" "engine" "HF_HOME" "/models" }}
             {{- if and $pool.reservedCores (not (hasKey $engine.env "VLLM_CPU_NUM_OF_RESERVED_CPU")) }}
-            {{- $threads := div (sub $pool.resources.cpu $pool.reservedCores) $pool.tensorParallel }}
+            {{- $threads := div (sub $pool.resources.cpu $pool.reservedCores) (mul $pool.tensorParallel $pool.dataParallel) }}
             {{- $_ := set $env "OMP_NUM_THREADS" (max 1 $threads) }}
             {{- end }}
             {{- $env = mergeOverwrite $env $engine.env $pool.env }}
@@ -77,6 +82,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div $pool.startupSeconds 5 }}
+            terminationGracePeriodSeconds: 10
           readinessProbe:
             httpGet: {path: {{ $engine.readyPath }}, port: http}
             periodSeconds: 5
@@ -85,12 +91,15 @@ spec:
             httpGet: {path: {{ $engine.healthPath }}, port: http}
             timeoutSeconds: 10
             failureThreshold: 12
+            terminationGracePeriodSeconds: 10 # Or a hung engine is given the whole preStop sleep.
           # Gateways stop choosing a pod when it is deleted. In this time its streams end, and
           # decode workers read the KV that it holds.
           lifecycle:
             preStop: {sleep: {seconds: {{ $pool.drainSeconds }}}}
           resources:
-            requests: {{ toJson $pool.resources }}
+            {{- $requests := deepCopy $pool.resources }}
+            {{- if and $pool.modelStorage (not $pool.cacheClaim) }}{{ $_ := set $requests "ephemeral-storage" $pool.modelStorage }}{{ end }}
+            requests: {{ toJson $requests }}
             limits: {{ toJson $pool.resources }}
           securityContext:
             allowPrivilegeEscalation: false
