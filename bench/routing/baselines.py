@@ -1,90 +1,106 @@
-"""The best that a group of rules can do in a case, over rules and arrangements.
+"""Finds the baselines that are not yet kept for this version of the simulator."""
 
-Short runs rank the entrants, and the leaders get full ones. An entrant is searched only if it
-passes near the best rate so far, and a run that fails ends early, so most cost little.
-"""
+import argparse
+import gc
+import hashlib
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from bench.harness.command import progress
+from bench.routing import attainment, baseline_search, cases, rates
+from bench.routing.baseline_search import DEFAULT_RULES, Entrant, Race, Trials
+from bench.routing.cases import Arrangement, Case
+from bench.routing.ledger import Found, Known, Ledger
+from bench.routing.peers import RULES
+from pdrouter.simulate.run import simulate
+from pdrouter.workloads.generators import generate
+from pdrouter.workloads.shaping import at_rate
 
-from bench.routing.attainment import attains
-from bench.routing.cases import SESSIONS, Arrangement, Case
-from pdrouter.measure.scenarios.goodput import highest_rate
-
-# The first of each group is tried in every arrangement, and the rest near its best ones.
-GROUPS = {
-    "default": ("dynamo", "llm-d", "vllm-router", "sglang-gateway"),
-    "strong": ("conductor", "lmetric", "smg"),
-}
-PREFILL_COUNTS = (11, 12, 10, 13, 9, 14, 8, 15, 7, 6, 5, 4, 3, 2, 1)
-SHORT_SECONDS = 30.0
-FINALISTS = 4
-NEAR = 0.94
-PRECISION = 0.02
-
-
-@dataclass(frozen=True)
-class Entrant:
-    rule: str
-    arrangement: Arrangement
+KEPT = Path(__file__).with_name("baselines.jsonl")
+BEST = "best-arranged"
+WHOLE = "default-whole"
+FIRST_SHARE_OF_CAPACITY = 0.7
+SHRUNK_KV_TOKENS = 200_000
 
 
-Passes = Callable[[Entrant, float], bool]
+def simulator_key() -> str:
+    """A digest of what the baselines do in short runs, and of the cases' constants.
+
+    So it follows the simulator, the profiles and the peers' rules, but not how they are written.
+    """
+    return hashlib.sha256(repr(list(_behaviour())).encode()).hexdigest()[:12]
 
 
-def best_of(case: Case, group: str, guess: float) -> tuple[Entrant, float]:
-    rules = GROUPS[group]
-    short, full = partial(_passes, case, True), partial(_passes, case, False)
-    rates: dict[Entrant, float] = {}
-    arrangements = [Arrangement()]
-    counts = [count for count in PREFILL_COUNTS if count < len(case.workers())]
-    for fastest in (True,) if case.fleet == "uniform" else (True, False):
-        end = [Entrant(rules[0], Arrangement(count, fastest)) for count in counts]
-        found = _race(end, short, guess, 1 + PRECISION, {})
-        rates |= found
-        count = max(found, key=found.__getitem__).arrangement.prefill
-        guess = max(rates.values()) or guess
-        near = [n for n in (count, count + 1, count - 1) if n in counts]
-        arrangements += [Arrangement(n, fastest) for n in near]
-    entrants = [Entrant(rule, arrangement) for arrangement in arrangements for rule in rules]
-    rates = _race(entrants, short, guess, NEAR, rates)
-    finalists = sorted(rates, key=rates.__getitem__, reverse=True)[:FINALISTS]
-    rates = _race(finalists, full, rates[finalists[0]] or guess, 1 + PRECISION, {})
-    winner = max(rates, key=rates.__getitem__)
-    return winner, rates[winner]
+def _behaviour() -> Iterator[object]:
+    yield cases.FLEETS, cases.TPOT_SECONDS, cases.TTFT_SECONDS, cases.TTFT_PREFILLS, rates.STEP
+    yield cases.MIN_SECONDS, cases.MIN_SECONDS_OF_SESSIONS
+    yield attainment.WARM_UP_SHARE, attainment.REQUIRED_SHARE
+    sessions = cases.started_at_random(generate("agentic", 30))
+    documents = generate("long-context", 30)
+    entrants = [Entrant(rule, Arrangement(prefill)) for rule in RULES for prefill in (0, 8)]
+    for fleet, model in product(("two-vendor", "three-generations"), cases.MODELS):
+        case = Case(fleet, model, "", "server", Path())
+        for place, entrant in enumerate([Entrant(cases.THUNDERAGENT), *entrants]):
+            setup = case.baseline(entrant.rule, entrant.arrangement)
+            yield [machine.profile.kv_tokens for machine in setup.machines]
+            machines = [  # With little memory, so that they evict and preempt.
+                replace(each, profile=cases.with_memory(each.profile, SHRUNK_KV_TOKENS))
+                for each in setup.machines[::4]
+            ]
+            requests = at_rate(documents if place % 3 else sessions, 4.0, 10.0)
+            timings = simulate(replace(setup, machines=machines), requests)
+            yield [(round(t.ttft or 0, 4), round(t.ended, 4), t.cached_tokens) for t in timings]
 
 
-def _race(
-    entrants: Iterable[Entrant],
-    passes: Passes,
-    guess: float,
-    bar: float,
-    known: dict[Entrant, float],
-) -> dict[Entrant, float]:
-    """The rates of the entrants that pass at `bar` times the best before them."""
-    rates = dict(known)
-    for entrant in entrants:
-        if entrant in rates:
-            continue
-        best = max(rates.values(), default=0.0)
-        if not best:
-            rates[entrant] = highest_rate(partial(passes, entrant), guess, PRECISION)
-        elif passes(entrant, floor := best * bar):
-            above = partial(_passes_or_below, partial(passes, entrant), floor)
-            rates[entrant] = highest_rate(above, floor, PRECISION)
-    return rates
+def search(case: Case, known: Known, key: str) -> list[Found]:
+    """For the case's fleet, model and trace under both limits. `known` gives the first guess."""
+    trials, capacity = Trials(case), baseline_search.prefill_capacity(case)
+    guess, hint = FIRST_SHARE_OF_CAPACITY * capacity, None
+    for fleet in dict.fromkeys([case.fleet, *cases.FLEETS]):
+        other = replace(case, fleet=fleet)
+        if (found := known.get((other.name, BEST))) and found.rate:
+            guess = found.rate * capacity / baseline_search.prefill_capacity(other)
+            hint = Entrant.parse(found.detail) if fleet == case.fleet else None
+            break
+    races: dict[tuple[str, str], Race] = {}
+    whole_guess = None
+    for limits in cases.TPOT_SECONDS:  # The looser first.
+        best = races[limits, BEST] = baseline_search.best_arranged(trials, limits, guess, hint)
+        guess, hint = best.rate or guess, best.winner
+        whole_guess = whole_guess or FIRST_SHARE_OF_CAPACITY * guess
+        whole = baseline_search.best_whole(trials, limits, whole_guess, DEFAULT_RULES)
+        races[limits, WHOLE], whole_guess = whole, whole.rate
+    progress(f"{case.name}: {trials.played:,} requests played")
+    results = []
+    for limits, group in races:
+        # What one reaches under the tighter limit, or in the narrower group, it reaches here too.
+        within = dict.fromkeys(product((limits, "interactive"), (group, WHOLE)))
+        race = max((races[each] for each in within), key=lambda race: race.rate)
+        name = replace(case, limits=limits).name
+        results.append(Found(name, group, round(race.rate, 3), str(race.winner or ""), key))
+    return results
 
 
-def _passes_or_below(passes: Callable[[float], bool], floor: float, rate: float) -> bool:
-    return rate <= floor or passes(rate)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--traces", type=Path, required=True, metavar="DIR", help="holds the five public traces")
+    add("--ledger", type=Path, default=KEPT, metavar="FILE", help="default: the kept baselines")
+    add("--only", nargs="+", default=[], metavar="WORD", help="cases whose names hold them all")
+    args = parser.parse_args()
+    gc.set_threshold(200_000, 20, 100)  # A run makes many objects, and few cycles.
+    ledger, key = Ledger(args.ledger), simulator_key()
+    for case in cases.cases(args.traces, args.only):
+        if (case.name, BEST) not in ledger.read(key):
+            began = time.process_time()
+            for found in search(replace(case, limits="server"), ledger.read(), key):
+                ledger.add(found)
+                print(f"{found.case}, {found.contender}: {found.rate} ({found.detail})", flush=True)
+            progress(f"{time.process_time() - began:.0f} s of CPU")
 
 
-def _passes(case: Case, short: bool, entrant: Entrant, rate: float) -> bool:
-    if short:  # Enough of each trace to hold its bursts.
-        count = max(9000 if "azure" in case.trace else 4000, int(rate * SHORT_SECONDS))
-        requests = case.requests(rate, SHORT_SECONDS)
-        requests = requests if case.trace == SESSIONS else requests[:count]
-    else:
-        requests = case.requests(rate)
-    return attains(case.baseline(entrant.rule, entrant.arrangement), requests, case.meets())
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """The 60 cases: 3 fleets, 2 models, 5 traces and 2 limits. Each runs in three set-ups."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,9 +13,12 @@ from msgspec.structs import replace
 
 from bench.peer_rules.peer_rules import CHUNK_TOKENS, prefill_seconds
 from bench.routing.attainment import Meets
+from bench.routing.peers import RULES, PeerGateway
+from bench.routing.thunderagent import ThunderAgent
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
-from pdrouter.routing.types import Mode, Role
+from pdrouter.hardware.profile import Profile
+from pdrouter.routing.types import Role, Slo
 from pdrouter.simulate.setup import Machine, Setup
 from pdrouter.workloads.generators import with_poisson_arrivals
 from pdrouter.workloads.request import Request, Timing, sessions_of
@@ -42,6 +46,7 @@ LINK_GBIT_PER_GPU = 400 * 0.8
 MIN_SECONDS = 300.0
 MIN_SECONDS_OF_SESSIONS = 900.0
 MAX_PAUSE_SECONDS = 30.0
+THUNDERAGENT = "thunderagent"
 
 profile_of = cache(load_profile)
 
@@ -57,10 +62,10 @@ class Given(StrEnum):
 @cache
 def workload(trace: str, traces: Path, context_tokens: int) -> list[Request]:
     requests = cut_to_context(read_trace(traces / TRACES[trace]), context_tokens)
-    return _started_at_random(requests) if trace == SESSIONS else requests
+    return started_at_random(requests) if trace == SESSIONS else requests
 
 
-def _started_at_random(requests: Sequence[Request]) -> list[Request]:
+def started_at_random(requests: Sequence[Request]) -> list[Request]:
     """Session by session, in the order of their starts."""
     openers, followers = sessions_of(requests)
     Random(0).shuffle(openers)
@@ -79,6 +84,21 @@ def _at_rate(trace: str, traces: Path, context: int, rate: float, seconds: float
     return at_rate(workload(trace, traces, context), rate, seconds)
 
 
+def with_memory(profile: Profile, kv_tokens: int) -> Profile:
+    return replace(profile, stated=replace(profile.stated, kv_tokens=kv_tokens))
+
+
+def under_peer(rule: str, setup: Setup, slo: Slo | None = None) -> Setup:
+    """A baseline is given exact token counts and cache contents."""
+
+    def router(requests: Sequence[Request]) -> PeerGateway:
+        if rule == THUNDERAGENT:
+            return ThunderAgent(requests)
+        return PeerGateway(RULES[rule](slo or Slo()))
+
+    return dataclasses.replace(setup, router=router, kv_events=True)
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """How many workers prefill, and from which end of the speed order. None serve whole."""
@@ -93,6 +113,9 @@ class Arrangement:
     def __str__(self) -> str:
         end = "fastest" if self.fastest else "slowest"
         return f"{self.prefill} {end} prefill" if self.prefill else "whole"
+
+
+ALL_WHOLE = Arrangement()
 
 
 @dataclass(frozen=True)
@@ -124,8 +147,14 @@ class Case:
         """The list is shared with other callers."""
         if min_seconds is None:
             min_seconds = MIN_SECONDS_OF_SESSIONS if self.trace == SESSIONS else MIN_SECONDS
-        context_tokens = profile_of(self.profile_name("h200")).context_tokens
-        return _at_rate(self.trace, self.traces, context_tokens, rate, min_seconds)
+        return _at_rate(self.trace, self.traces, self._context_tokens, rate, min_seconds)
+
+    def workload(self) -> list[Request]:
+        return workload(self.trace, self.traces, self._context_tokens)
+
+    @property
+    def _context_tokens(self) -> int:
+        return profile_of(self.profile_name("h200")).context_tokens
 
     def meets(self) -> Meets:
         timer, tpot = profile_of(self.profile_name("h200")).timer(), TPOT_SECONDS[self.limits]
@@ -154,16 +183,13 @@ class Case:
         return Setup(machines, targets=self.targets(given))
 
     def baseline(self, rule: str, arrangement: Arrangement) -> Setup:
-        """A baseline is given exact token counts and cache contents."""
         workers = self.workers()[:: 1 if arrangement.fastest else -1]
         other = Role.DECODE if arrangement.prefill else Role.BOTH
         machines = [
             self._machine(*worker, Role.PREFILL if place < arrangement.prefill else other, True)
             for place, worker in enumerate(workers)
         ]
-        mode = Mode.SPLIT if arrangement.prefill else Mode.WHOLE
-        targets = self.targets(Given.TARGETS)
-        return Setup(machines, rule, placement=mode, targets=targets, kv_events=True)
+        return under_peer(rule, Setup(machines), Slo(TTFT_SECONDS))
 
     def workers(self) -> list[tuple[str, str]]:
         """Names and profiles, fastest at prefill first."""

@@ -1,103 +1,152 @@
-"""Simulated goodput of `least-time` over each case's best baselines, and where it comes from."""
+"""Simulated goodput of the default policy, in each set-up, over each case's kept baselines."""
 
 import argparse
+import ast
 import gc
+import hashlib
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
-from bench.routing import baselines
+import pdrouter
+from bench.harness.command import progress
 from bench.routing.attainment import attains
-from bench.routing.cases import Case, Given, cases
-from bench.routing.ledger import Found, Ledger
-from pdrouter.measure.scenarios.goodput import highest_rate
-from pdrouter.output.columns import table
+from bench.routing.baselines import BEST, KEPT, WHOLE, simulator_key
+from bench.routing.cases import FLEETS, SESSIONS, Case, Given, cases
+from bench.routing.ledger import Found, Known, Ledger
+from bench.routing.output import print_table
+from bench.routing.rates import highest_step, rate_at, step_of
+from pdrouter.errors import UsageError
 from pdrouter.simulate.setup import Setup
 
-OURS = Given.REFUSAL
-FIRST_GUESS = 30.0
-Known = Mapping[tuple[str, str], Found]
+QUICK = ("tuning", "llama")  # And not the sessions, which would take as long as the rest together.
+NAMES = {Given.URLS: "URLs alone", Given.TARGETS: "Targets", Given.REFUSAL: "Refusal"}
+RIVALS = {BEST: "the best-arranged baseline", WHOLE: "the best default rule, with URLs alone"}
+FIRST_GUESSES = {Given.URLS: 1.1, Given.TARGETS: 1.3, Given.REFUSAL: 1.4}  # Over the baseline.
+GUESS_WITH_NO_BASELINE = 4.0
 
 
-VARIANTS = tuple(Given)
+def goodput(case: Case, setup: Setup, guess: float, stride: int) -> float:
+    def passes(step: int) -> bool:
+        return attains(setup, case.requests(rate_at(step)), case.meets())
+
+    return round(rate_at(highest_step(passes, step_of(guess), stride)), 3)
 
 
-def search(case: Case, variants: Sequence[str], ledger: Ledger) -> None:
-    guess = FIRST_GUESS
-    for group in baselines.GROUPS:
-        if (case.name, group) not in ledger.read():
-            entrant, rate = baselines.best_of(case, group, guess)
-            ledger.add(Found(case.name, group, rate, f"{entrant.rule}, {entrant.arrangement}"))
-        guess = ledger.read()[case.name, group].rate or guess
-    best = max((ledger.read()[case.name, group] for group in baselines.GROUPS), key=_rate_of)
-    for variant in variants:
-        known = ledger.read()
-        if (case.name, variant) not in known:
-            guess = known[case.name, OURS].rate if (case.name, OURS) in known else 1.25 * best.rate
-            setup = case.ours(Given(variant))
-            ledger.add(Found(case.name, variant, _goodput(case, setup, guess or FIRST_GUESS)))
+def first_guess(case: Case, given: Given, known: Known) -> tuple[float, int]:
+    """A rate, and the steps by which it may be off. An earlier version's result is the best."""
+    if (earlier := known.get((case.name, given))) and earlier.rate:
+        return earlier.rate, 1
+    baseline = known.get((case.name, BEST))
+    return FIRST_GUESSES[given] * ((baseline and baseline.rate) or GUESS_WITH_NO_BASELINE), 4
 
 
-def _goodput(case: Case, setup: Setup, guess: float) -> float:
-    return highest_rate(lambda rate: attains(setup, case.requests(rate), case.meets()), guess)
+def policy_key(simulator: str) -> str:
+    """A digest of all the code that a result of ours depends on, without its comments."""
+    package, digest = Path(pdrouter.__file__).parent, hashlib.sha256(simulator.encode())
+    for path in sorted([*package.glob("routing/**/*.py"), *package.glob("simulate/*.py")]):
+        digest.update(ast.unparse(ast.parse(path.read_text())).encode())
+    return digest.hexdigest()[:12]
 
 
-def _rate_of(found: Found) -> float:
-    return found.rate
+def summary(chosen: Sequence[Case], set_ups: Sequence[Given], known: Known) -> None:
+    rivals = [(given, BEST) for given in set_ups]
+    rivals += [(Given.URLS, WHOLE)] * (Given.URLS in set_ups)
+    for kind in dict.fromkeys(case.kind for case in reversed(chosen)):
+        of_kind = [case for case in chosen if case.kind == kind]
+        groups = {
+            "tuning": [case for case in of_kind if case.tuning],
+            "untouched": [case for case in of_kind if not case.tuning],
+        }
+        groups |= {"all": of_kind} if all(groups.values()) else {}
+        rows = []
+        for (given, rival), (group, some) in product(rivals, groups.items()):
+            ratios = {
+                case.name: known[case.name, given].rate / theirs
+                for case in some
+                if (theirs := known[case.name, rival].rate)
+            }
+            if ratios:
+                cells = NAMES[given], RIVALS[rival], f"{len(ratios)} {group}"
+                rows.append([*cells, *_statistics(ratios)])
+        titles = ["Set-up", "Over", "Cases", "Geometric mean", "Median", "Worst", "Worst case"]
+        print_table(f"Simulated goodput on {kind} fleets, as a ratio.", titles, rows)
+    for rival, words in RIVALS.items():
+        if names := [case.name for case in chosen if not known[case.name, rival].rate]:
+            print(f"Left out, since {words} has no goodput: {', '.join(names)}.\n")
 
 
-def _baseline(known: Known, case: Case, group: str) -> Found:
-    """No baseline reads the TPOT limit, so what one reaches under the tighter it reaches under
-    the looser too, whatever the search there found."""
-    tighter = known.get((replace(case, limits="interactive").name, group))
-    return max(filter(None, (known[case.name, group], tighter)), key=_rate_of)
+def _statistics(ratios: dict[str, float]) -> Iterator[str]:
+    worst = min(ratios, key=ratios.__getitem__)
+    mean = statistics.geometric_mean(ratios.values()) if ratios[worst] else 0.0
+    for figure in (mean, statistics.median(ratios.values()), ratios[worst]):
+        yield f"{figure:.2f}"
+    yield worst
 
 
-def report(chosen: Sequence[Case], variants: Sequence[str], known: Known) -> Iterator[str]:
-    def ratio(case: Case, variant: str, *groups: str) -> float:
-        best = max(_baseline(known, case, group).rate for group in groups)
-        return known[case.name, variant].rate / best
+def every_case(chosen: Sequence[Case], set_ups: Sequence[Given], known: Known) -> None:
+    def row(case: Case) -> Iterator[str]:
+        yield f"{case.model}, {case.trace}, {case.limits}"
+        best, whole = known[case.name, BEST], known[case.name, WHOLE]
+        yield f"{best.rate:.1f} ({best.detail})" if best.rate else "0"
+        yield f"{whole.rate:.1f} ({whole.detail.partition(',')[0]})" if whole.rate else "0"
+        for given in set_ups:
+            rate = known[case.name, given].rate
+            yield f"{rate:.1f} ({rate / best.rate:.2f})" if best.rate else f"{rate:.1f}"
 
-    def mean(some: Sequence[Case], variant: str, *groups: str) -> str:
-        ratios = [ratio(case, variant, *groups) for case in some]
-        return f"{statistics.geometric_mean(ratios):.2f}" if all(ratios) else "0"
+    titles = ["Case", "Best-arranged baseline", "Best default rule, whole"]
+    for fleet, counts in FLEETS.items():
+        workers = ", ".join(f"{count} {name.upper()}" for name, count in counts.items())
+        print_table(
+            f"{workers}: requests a second, and the ratio over the best-arranged baseline.",
+            [*titles, *map(NAMES.__getitem__, set_ups)],
+            [list(row(case)) for case in chosen if case.fleet == fleet],
+        )
 
-    yield "Simulated. Goodput in requests a second, and least-time's over it."
-    groups, rows = tuple(baselines.GROUPS), []
-    for case in chosen:
-        row = [case.name, f"{known[case.name, OURS].rate:.1f}"]
-        for group in groups:
-            found = _baseline(known, case, group)
-            row += [f"{found.rate:.1f}", found.detail, f"{ratio(case, OURS, group):.2f}"]
-        rows.append(row)
-    yield from table(["case", OURS, *(t for g in groups for t in (g, "by", "ratio"))], rows)
-    rows = []
-    for kind in dict.fromkeys(case.kind for case in chosen):
-        some = [case for case in chosen if case.kind == kind]
-        for variant in variants:
-            worst = min(ratio(case, variant, *groups) for case in some)
-            means = [mean(some, variant, *over) for over in (groups[:1], groups[1:], groups)]
-            rows.append([kind, variant, str(len(some)), *means, f"{worst:.2f}"])
-    yield "\nGeometric means."
-    yield from table(["fleets", "variant", "cases", *groups, "best", "worst case"], rows, 2)
+
+def compare(args: argparse.Namespace) -> int:
+    simulator = simulator_key()
+    baselines, key = Ledger(args.baselines).read(simulator), policy_key(simulator)
+    wanted = list(cases(args.traces, [*args.only, *(QUICK if args.quick else ())]))
+    wanted = [case for case in wanted if not (args.quick and case.trace == SESSIONS)]
+    if not wanted:
+        raise UsageError("no case's name holds all those words.")
+    chosen = [case for case in wanted if {(case.name, BEST), (case.name, WHOLE)} <= set(baselines)]
+    ledger = Ledger(args.ledger)
+    for case, given in product(chosen[:: -1 if args.backwards else 1], args.set_ups):
+        if (case.name, given) not in ledger.read(key):
+            guess, stride = first_guess(case, given, ledger.read() | baselines)
+            rate = goodput(case, case.ours(given), guess, stride)
+            ledger.add(Found(case.name, given, rate, "", key))
+            progress(f"{case.name}, {given}: {rate} against {baselines[case.name, BEST].rate}")
+    known = baselines | ledger.read(key)
+    summary(chosen, args.set_ups, known)
+    every_case(chosen, args.set_ups, known)
+    if missing := len(wanted) - len(chosen):
+        progress(
+            f"{missing} cases have no baselines for this version of the simulator, and are left "
+            "out. Run `python -m bench.routing.baselines`."
+        )
+    return 1 if missing else 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--traces", type=Path, required=True, metavar="DIR", help="holds the four public traces")
+    add("--traces", type=Path, required=True, metavar="DIR", help="holds the five public traces")
     add("--ledger", type=Path, required=True, metavar="FILE", help="results so far; it resumes")
-    add("--only", nargs="+", default=[], metavar="WORD", help="cases whose names hold them all")
-    add("--variants", nargs="+", default=[], choices=VARIANTS, help="to run beside the default")
+    add("--baselines", type=Path, default=KEPT, metavar="FILE", help="default: the kept ones")
+    add("--only", nargs="+", default=[], metavar="WORD", help="such as tuning, or gpt azure-code")
+    add("--quick", action="store_true", help="four of the tuning cases")
+    add("--set-ups", nargs="+", type=Given, choices=list(Given), default=list(Given))
     add("--backwards", action="store_true", help="for a second process on the same ledger")
-    args = parser.parse_args()
-    gc.set_threshold(50_000, 20, 100)  # A run makes many objects, and few cycles.
-    chosen, ledger = list(cases(args.traces, args.only)), Ledger(args.ledger)
-    variants = list(dict.fromkeys([OURS, *args.variants]))
-    for case in chosen[:: -1 if args.backwards else 1]:
-        search(case, variants, ledger)
-    print(*report(chosen, variants, ledger.read()), sep="\n")
+    gc.set_threshold(200_000, 20, 100)  # A run makes many objects, and few cycles.
+    try:
+        sys.exit(compare(parser.parse_args()))
+    except UsageError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

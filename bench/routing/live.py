@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import to_builtins
@@ -18,6 +18,8 @@ from bench.harness import command, routers
 from bench.harness.processes import Child
 from bench.harness.routers import Launcher, Router, url_of
 from bench.routing.attainment import MissCounter, attains
+from bench.routing.cases import under_peer
+from bench.routing.peers import RULES
 from pdrouter.config.settings import Targets
 from pdrouter.hardware.files import load_profile
 from pdrouter.measure.client.endpoint import Endpoint, connect
@@ -75,7 +77,10 @@ def setup_for(contender: Contender, prefill: int, folder: Path) -> Setup:
         machines.append(Machine(f"worker-{place}", profile, role, samples_with_prefill=False))
     if contender.peer_policy is None:
         return Setup(machines, targets=TARGETS, noise=0.0, token_error=0.0)
-    return Setup(machines, contender.rule, placement=Mode.SPLIT, noise=0.0)
+    setup = Setup(machines, placement=Mode.SPLIT, noise=0.0)
+    if contender.rule in RULES:
+        return under_peer(contender.rule, setup)
+    return replace(setup, policy=contender.rule)
 
 
 def simulated(contender: Contender, seconds: float, folder: Path) -> tuple[float, Setup]:

@@ -11,12 +11,12 @@ from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Settings
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
-from pdrouter.routing.dispatcher import TICK_SECONDS, Dispatcher
+from pdrouter.routing.dispatcher import TICK_SECONDS
 from pdrouter.routing.types import Job, Leg, Phase, WorkerSpec
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer
-from pdrouter.simulate.setup import Machine, Setup
+from pdrouter.simulate.setup import Machine, Router, Setup
 from pdrouter.workloads.request import BLOCK_TOKENS, UNFINISHED, Request, Stop, Timing, sessions_of
 from pdrouter.workloads.shaping import numbered_from
 
@@ -72,7 +72,7 @@ class SimulatedWorker:
 class Call(Sequence):
     """A leg on its worker, which tells the gateway what a real one would."""
 
-    def __init__(self, world: "Simulation", gateway: Dispatcher, leg: Leg) -> None:
+    def __init__(self, world: "Simulation", gateway: Router, leg: Leg) -> None:
         request = world.requests[leg.job]
         prefills = leg.phase is Phase.PREFILL
         output = 1 if prefills else max(1, request.output_tokens)
@@ -172,7 +172,7 @@ class Simulation:
     def _fork_rng(self) -> Random:
         return Random(self._rng.getrandbits(64))
 
-    def _start_gateway(self) -> Dispatcher:
+    def _start_gateway(self) -> Router:
         setup = self._setup
         settings = Settings(
             placement=setup.placement,
@@ -182,7 +182,10 @@ class Simulation:
             targets=setup.targets,
             limits=setup.limits,
         )
-        gateway = build_dispatcher(settings, self._fork_rng(), 0.0)
+        rng = self._fork_rng()
+        gateway: Router = (
+            setup.router(self.requests) if setup.router else build_dispatcher(settings, rng, 0.0)
+        )
         for machine in setup.machines:
             spec = WorkerSpec(
                 machine.name,
@@ -212,7 +215,7 @@ class Simulation:
                 cap = min(cap, gbit_per_s)
         return cap
 
-    def tell(self, gateway: Dispatcher, event: m.Event) -> None:
+    def tell(self, gateway: Router, event: m.Event) -> None:
         for action in gateway.handle(event, self.clock.now):
             if isinstance(action, m.StartLeg):
                 self._start_leg(gateway, action)
@@ -274,7 +277,7 @@ class Simulation:
             index, None, tokens, prefix_hashes, SPLITTABLE, priority=request.priority, held=held
         )
 
-    def _start_leg(self, gateway: Dispatcher, action: m.StartLeg) -> None:
+    def _start_leg(self, gateway: Router, action: m.StartLeg) -> None:
         leg = action.leg
         call, timing = Call(self, gateway, leg), self.timings[leg.job]
         if leg.phase is Phase.DECODE:

@@ -1,14 +1,26 @@
 """What a simulation is run on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvtransfer.format import KvClaim
 from pdrouter.config.settings import Limits, PoolSettings, Targets
 from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.profile import Profile
+from pdrouter.routing.events import Action, Event
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
-from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.types import Leg, Mode, Role
+from pdrouter.workloads.request import Request
+
+
+class Router(Protocol):
+    """What a simulation needs of a dispatcher."""
+
+    @property
+    def watched(self) -> Sequence[Leg]: ...
+
+    def handle(self, event: Event, now: float) -> list[Action]: ...
 
 
 @dataclass(frozen=True)
@@ -54,3 +66,5 @@ class Setup:
     kv_events: bool = False
     token_error: float = 0.1
     seed: int = 0
+    # Makes another router, to run in the dispatcher's place. It is given the run's requests.
+    router: Callable[[Sequence[Request]], Router] | None = None
