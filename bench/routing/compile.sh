@@ -32,7 +32,7 @@ build() {
   tar -xf ".built/$name-$digest.tar"
 }
 
-build simulator pdrouter/simulate/{clock,memory,links,engine,run}.py pdrouter/hardware/timer.py \
+build simulator pdrouter/simulate/{clock,memory,links,engine,replicas,run}.py pdrouter/hardware/timer.py \
   bench/peer_rules/peer_rules.py bench/routing/{peers,thunderagent}.py
 # mypyc cannot compile msgspec's structs.
 mapfile -t routing < <(grep -rL --include='[a-z]*.py' Struct pdrouter/routing | grep -v exact | sort)

@@ -33,6 +33,7 @@ from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.simulate.run import MAX_SECONDS
+from pdrouter.simulate.setup import Setup
 from pdrouter.workloads import shaping
 
 MAX_CONCURRENCY = 65_536
@@ -57,6 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", type=_words, **several, metavar="P[,P...]", help="default: the fleet file's")
     add("--placement", type=_modes, **several, metavar="M[,M...]", help="auto, split or whole")
     add("--gateways", type=bounded(int, 1, 64), default=1, metavar="N", help="replicas; default: 1")
+    add(
+        "--link-ms",
+        type=bounded(float, 0, 1000),
+        default=1000 * Setup.link_seconds,
+        metavar="MS",
+        help="from a replica to the leader, each way; default: %(default)s",
+    )
+    add("--handover-at", type=positive_float, metavar="S", help="lose the leader at this time")
     target_flags.add_arguments(parser)
     workload_flags.add_arguments(parser)
     add = parser.add_argument_group("the run").add_argument
@@ -150,7 +159,12 @@ def _fleets(args: argparse.Namespace) -> list[SimulatedFleet]:
         raise UsageError(f"{error}.") from None
     fleet = build_fleet(settings, args.profile, args.model, args.config.parent)
     setup = dataclasses.replace(
-        fleet.setup, gateways=args.gateways, seed=args.seed, crossing_gbit_per_s=dict(args.crossing)
+        fleet.setup,
+        gateways=args.gateways,
+        link_seconds=args.link_ms / 1000,
+        handover_at=args.handover_at,
+        seed=args.seed,
+        crossing_gbit_per_s=dict(args.crossing),
     )
     for label in setup.crossing_gbit_per_s:
         if not any(label in machine.topology for machine in setup.machines):
@@ -169,6 +183,8 @@ def _fleets(args: argparse.Namespace) -> list[SimulatedFleet]:
 def _check(args: argparse.Namespace, arrangements: int, limits: LatencyLimits) -> None:
     if args.goodput and limits == LatencyLimits():
         raise UsageError("--goodput needs --ttft-seconds, --tpot-seconds or the file's `targets`.")
+    if args.handover_at and args.gateways < 2:
+        raise UsageError("--handover-at needs --gateways 2 or more.")
     if args.goodput and args.rate:
         raise UsageError("--goodput searches for the rate. Leave out --rate.")
     if args.concurrency and (args.goodput or args.rate or args.duration):

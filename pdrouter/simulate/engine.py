@@ -168,7 +168,7 @@ class Engine:
         seconds *= 1 + (self._random() - 0.5) * self._spread / sqrt(steps)
         self._began = self._clock.now
         slows_at = self.machine.slows_at
-        if slows_at is not None and self._began >= slows_at:
+        if slows_at is not None and slows_at <= self._began < self.machine.recovers_at:
             seconds *= self.machine.slowdown
         self._step_seconds = seconds
         self._book(steps)

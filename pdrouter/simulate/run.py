@@ -1,4 +1,4 @@
-"""Plays requests through real dispatchers, and carries out their actions on simulated workers."""
+"""Plays requests through a real dispatcher, and carries out its actions on simulated workers."""
 
 from collections.abc import Callable
 from collections.abc import Sequence as Many
@@ -11,16 +11,18 @@ from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Settings
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
-from pdrouter.routing.dispatcher import TICK_SECONDS
-from pdrouter.routing.types import Job, Leg, Phase, WorkerSpec
+from pdrouter.routing.dispatcher import TICK_SECONDS, Dispatcher
+from pdrouter.routing.types import Fault, Job, Leg, Phase, WorkerSpec
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer
+from pdrouter.simulate.replicas import Replicas
 from pdrouter.simulate.setup import Machine, Router, Setup
 from pdrouter.workloads.request import BLOCK_TOKENS, UNFINISHED, Request, Stop, Timing, sessions_of
 from pdrouter.workloads.shaping import numbered_from
 
 TOO_LONG: Final = "too_long"
+EMPTY: Final = "empty"
 DIALECT: Final = "simulated"
 GIVE_WAY_SECONDS: Final = 10.0
 MAX_SECONDS: Final = 7 * 24 * 3600.0
@@ -49,6 +51,14 @@ class SimulatedWorker:
     def __init__(self, engine: Engine) -> None:
         machine = engine.machine
         self.name = machine.name
+        self.spec = WorkerSpec(
+            machine.name,
+            machine.role,
+            DIALECT,
+            max_inflight=machine.max_inflight,
+            kv=machine.kv,
+            topology=machine.topology,
+        )
         self.engine = engine
         self.kv_bytes_per_token = float(machine.profile.kv_bytes_per_token)
         self.request_seconds = machine.profile.request_ms / 1000
@@ -72,7 +82,7 @@ class SimulatedWorker:
 class Call(Sequence):
     """A leg on its worker, which tells the gateway what a real one would."""
 
-    def __init__(self, world: "Simulation", gateway: Router, leg: Leg) -> None:
+    def __init__(self, world: "Simulation", leg: Leg) -> None:
         request = world.requests[leg.job]
         prefills = leg.phase is Phase.PREFILL
         output = 1 if prefills else max(1, request.output_tokens)
@@ -81,12 +91,37 @@ class Call(Sequence):
         self.worker = world.workers[leg.worker]
         self.source: Call | None = None
         self._world = world
-        self._gateway = gateway
         self._leg = leg
+        self._streamed: bool = request.streamed
         self._timing = world.timings[leg.job]
 
     def enter(self, _: int) -> None:
-        self.worker.engine.add(self)
+        machine, now = self.worker.engine.machine, self._world.clock.now
+        if machine.fails_at <= now < machine.recovers_at:
+            self._world.tell(m.Failed(self._leg, Fault.ERROR))
+        elif machine.empties_at <= now < machine.recovers_at:
+            self._answer_nothing()
+        else:
+            self.worker.engine.add(self)
+
+    def _answer_nothing(self) -> None:
+        world = self._world
+        if self.holds_kv:
+            world.tell(m.Failed(self._leg, Fault.NO_HANDOFF))
+            return
+        if self.source is not None:
+            self.source.free_after_lease()
+        if self._streamed:
+            world.tell(m.FirstToken(self._leg))
+        world.tell(m.Finished(self._leg, 0))
+        world.end(self._leg.job, EMPTY)
+
+    def free(self, _: int) -> None:
+        self.worker.engine.free(self)
+
+    def free_after_lease(self) -> None:
+        clock = self._world.clock
+        clock.call_at(clock.now + self.worker.spec.lease_seconds, self.free)
 
     def on_room_for_kv(self) -> None:
         source, worker, world = self.source, self.worker, self._world
@@ -104,22 +139,23 @@ class Call(Sequence):
     def on_kv_unwanted(self) -> None:
         source, self.source = self.source, None
         assert source is not None
-        source.worker.engine.free(source)
+        source.free(0)
 
     def on_first_token(self) -> None:
         if self._leg.phase is Phase.WHOLE:
             self._timing.cached_tokens = self.cached
         if not self.holds_kv:
             self._timing.first_token = self._world.clock.now
-            self._world.tell(self._gateway, m.FirstToken(self._leg))
+            if self._streamed:
+                self._world.tell(m.FirstToken(self._leg))
 
     def on_end(self) -> None:
         if self.holds_kv:
             self._timing.cached_tokens = self.cached
-            self._world.tell(self._gateway, m.Prefilled(self._leg, self.cached))
+            self._world.tell(m.Prefilled(self._leg, self.cached))
         else:
             self._timing.output_tokens = self.output
-            self._world.tell(self._gateway, m.Finished(self._leg, self.output))
+            self._world.tell(m.Finished(self._leg, self.output))
             self._world.end(self._leg.job, "")
 
 
@@ -149,7 +185,7 @@ class Simulation:
             for machine in setup.machines
         }
         self._longest = min(machine.longest_tokens for machine in setup.machines)
-        self.gateways = [self._start_gateway() for _ in range(setup.gateways)]
+        self.dispatcher = self._start_routing()
         self._calls: dict[int, Call] = {}  # Each running request's latest.
         self._left = 0
         self._concurrency = concurrency
@@ -172,7 +208,19 @@ class Simulation:
     def _fork_rng(self) -> Random:
         return Random(self._rng.getrandbits(64))
 
-    def _start_gateway(self) -> Router:
+    def _start_routing(self) -> Router:
+        setup = self._setup
+        if setup.router is not None:
+            router = setup.router(self.requests)
+            self._list_workers(router)
+            return router
+        if setup.gateways == 1:
+            return self._new_dispatcher()
+        # With a source of their own, so that the dispatcher draws as it would alone.
+        rng = Random(f"gateways {setup.seed}")
+        return Replicas(setup, self.clock, rng, self._new_dispatcher, self._perform)
+
+    def _new_dispatcher(self) -> Dispatcher:
         setup = self._setup
         settings = Settings(
             placement=setup.placement,
@@ -182,22 +230,14 @@ class Simulation:
             targets=setup.targets,
             limits=setup.limits,
         )
-        rng = self._fork_rng()
-        gateway: Router = (
-            setup.router(self.requests) if setup.router else build_dispatcher(settings, rng, 0.0)
-        )
-        for machine in setup.machines:
-            spec = WorkerSpec(
-                machine.name,
-                machine.role,
-                DIALECT,
-                max_inflight=machine.max_inflight,
-                kv=machine.kv,
-                topology=machine.topology,
-            )
-            gateway.handle(m.WorkerListed(spec), 0.0)
-            gateway.handle(self.workers[machine.name].report(), 0.0)
-        return gateway
+        dispatcher = build_dispatcher(settings, self._fork_rng(), self.clock.now)
+        self._list_workers(dispatcher)
+        return dispatcher
+
+    def _list_workers(self, router: Router) -> None:
+        for worker in self.workers.values():
+            router.handle(m.WorkerListed(worker.spec), self.clock.now)
+            router.handle(worker.report(), self.clock.now)
 
     def run(self) -> list[Timing]:
         if self.requests:
@@ -215,14 +255,28 @@ class Simulation:
                 cap = min(cap, gbit_per_s)
         return cap
 
-    def tell(self, gateway: Router, event: m.Event) -> None:
-        for action in gateway.handle(event, self.clock.now):
+    def tell(self, event: m.Event) -> None:
+        if actions := self.dispatcher.handle(event, self.clock.now):
+            self._perform(actions)
+
+    def _perform(self, actions: list[m.Action]) -> None:
+        for action in actions:
             if isinstance(action, m.StartLeg):
-                self._start_leg(gateway, action)
+                self._start_leg(action)
+            elif isinstance(action, m.Release):
+                self._release(action)
             else:
-                # Workers do not fail here and clients do not leave, so nothing is cancelled.
-                assert isinstance(action, m.Refuse)
+                # A leg fails only as it begins, and clients do not leave, so none is cancelled.
+                assert isinstance(action, m.Refuse), action
                 self.end(action.job, action.reason.value)
+
+    def _release(self, action: m.Release) -> None:
+        latest = self._calls[action.leg.job]
+        holder = latest.source or latest
+        if action.via is None:
+            holder.free_after_lease()
+        else:
+            self.clock.call_at(self.clock.now, holder.free)
 
     def end(self, index: int, error: str) -> None:
         now, timing = self.clock.now, self.timings[index]
@@ -255,8 +309,7 @@ class Simulation:
         if request.input_tokens + request.output_tokens > self._longest:
             self.end(index, TOO_LONG)
             return
-        gateway = self.gateways[int(self._rng.random() * len(self.gateways))]
-        self.tell(gateway, m.Arrived(self._job(index, request)))
+        self.tell(m.Arrived(self._job(index, request)))
 
     def _job(self, index: int, request: Request) -> Job:
         """What the gateway would know. Without a tokenizer, it misjudges each conversation."""
@@ -274,12 +327,20 @@ class Simulation:
         prefix_hashes = tuple(zip(blocks, count(step, step)))
         tokens = int(request.input_tokens * scale)
         return Job(
-            index, None, tokens, prefix_hashes, SPLITTABLE, priority=request.priority, held=held
+            index,
+            None,
+            tokens,
+            prefix_hashes,
+            SPLITTABLE,
+            streamed=request.streamed,
+            priority=request.priority,
+            flex=request.flex,
+            held=held,
         )
 
-    def _start_leg(self, gateway: Router, action: m.StartLeg) -> None:
+    def _start_leg(self, action: m.StartLeg) -> None:
         leg = action.leg
-        call, timing = Call(self, gateway, leg), self.timings[leg.job]
+        call, timing = Call(self, leg), self.timings[leg.job]
         if leg.phase is Phase.DECODE:
             call.source, call.expects_kv = self._calls[leg.job], True
         else:
@@ -290,11 +351,10 @@ class Simulation:
     def _tick(self, _: int) -> None:
         if self.clock.now > MAX_SECONDS:
             raise UsageError("the run would last over a week of simulated time. Raise its rate.")
-        for gateway in self.gateways:
-            for leg in gateway.watched:
-                call = self._calls[leg.job]
-                self.tell(gateway, m.Streamed(leg, call.worker.engine.tokens_of(call)))
-            self.tell(gateway, m.Tick())
+        for leg in self.dispatcher.watched:
+            call = self._calls[leg.job]
+            self.tell(m.Streamed(leg, call.worker.engine.tokens_of(call)))
+        self.tell(m.Tick())
         self.clock.call_at(self.clock.now + TICK_SECONDS, self._tick)
 
     def _scrape(self, _: int) -> None:
@@ -302,9 +362,8 @@ class Simulation:
         reports = [worker.report() for worker in self.workers.values()]
 
         def deliver(_: int) -> None:
-            for gateway in self.gateways:
-                for report in reports:
-                    self.tell(gateway, report)
+            for report in reports:
+                self.tell(report)
 
         self.clock.call_at(now + self._setup.metrics_age_seconds, deliver)
         self.clock.call_at(now + self._setup.limits.probe_interval_seconds, self._scrape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Protocol
 
 from kvtransfer.format import KvClaim
@@ -35,11 +36,15 @@ class Machine:
     kv: KvClaim | None = None  # Workers pair only if their formats fit.
     max_running: int = MAX_RUNNING
     prefill_budget: int = PREFILL_BUDGET
-    max_inflight: int = PoolSettings("").max_inflight  # From each gateway.
+    max_inflight: int = PoolSettings("").max_inflight
     # vLLM samples in a prompt's last step. The built-in worker takes one more step.
     samples_with_prefill: bool = True
     slows_at: float | None = None  # From this time on, its steps take `slowdown` times as long.
     slowdown: float = 1.0
+    # From these times on it passes its probes, but ends each new leg at once.
+    fails_at: float = inf  # With an error.
+    empties_at: float = inf  # With no output, and no KV handle.
+    recovers_at: float = inf  # From all three.
 
     @property
     def longest_tokens(self) -> int:
@@ -56,7 +61,9 @@ class Setup:
     placement: Mode = Mode.AUTO
     targets: Targets = field(default_factory=Targets)  # What the gateways are told.
     limits: Limits = field(default_factory=Limits)
-    gateways: int = 1  # They share nothing, and each request goes to one at random.
+    gateways: int = 1  # They share one dispatcher, and each request goes to one at random.
+    link_seconds: float = 0.0005  # From a follower to the leader, and again back.
+    handover_at: float | None = None  # When the leader's dispatcher is lost, if there are several.
     # Caps on one transfer between workers whose labels differ, such as {"zone": 25.0}.
     crossing_gbit_per_s: Mapping[str, float] = field(default_factory=dict)
     noise: float = 0.05  # The standard deviation of a step's time, as a share of it.

@@ -23,6 +23,9 @@ class Request(Struct, frozen=True, gc=False):
     follows: int | None = None  # The index of the turn before it, which is a lower one.
     priority: int = 0  # Lower is more urgent.
     block_tokens: int = BLOCK_TOKENS  # The same for all the requests of a workload.
+    # Only the simulator reads these two.
+    streamed: bool = True
+    flex: bool = False
 
     @property
     def whole_blocks(self) -> tuple[int, ...]:

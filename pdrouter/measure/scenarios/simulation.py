@@ -67,6 +67,9 @@ def fleet_facts(fleet: SimulatedFleet) -> dict[str, str]:
         facts[f"pool {pool.name}"] = ", ".join(str(part) for part in parts if part)
     setup = fleet.setup
     facts["gateways"] = f"{setup.gateways}, {'with' if setup.kv_events else 'without'} KV events"
+    if setup.gateways > 1:
+        lost = f", lost at {setup.handover_at:g} s" if setup.handover_at else ""
+        facts["leader"] = f"{1000 * setup.link_seconds:g} ms away{lost}"
     for label, gbit_per_s in setup.crossing_gbit_per_s.items():
         facts[f"across a {label}"] = f"{gbit_per_s:,g} Gbit/s a transfer"
     return facts

@@ -60,7 +60,7 @@ def test_each_workers_speeds_are_learned():
     setup = Setup([machine("p1"), machine("p2", 3), slow_link], placement=Mode.SPLIT, token_error=0)
     world = Simulation(setup, steady(1.2, 120, prompt=2000), None, None)
     world.run()
-    learned = {name: worker.learned() for name, worker in world.gateways[0].workers.items()}
+    learned = {name: worker.learned() for name, worker in world.dispatcher.workers.items()}
     assert learned["p1"]["prefill_tokens_per_s"] == pytest.approx(10_000, rel=0.15)
     assert learned["p2"]["prefill_tokens_per_s"] == pytest.approx(3_333, rel=0.15)
     assert learned["d"]["step_seconds"] == pytest.approx(
