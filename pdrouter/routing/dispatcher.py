@@ -5,6 +5,7 @@ Every way out of an attempt passes through `_end_attempt`, which is why no count
 can be left behind. An event about a leg that has already ended is harmless.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from math import inf
 
@@ -12,13 +13,15 @@ from msgspec.structs import replace
 
 from pdrouter.routing import events as m
 from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.crashes import Crashes, History
 from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE, release
 from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import NOBODY, Placer
-from pdrouter.routing.policies.base import Wait
+from pdrouter.routing.policies.base import Decision, Wait
 from pdrouter.routing.queue import WaitingQueue
 from pdrouter.routing.retry_budget import RetryBudget
+from pdrouter.routing.suitability import Suitability
 from pdrouter.routing.types import (
     DECODE,
     PREFILL,
@@ -33,11 +36,12 @@ from pdrouter.routing.types import (
     Refusal,
     Slo,
 )
-from pdrouter.routing.worker import Health, Worker
+from pdrouter.routing.worker import DOWN, SERVE, Health, Worker
 
 TICK_SECONDS = 0.25
-# New output renews a request's retries. This stops one that kills each worker in turn.
-MAX_ATTEMPTS = 16
+MAX_ATTEMPTS = 16  # In all, since new output renews a request's retries.
+MAX_SEARCHED = 64  # Workers that are asked in turn for a stored response whose holder is unknown.
+REST_SECONDS = 10.0  # For a pair whose handoff failed, where no pair probe takes it up.
 MAX_PASSED_OVER = 4  # Jobs at the head of the queue that a free worker does not suit.
 
 
@@ -63,6 +67,9 @@ class _Request:
     retries: int = 0
     avoid: set[str] = field(default_factory=set)
     errored: set[Placement] = field(default_factory=set)
+    declined: frozenset[str] = frozenset()  # The workers that have refused it, or would.
+    history: History | None = None  # Once it has met a fault that may be a crash.
+    answering_since: float = 0.0
 
 
 class Dispatcher:
@@ -72,6 +79,9 @@ class Dispatcher:
         self._stats = stats
         self._limits = limits
         self._budget = RetryBudget()
+        self._crashes = Crashes()
+        self._suitability = Suitability()
+        self._rest_ends = now
         self._requests: dict[int, _Request] = {}
         self._barred: dict[int, frozenset[str]] = {}  # By process.
         self._queue = WaitingQueue()
@@ -128,7 +138,7 @@ class Dispatcher:
             if worker := self.workers.get(event.leg.worker):
                 worker.latency.note_tokens(event.leg, event.tokens, now)
             return actions
-        elif isinstance(event, (m.ClientLeft, m.Adopted, m.Recalled, m.Barred)):
+        elif isinstance(event, (m.ClientLeft, m.Stored, m.Adopted, m.Recalled, m.Barred)):
             self._note_process(event)
         elif isinstance(event, m.Tick):
             self._tick()
@@ -139,8 +149,16 @@ class Dispatcher:
         return actions
 
     def _arrive(self, request: _Request) -> None:
-        self._requests[request.job.id] = request
+        job = request.job
+        self._requests[job.id] = request
         self._budget.earn(requests=1)
+        suitability = self._suitability
+        if job.stored or job.tokens > suitability.shortest_context or suitability.lacking:
+            unsuited = suitability.unsuited(job, self.workers.values())
+            if self._placer.can_serve(job, self.workers.values(), unsuited):
+                request.avoid = unsuited
+        if job.fingerprint in self._crashes.unanswered:
+            request.history = self._crashes.recall(job.fingerprint, self._now)
         if (wait := self._try_start(request)) is None:
             return
         since = self._now if request.attempt else request.arrived
@@ -150,10 +168,14 @@ class Dispatcher:
             last = request if last.attempt else last
             self._stop_waiting(last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED)
 
-    def _note_process(self, event: m.ClientLeft | m.Adopted | m.Recalled | m.Barred) -> None:
+    def _note_process(
+        self, event: m.ClientLeft | m.Stored | m.Adopted | m.Recalled | m.Barred
+    ) -> None:
         if isinstance(event, m.ClientLeft):
             if request := self._requests.get(event.job):
                 self._end(request)
+        elif isinstance(event, m.Stored):
+            self._suitability.note_stored(event.response, event.leg.worker)
         elif isinstance(event, m.Adopted):
             self._adopt(event)
         elif isinstance(event, m.Recalled):
@@ -199,8 +221,8 @@ class Dispatcher:
 
     def _enqueue(self, request: _Request, work: float, wait_ends: float) -> None:
         job = request.job
-        barred = self._barred.get(job.process)
-        kind = (job.model, job.split_by, job.runs_model, frozenset(request.avoid), barred)
+        own = (frozenset(request.avoid), self._barred.get(job.process), request.history)
+        kind = (job.model, job.split_by, job.runs_model, *own)
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
             self._queue.add(job.id, -inf, kind, 0.0, inf, wait_ends)
         else:
@@ -218,20 +240,43 @@ class Dispatcher:
         job, fleet = request.job, self.workers.values()
         barred = self._barred.get(job.process, NOBODY)
         try:
-            decision = self._placer.place(job, fleet, request.avoid, self._now, waited, barred)
+            if request.history is None:
+                decision = self._placer.place(job, fleet, request.avoid, self._now, waited, barred)
+            else:
+                decision = self._place_after_fault(request, request.history, waited, barred)
         except Exception as error:  # A plug-in may raise anything, and others' actions are due.
             self._refuse(request, Refusal.FAILED, error)
             return None
         if isinstance(decision, Wait):
             return decision
         self._queue.discard(request.job.id, started=True)
-        if isinstance(decision, Refusal):
-            self._refuse(request, Refusal.FAILED if request.errored else decision)
+        if decision is Refusal.UNKNOWN_MODEL and self._suitability.may_return(request.job.model):
+            self._refuse(request, Refusal.NO_WORKER)
+        elif isinstance(decision, Refusal):
+            stands = request.errored and decision is not Refusal.CRASHES_WORKERS
+            self._refuse(request, Refusal.FAILED if stands else decision)
         elif request.errored and decision.placement in request.errored:
             self._refuse(request, Refusal.FAILED)
         else:
             self._start_attempt(request, decision)
         return None
+
+    def _place_after_fault(
+        self, request: _Request, history: History, waited: float | None, barred: Set[str]
+    ) -> Decision:
+        job, avoid, placer, fleet = request.job, request.avoid, self._placer, self.workers.values()
+        if self._crashes.convicts(job.fingerprint, history, self._now):
+            return Refusal.CRASHES_WORKERS
+        taken, may_wait = self._crashes.taken(history), self._now < history.wait_ends
+        if taken and not history.awaits_probes and placer.can_serve(job, fleet, avoid | taken):
+            avoid = avoid | taken
+        elif taken and may_wait and placer.can_serve(job, fleet, avoid):
+            return Wait()  # With no untried worker left, none would be at stake.
+        decision = placer.place(job, fleet, avoid, self._now, waited, barred)
+        if decision is Refusal.NO_WORKER and may_wait and not request.errored:
+            may_wake = any(w.stopped_answering and w.name in avoid for w in fleet)
+            return Wait() if may_wake else decision
+        return decision
 
     def _start_attempt(self, request: _Request, choice: Choice) -> None:
         request.attempt += 1
@@ -239,6 +284,8 @@ class Dispatcher:
         request.forecast = choice.forecast
         request.answering = False
         first = self.workers[placement.prefill or placement.decode]
+        if request.history is not None:
+            self._crashes.note_start(request.history, (first.name, placement.decode))
         self._placer.policy.on_placed(request.job, first, self.workers.values(), self._now)
         if placement.prefill is None:
             self._start(request, self._reserve(request, Phase.WHOLE, first.name))
@@ -275,12 +322,7 @@ class Dispatcher:
             return
         worker = self.workers[leg.worker]
         if isinstance(event, m.Failed):
-            self._close(request, leg)
-            before = worker.eligibility
-            if event.blames:
-                worker.note_fault(event.fault, self._now)
-            self._review(worker, before)
-            self._fail(request, leg, event.fault, event.can_retry)
+            self._note_failure(request, worker, event)
             return
         worker.note_progress(leg)
         if isinstance(event, m.Prefilled):
@@ -292,12 +334,75 @@ class Dispatcher:
         request.answering, request.unread, request.retries = True, None, 0
         if isinstance(event, m.FirstToken):
             if request.timed:
-                worker.latency.note_first_token(leg, self._now)
+                request.answering_since = self._now
+            worker.latency.note_first_token(leg, self._now)
             return
         if event.tokens and request.timed:
             worker.latency.note_end(leg, event.tokens, self._now)
         self._close(request, leg)
         self._end(request)
+        if request.history is not None:
+            self._crashes.unanswered.pop(request.job.fingerprint, None)
+
+    def _note_failure(self, request: _Request, worker: Worker, event: m.Failed) -> None:
+        leg, fault = event.leg, event.fault
+        # A request that failed for good before is itself the likelier cause of an error.
+        is_own = fault is Fault.ERROR and request.history is not None and request.history.resent
+        if fault in (Fault.ERROR, Fault.LOST, Fault.TIMEOUT):
+            # A whole server falls silent with its host or network, and not for a request.
+            silent = fault is Fault.TIMEOUT and not worker.is_stalled
+            self._add_strikes(request, request.running if event.blames and not silent else [])
+        self._close(request, leg)
+        # An engine that cannot read the KV gives a bare 500, or nothing.
+        may_be_link = (
+            fault in (Fault.ERROR, Fault.TIMEOUT)
+            and leg.phase is DECODE
+            and not request.answering
+            and worker.spec.serves_whole
+            and worker.health is Health.HEALTHY
+        )
+        if event.blames and not is_own and not (may_be_link and fault is Fault.ERROR):
+            before = worker.eligibility
+            worker.note_fault(fault, self._now)
+            self._review(worker, before)
+        if may_be_link and event.blames and not is_own:
+            self._rest_pair(request)
+        if may_be_link and event.can_retry:
+            request.job = replace(request.job, split_by=frozenset())
+            request.avoid.add(worker.name)
+            self._try_again(request)
+        elif fault in (Fault.DECLINED, Fault.TOO_LONG) and event.can_retry:
+            self._ask_another(request, worker, fault)
+        else:
+            self._fail(request, leg, fault, event.can_retry)
+
+    def _add_strikes(self, request: _Request, legs: list[Leg]) -> None:
+        history = request.history = request.history or History()
+        # A worker that is being taken away is expected to stop.
+        running = [leg.worker for leg in legs if self.workers[leg.worker].intent is SERVE]
+        answered = self._now - request.answering_since if request.answering else 0.0
+        self._crashes.note_fault(history, running, answered, self._now)
+
+    def _rest_pair(self, request: _Request) -> None:
+        assert request.placement is not None
+        pairs, names = self.pairs, (request.placement.prefill or "", request.placement.decode)
+        if pairs.allows(*names):
+            self._set_pairs(pairs.with_resting(pairs.resting | {names}))
+            self._rest_ends = self._now + REST_SECONDS
+
+    def _set_pairs(self, pairs: Pairs) -> None:
+        self._placer.pairs = pairs
+        self._placer.fleet_changed()
+
+    def _ask_another(self, request: _Request, worker: Worker, fault: Fault) -> None:
+        job, fleet = request.job, self.workers.values()
+        request.declined |= self._suitability.note_declined(job, worker, fault, fleet)
+        most = MAX_SEARCHED if job.stored else MAX_ATTEMPTS
+        if request.attempt < most and self._placer.can_serve(job, fleet, request.declined):
+            request.avoid = set(request.declined)
+            self._try_again(request)
+        else:
+            self._refuse(request, Refusal.FAILED)
 
     def _hand_over(self, request: _Request, prefill: Leg, lease_seconds: float) -> None:
         assert request.placement is not None
@@ -361,6 +466,8 @@ class Dispatcher:
         if request.unread is not None and request.placement is not None:
             self._release_kv(request.unread, request.placement.decode, request.avoid)
         request.placement = request.reserved = request.unread = None
+        if request.history is not None:
+            self._crashes.note_end(request.history)
 
     def _release_kv(self, prefill: Leg, decode: str | None, avoid: set[str]) -> None:
         self._actions.append(release(prefill, decode, avoid, self.workers))
@@ -369,6 +476,8 @@ class Dispatcher:
         self._end_attempt(request)
         self._queue.discard(request.job.id)
         del self._requests[request.job.id]
+        if request.history is not None:
+            self._crashes.remember(request.job.fingerprint, request.history, self._now)
 
     def _refuse(self, request: _Request, reason: Refusal, error: Exception | None = None) -> None:
         self._end(request)
@@ -399,6 +508,9 @@ class Dispatcher:
                 worker.whole_only_until = None
                 self._placer.fleet_changed()
         self._forget_leavers()
+        self._suitability.tick(now)
+        if self.pairs.resting and now >= self._rest_ends:
+            self._set_pairs(self.pairs.with_resting(frozenset()))
         self._placer.policy.tick(self.workers.values(), self.queued, now)
         for entry in list(self._queue.entries):
             if now >= entry.wait_ends:
@@ -412,7 +524,8 @@ class Dispatcher:
         idle = {w.name for w in self.workers.values() if not w.legs and w.intent is Intent.LEAVE}
         if idle:
             for name in idle.difference(self.holders):
-                del self.workers[name]
+                self._suitability.note_departure(self.workers.pop(name), self._now)
+                self._crashes.note_dead(name)
                 self._placer.fleet_changed()
 
     def _set_slo(self, slo: Slo) -> None:
@@ -440,8 +553,7 @@ class Dispatcher:
             self._set_slo(event.slo)
             return
         if isinstance(event, m.PairsChanged):
-            self._placer.pairs = event.pairs
-            self._placer.fleet_changed()
+            self._set_pairs(event.pairs)
             return
         if isinstance(event, m.WorkerListed):
             spec = event.spec
@@ -455,10 +567,28 @@ class Dispatcher:
             worker.intent = event.intent
             self._placer.fleet_changed()
             return
-        before = worker.eligibility
-        worker.note_report(event)
+        self._note_report(worker, event)
+
+    def _note_report(self, worker: Worker, report: m.WorkerReport) -> None:
+        before, was_down, restarts = worker.eligibility, worker.health is DOWN, worker.restarts
+        worker.note_report(report)
         self._review(worker, before)
-        if event.probe is m.Probe.SILENT and worker.stopped_answering:
-            # If it wakes, it would decode from handles whose leases have run out.
-            stuck = (leg for leg in worker.legs if leg in self._requests[leg.job].running)
-            self._actions.extend(m.ExpireLeg(leg) for leg in stuck)
+        self._suitability.note_context(worker)
+        went = was_down or worker.health is DOWN or worker.restarts > restarts
+        if went or report.probe is m.Probe.UNHEALTHY:
+            self._crashes.note_dead(worker.name)
+        elif report.probe in (m.Probe.HEALTHY, m.Probe.BUSY):
+            self._crashes.note_alive(worker.name)
+        if report.probe in (m.Probe.SILENT, m.Probe.STALLED) and worker.stopped_answering:
+            self._actions.extend(m.ExpireLeg(leg) for leg in worker.legs if self._should_move(leg))
+
+    def _should_move(self, leg: Leg) -> bool:
+        """Off a worker that has stopped. With nowhere to go, the leg waits for it to wake."""
+        request = self._requests[leg.job]
+        if leg not in request.running:
+            return False
+        # On waking, it would decode from a handle whose lease has run out.
+        holds_handle = leg.phase is DECODE and not request.answering
+        return holds_handle or self._placer.can_serve(
+            request.job, self.workers.values(), request.declined
+        )

@@ -24,6 +24,7 @@ class Probe(StrEnum):
     HEALTHY = "healthy"
     BUSY = "busy"  # No answer in time, but its streams are moving.
     SILENT = "silent"  # No answer in time, and no other sign of life.
+    STALLED = "stalled"  # Its server answers, but its engine is asleep or hung.
     UNHEALTHY = "unhealthy"
     REFUSED = "refused"
 
@@ -68,6 +69,13 @@ class Failed(Message, frozen=True):
     fault: Fault
     can_retry: bool = True  # False once the client holds output that cannot be continued.
     blames: bool = True  # False if the fault may lie only with one replica's way to the worker.
+
+
+class Stored(Message, frozen=True):
+    """The leg's worker holds a response, which later jobs name as `Job.stored`."""
+
+    leg: Leg
+    response: int
 
 
 class ClientLeft(Message, frozen=True):
@@ -116,6 +124,7 @@ class WorkerReport(Struct, frozen=True):
     # Running totals of the tokens that it has computed, for all gateways.
     prompt_tokens: float | None = None
     output_tokens: float | None = None
+    context_tokens: int | None = None  # The longest sequence that it takes. Given with `models`.
 
 
 class WorkerListed(Struct, frozen=True):
@@ -145,7 +154,7 @@ class Tick(Struct, frozen=True):
     """Due several times a second."""
 
 
-RequestEvent = Arrived | Prefilled | FirstToken | Streamed | Finished | Failed | ClientLeft
+RequestEvent = Arrived | Prefilled | FirstToken | Streamed | Finished | Failed | Stored | ClientLeft
 Event = (
     RequestEvent
     | Adopted

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Groups = frozenset[int]
 
@@ -22,10 +23,15 @@ class Pairs(Struct, frozen=True):
     prefill_groups: Mapping[str, Groups] | None = None
     decode_groups: Mapping[str, Groups] | None = None
     wrong_across_groups: int = 0  # How many more pairs are known to answer wrongly.
+    # Those of `ejected` that have just failed a request's handoff, and are due a probe.
+    resting: frozenset[tuple[str, str]] = frozenset()
 
     @property
     def ejected_count(self) -> int:
         return len(self.ejected) + self.wrong_across_groups
+
+    def with_resting(self, resting: frozenset[tuple[str, str]]) -> "Pairs":
+        return replace(self, ejected=self.ejected - self.resting | resting, resting=resting)
 
     def allows(self, prefill: str, decode: str) -> bool:
         apart = self.as_prefill(prefill).isdisjoint(self.as_decode(decode))

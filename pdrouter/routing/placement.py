@@ -20,9 +20,15 @@ class Snapshot:
         lists = {worker.models for worker in fleet if worker.models is not None}
         self.has_lists = bool(lists)
         self.models = {model for models in lists for model in models}
+        self.bases = {m for w in fleet if w.spec.takes_adapter_suffix for m in w.models or ()}
         self.awaits_report = any(w.intent is Intent.SERVE and not w.has_reported for w in fleet)
         self.suspects = {worker for worker in fleet if worker.takes_work}  # Thinned as it is read.
         self.candidates: dict[tuple[str | None, frozenset[str], bool], Candidates] = {}
+
+    def stand_in_for(self, model: str) -> str:
+        """A name that the same workers serve, for a model that none lists."""
+        base = model.partition(":")[0]
+        return f"{base}:" if base in self.bases else UNLISTED
 
     def doubted(self, now: float) -> Set[str]:
         if not self.suspects:
@@ -69,12 +75,18 @@ class Placer:
             skip = next(s for s in choices if _can_serve(candidates, s))
         return self.policy.choose(job, candidates, skip, now, waited)
 
+    def can_serve(self, job: Job, fleet: Collection[Worker], without: Set[str]) -> bool:
+        candidates = self.candidates(job, fleet)
+        return isinstance(candidates, Candidates) and _can_serve(candidates, without)
+
     def candidates(self, job: Job, fleet: Collection[Worker]) -> Candidates | Wait | Refusal:
         """Those that can serve the job. With none, it waits if news that is due may bring some."""
         snapshot = self._snapshot
         if snapshot is None or len(snapshot.candidates) > MAX_CACHED_KINDS:
             snapshot = self._snapshot = Snapshot(fleet)
-        model = job.model if job.model is None or job.model in snapshot.models else UNLISTED
+        model = job.model
+        if model is not None and model not in snapshot.models:
+            model = snapshot.stand_in_for(model)
         kind = (model, job.split_by, job.runs_model)
         candidates = snapshot.candidates.get(kind)
         if candidates is None:

@@ -58,6 +58,8 @@ class Fault(StrEnum):
     """Why a leg ended badly."""
 
     REJECTED = "rejected"  # A 4xx: the request is at fault, and would be anywhere.
+    DECLINED = "declined"  # A 4xx that is this worker's own: it lacks a route, model or response.
+    TOO_LONG = "too_long"  # For this worker's context.
     BUSY = "busy"  # The worker is well, and asks us to try another.
     UNREACHABLE = "unreachable"  # No connection, so the worker never saw the request.
     ERROR = "error"
@@ -75,6 +77,7 @@ class Refusal(StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     LATE = "late"  # It could not have met the targets.
     DISPLACED = "displaced"  # A more urgent request took its place in a full queue.
+    CRASHES_WORKERS = "crashes_workers"
     FAILED = "failed"  # The last leg's failure stands.
 
 
@@ -99,6 +102,7 @@ class WorkerSpec(Struct, frozen=True):
     max_inflight: int = 16_384
     kv: KvClaim | None = None  # As the operator declared it.
     topology: Mapping[str, str] = {}
+    takes_adapter_suffix: bool = False  # Whether it serves `MODEL:ADAPTER`, which it does not list.
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -116,6 +120,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     flex: bool = False  # Background work: it has no target, and runs only on slack.
     # Prompt tokens in each worker's cache, for the workers whose KV events tell.
     held: Mapping[str, int] | None = None
+    fingerprint: int = 0  # A hash of the request's body.
+    stored: int = 0  # A hash of the id of the stored response that it needs, if any.
     process: int = 0  # Which of the gateway's processes relays it.
 
 

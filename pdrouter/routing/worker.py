@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 from enum import StrEnum
+from math import inf
 
 from kvtransfer.format import KvClaim
 from pdrouter.routing.events import Probe, WorkerReport
@@ -24,7 +25,7 @@ class Health(StrEnum):
     DOWN = "down"
 
 
-HEALTHY, SERVE = Health.HEALTHY, Intent.SERVE  # Quicker to name, as in `types.py`.
+HEALTHY, DOWN, SERVE = Health.HEALTHY, Health.DOWN, Intent.SERVE  # Quicker, as in `types.py`.
 
 
 class Breaker:
@@ -68,6 +69,9 @@ class Worker:
         self.breaker = Breaker()
         self.prefixes = PrefixIndex()
         self.models: frozenset[str] | None = None
+        self.context_tokens = inf
+        self.restarts = 0  # That its reports have shown.
+        self.is_stalled = False  # By its last report.
         self.kv = spec.kv or KvClaim()
         self.latency = LatencyModel(stats)
         self.report = WorkerReport(spec.name, Probe.SILENT)  # The last of a healthy probe.
@@ -156,7 +160,9 @@ class Worker:
         return not self._missed_probes and self.breaker.admits(now)
 
     def serves(self, model: str | None) -> bool:
-        return model is None or self.models is None or model in self.models
+        if model is None or self.models is None or model in self.models:
+            return True
+        return self.spec.takes_adapter_suffix and model.partition(":")[0] in self.models
 
     def distance_to(self, other: "Worker") -> int:
         """0 on one node, 1 under one leaf, 2 in one zone and 3 beyond. Unlabelled counts as 1."""
@@ -223,11 +229,11 @@ class Worker:
             self.breaker.note_busy(now)
         elif fault is Fault.NO_HANDOFF and self.spec.role is Role.BOTH:
             self.whole_only_until = now + NO_HANDOFF_SECONDS  # It may have no KV connector.
-        elif fault not in (Fault.REJECTED, Fault.STALE):
+        elif fault not in (Fault.REJECTED, Fault.DECLINED, Fault.TOO_LONG, Fault.STALE):
             self.breaker.note_failure(now)
 
     def note_report(self, report: WorkerReport) -> None:
-        self.has_reported = True
+        self.has_reported, self.is_stalled = True, report.probe is Probe.STALLED
         if report.probe is Probe.HEALTHY:
             self._come_up(report)
         elif report.probe is Probe.REFUSED:
@@ -235,7 +241,7 @@ class Worker:
         elif report.probe is Probe.BUSY:
             self._missed_probes = 0
         else:
-            self._missed_probes += 1
+            self._missed_probes += MISSED_PROBES_TO_DOWN if report.probe is Probe.STALLED else 1
             if self.stopped_answering:
                 self._go_down()
 
@@ -246,6 +252,10 @@ class Worker:
     def _come_up(self, report: WorkerReport) -> None:
         self._missed_probes = 0
         restarted = report.started is not None and self._started not in (None, report.started)
+        if report.started is None and report.output_tokens is not None:
+            # vLLM with several API servers tells no start time.
+            restarted = report.output_tokens < (self.report.output_tokens or 0)
+        self.restarts += restarted
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()
             self.breaker = Breaker()
@@ -254,7 +264,7 @@ class Worker:
         self.health = HEALTHY
         self._started = report.started or self._started
         if report.models is not None:
-            self.models = report.models
+            self.models, self.context_tokens = report.models, report.context_tokens or inf
         self._reported_kv = report.kv or self._reported_kv
         self.kv = _overlay(self._reported_kv, self.spec.kv)
         self._note_load(report)

@@ -219,13 +219,22 @@ TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
 TestAnyOrderOfEvents.settings = settings(max_examples=200, stateful_step_count=60)
 
 
+def fail(dispatcher, leg, fault):
+    """Before a fourth worker is tried, probes must show that the first three are alive."""
+    actions = dispatcher.handle(m.Failed(leg, fault), 0.0)
+    if not actions:
+        for name in [*dispatcher.workers] * 2:
+            actions += dispatcher.handle(m.WorkerReport(name, m.Probe.HEALTHY), 0.0)
+    return actions
+
+
 def fail_until_refused(dispatcher, number, fault):
     """The workers that were tried."""
     tried = []
     actions = dispatcher.handle(m.Arrived(job(number)), 0.0)
     while isinstance(actions[-1], m.StartLeg):
         tried.append(actions[-1].leg.worker)
-        actions = dispatcher.handle(m.Failed(actions[-1].leg, fault), 0.0)
+        actions = fail(dispatcher, actions[-1].leg, fault)
     assert actions[-1] == m.Refuse(number, actions[-1].reason)
     return tried
 
@@ -234,6 +243,7 @@ def fail_until_refused(dispatcher, number, fault):
     ("workers", "fault", "attempts"),
     [
         pytest.param(9, Fault.REJECTED, 1, id="a-4xx-is-final"),
+        pytest.param(9, Fault.DECLINED, 9, id="unless-it-is-that-worker's-own"),
         pytest.param(9, Fault.ERROR, 4, id="retries-are-limited"),
         pytest.param(9, Fault.UNREACHABLE, 9, id="a-refused-connection-is-free"),
         pytest.param(2, Fault.BUSY, 2, id="a-worker-that-said-no-is-not-asked-again"),
@@ -251,7 +261,7 @@ def test_new_output_renews_retries_but_not_without_end():
     while isinstance(actions[-1], m.StartLeg):
         leg = actions[-1].leg
         dispatcher.handle(m.FirstToken(leg), 0.0)
-        actions = dispatcher.handle(m.Failed(leg, Fault.LOST), 0.0)
+        actions = fail(dispatcher, leg, Fault.LOST)
     assert leg.attempt == MAX_ATTEMPTS
 
 

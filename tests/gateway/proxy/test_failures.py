@@ -84,7 +84,7 @@ def test_a_decode_that_refuses_strands_no_blocks(rig, status):
 def test_a_retried_decode_gets_a_new_handle(rig):
     prefill, first, second = rig.engine(), rig.engine(), rig.engine()
     front = rig.gateway(pool("prefill", prefill), pool("decode", first, second))
-    first.behaviour = failing(500)
+    first.behaviour = failing(503)
     assert content(front.post()) == answer()
     assert first.served[0].handoff != second.served[0].handoff
     assert len(prefill.served) == 2
