@@ -21,6 +21,7 @@ COMMANDS = {
     "worker": "Start one built-in worker",
     "doctor": "Check a fleet before it takes traffic",
     "status": "Show a running gateway's fleet",
+    "drain": "Stop giving a worker requests, on every replica",
     "simulate": "Run a workload on a simulated fleet",
     "bench": "Measure an OpenAI endpoint, or pools together against their sum",
     "plan": "Search for the best arrangement of some accelerators",
