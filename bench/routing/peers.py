@@ -38,18 +38,18 @@ class Books:
         self.queued_tokens = 0
         self.decoding_tokens = 0
         self.last_pick = 0
-        # The prompts that it has yet to compute, of which its KV events do not tell.
-        self._line: dict[int, Job] = {}
+        # The blocks that it has yet to compute, of which its KV events do not tell.
+        self._coming: set[int] = set()
+        self._coming_for: dict[int, list[int]] = {}  # By job.
 
     def cached_tokens(self, job: Job) -> int:
         if job.held is None:
             return 0
         held: int = job.held[self.name]
-        hashes = job.prefix_hashes
-        shared = held // hashes[0][1]
-        for other in self._line.values():
-            theirs = other.prefix_hashes
-            while shared < min(len(hashes), len(theirs)) and hashes[shared] == theirs[shared]:
+        if self._coming:
+            hashes = job.prefix_hashes
+            shared = held // hashes[0][1]
+            while shared < len(hashes) and hashes[shared][0] in self._coming:
                 held = hashes[shared][1]
                 shared += 1
         return min(held, job.tokens - 1)
@@ -61,15 +61,18 @@ class Books:
         self.last_pick = pick
         self.legs[leg] = tokens = 0 if leg.phase is DECODE else self.uncached_tokens(job)
         self.queued_tokens += tokens
-        if tokens and job.prefix_hashes:
-            self._line[job.id] = job
+        if tokens and (hashes := job.prefix_hashes):
+            fresh = [digest for digest, _ in hashes[(job.tokens - tokens) // hashes[0][1] :]]
+            self._coming_for[job.id] = fresh
+            self._coming.update(fresh)
         if leg.phase is not PREFILL:
             self.decoding_tokens += job.tokens
 
     def note_progress(self, leg: Leg) -> None:
         self.queued_tokens -= self.legs[leg]
         self.legs[leg] = 0
-        self._line.pop(leg.job, None)
+        if fresh := self._coming_for.pop(leg.job, None):
+            self._coming.difference_update(fresh)
 
     def release(self, leg: Leg, job: Job) -> None:
         self.note_progress(leg)
