@@ -140,6 +140,8 @@ class Dispatcher:
             return actions
         elif isinstance(event, (m.ClientLeft, m.Stored, m.Adopted, m.Recalled, m.Barred)):
             self._note_process(event)
+        elif isinstance(event, m.Stalled):
+            self._note_stall(event.leg, event.seconds)
         elif isinstance(event, m.Tick):
             self._tick()
         else:
@@ -343,6 +345,11 @@ class Dispatcher:
         self._end(request)
         if request.history is not None:
             self._crashes.unanswered.pop(request.job.fingerprint, None)
+
+    def _note_stall(self, leg: Leg, seconds: float) -> None:
+        worker = self.workers.get(leg.worker)
+        if worker and leg in worker.legs and self._now - worker.generated_at >= seconds:
+            self._actions.append(m.ExpireLeg(leg))
 
     def _note_failure(self, request: _Request, worker: Worker, event: m.Failed) -> None:
         leg, fault = event.leg, event.fault
@@ -571,6 +578,8 @@ class Dispatcher:
 
     def _note_report(self, worker: Worker, report: m.WorkerReport) -> None:
         before, was_down, restarts = worker.eligibility, worker.health is DOWN, worker.restarts
+        if (report.output_tokens or 0) > (worker.report.output_tokens or 0):
+            worker.generated_at = self._now
         worker.note_report(report)
         self._review(worker, before)
         self._suitability.note_context(worker)

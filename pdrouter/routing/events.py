@@ -58,6 +58,13 @@ class Streamed(Message, frozen=True):
     tokens: int
 
 
+class Stalled(Message, frozen=True):
+    """A stream has been silent so long. Its leg expires, unless its worker is still generating."""
+
+    leg: Leg
+    seconds: float
+
+
 class Finished(Message, frozen=True):
     leg: Leg
     # Of each sequence's output on this leg. None if not known, or if its client held it up.
@@ -154,7 +161,9 @@ class Tick(Struct, frozen=True):
     """Due several times a second."""
 
 
-RequestEvent = Arrived | Prefilled | FirstToken | Streamed | Finished | Failed | Stored | ClientLeft
+RequestEvent = (
+    Arrived | Prefilled | FirstToken | Streamed | Stalled | Finished | Failed | Stored | ClientLeft
+)
 Event = (
     RequestEvent
     | Adopted

@@ -71,6 +71,7 @@ class Worker:
         self.models: frozenset[str] | None = None
         self.context_tokens = inf
         self.restarts = 0  # That its reports have shown.
+        self.generated_at = -inf  # When its count of output tokens last rose.
         self.is_stalled = False  # By its last report.
         self.kv = spec.kv or KvClaim()
         self.latency = LatencyModel(stats)
