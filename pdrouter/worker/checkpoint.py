@@ -11,7 +11,7 @@ from pdrouter.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-EXTRA_MODULES = ("torch", "transformers", "huggingface_hub", "jinja2", "numpy")
+EXTRA_MODULES = ("torch", "transformers", "huggingface_hub", "jinja2", "llguidance", "numpy")
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import json
 import random
 import sys
 
+import anthropic
 import httpx
 import openai
 import psutil
 import pytest
+from jsonschema import validate
 
 from tests.support.processes import MODEL, Server, metric, wait_until
 
@@ -63,6 +66,42 @@ def test_a_streamed_answer_is_sensible_and_its_kv_crossed(up, client):
     decode = workers(up)[raw.headers["x-pdrouter-decode"]]
     transport = "ucx" if sys.platform == "linux" else "tcp"
     assert metric(decode, "kvtransfer_bytes_total", transport=transport) > 0
+
+
+def test_both_sdks_complete_a_forced_tool_call(up, client):
+    schema = {
+        "type": "object",
+        "properties": {"country": {"type": "string", "maxLength": 20}},
+        "required": ["country"],
+    }
+    function = {"name": "capital_of", "parameters": schema}
+    chat = client.chat.completions.create(
+        model=MODEL,
+        messages=QUESTION,
+        tools=[{"type": "function", "function": function}],
+        tool_choice="required",
+    )
+    (call,) = chat.choices[0].message.tool_calls
+    with client.responses.stream(
+        model=MODEL,
+        input=QUESTION,
+        tools=[{"type": "function", **function}],
+        tool_choice={"type": "function", "name": "capital_of"},
+    ) as stream:
+        (item,) = stream.get_final_response().output
+    with anthropic.Anthropic(base_url=up.url, api_key="none", max_retries=0).messages.stream(
+        model=MODEL,
+        messages=QUESTION,
+        max_tokens=200,
+        tools=[{"name": "capital_of", "input_schema": schema}],
+        tool_choice={"type": "tool", "name": "capital_of"},
+    ) as stream:
+        message = stream.get_final_message()
+    (block,) = message.content
+    assert (chat.choices[0].finish_reason, message.stop_reason) == ("tool_calls", "tool_use")
+    assert call.function.name == item.name == block.name == "capital_of"
+    for arguments in (json.loads(call.function.arguments), json.loads(item.arguments), block.input):
+        validate(arguments, schema)
 
 
 def test_a_second_turn_goes_to_the_prefill_worker_that_holds_the_first(client):

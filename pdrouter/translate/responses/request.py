@@ -77,6 +77,7 @@ class Request(Struct):
     input: str | list[Item]
     instructions: str | None = None
     previous_response_id: str | None = None
+    request_id: str | None = None
     include: list[str] | None = None
     tools: list[Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None

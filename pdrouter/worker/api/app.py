@@ -12,19 +12,13 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from pdrouter.worker.api.access import check_caller
-from pdrouter.worker.api.bodies import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
-    decode_fields,
-    read_body,
-)
+from pdrouter.worker.api.apis import Chat, Completions, CountTokens, Messages, Responses
+from pdrouter.worker.api.bodies import Body, GenerationBody, Tokens, decode_fields, read_body
 from pdrouter.worker.api.delivery import Delivery
-from pdrouter.worker.api.exchange import AsgiMessage, ClientLeft, Exchange, Receive, Send
+from pdrouter.worker.api.exchange import JSON, AsgiMessage, ClientLeft, Exchange, Receive, Send
 from pdrouter.worker.api.generation import Generation
-from pdrouter.worker.api.prompts import tokenize
-from pdrouter.worker.api.replies import DONE, ChatReply, CompletionReply, Reply, event
+from pdrouter.worker.api.prompts import check_token_ids, tokenize
+from pdrouter.worker.api.store import ResponseStore
 from pdrouter.worker.engine import handoff
 from pdrouter.worker.engine.core import Engine
 from pdrouter.worker.engine.metrics import Metrics
@@ -36,6 +30,9 @@ log = logging.getLogger(__name__)
 
 INLINE_BODY_BYTES = 8192  # Larger bodies are tokenized off the event loop.
 MAX_REQUEST_ID = 256
+STORED = "/v1/responses/"
+
+Handler = Callable[[Exchange, Chat], Awaitable[None]]
 
 
 class Api:
@@ -49,37 +46,49 @@ class Api:
         self._created = int(time.time())
         self._version = version("pdrouter")
         self._fingerprint = f"pdrouter-{self._version}" + ("-emulated" if model.emulates else "")
-        self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
-            "/v1/chat/completions": ("POST", partial(self._generate, ChatBody, ChatReply)),
-            "/v1/completions": ("POST", partial(self._generate, CompletionBody, CompletionReply)),
-            "/tokenize": ("POST", self._tokenize),
-            "/v1/models": ("GET", self._models),
-            "/health": ("GET", self._health),
-            "/version": ("GET", self._show_version),
-            "/metrics": ("GET", self._show_metrics),
+        self._store = ResponseStore()
+        # A path's API, which words its errors too, and its handlers by method.
+        self._routes: dict[str, tuple[Callable[[], Chat], dict[str, Handler]]] = {
+            "/v1/chat/completions": (Chat, {"POST": self._generate}),
+            "/v1/completions": (Completions, {"POST": self._generate}),
+            "/v1/responses": (partial(Responses, self._store), {"POST": self._generate}),
+            f"{STORED}ID": (Chat, {"GET": self._show_response, "DELETE": self._delete_response}),
+            "/v1/messages": (Messages, {"POST": self._generate}),
+            "/v1/messages/count_tokens": (CountTokens, {"POST": self._count_tokens}),
+            "/tokenize": (Chat, {"POST": self._tokenize}),
+            "/detokenize": (Chat, {"POST": self._detokenize}),
+            "/v1/models": (Chat, {"GET": self._models}),
+            "/health": (Chat, {"GET": self._health}),
+            "/version": (Chat, {"GET": self._show_version}),
+            "/metrics": (Chat, {"GET": self._show_metrics}),
         }
 
     async def __call__(self, scope: AsgiMessage, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
+        is_stored = exchange.path.rpartition("/")[0] + "/" == STORED
+        new_api, handlers = self._routes.get(
+            f"{STORED}ID" if is_stored else exchange.path, (Chat, {})
+        )
+        api = new_api()
         try:
-            await self._route(exchange)
+            await self._route(exchange, api, handlers)
         except ClientLeft:
             pass
         except ApiError as error:
-            await _refuse(exchange, error)
+            await _refuse(exchange, api, error)
         except Exception:
             log.exception("A request failed")
-            await _refuse(exchange, ApiError(500, "the request failed. See the worker's log."))
+            await _refuse(exchange, api, ApiError(500, "the request failed. See the worker's log."))
 
-    async def _route(self, exchange: Exchange) -> None:
+    async def _route(self, exchange: Exchange, api: Chat, handlers: dict[str, Handler]) -> None:
         check_caller(exchange, self._settings.api_key)
-        method, handler = self._routes.get(exchange.path, (None, None))
-        if handler is not None and exchange.method.replace("HEAD", "GET") == method:
-            await handler(exchange)
+        if handler := handlers.get(exchange.method.replace("HEAD", "GET")):
+            await handler(exchange, api)
             return
         await self._release_stray_handle(exchange)
-        if method:
-            raise ApiError(405, f"{exchange.path} takes {method}, not {exchange.method}.")
+        if handlers:
+            methods = " or ".join(handlers)
+            raise ApiError(405, f"{exchange.path[:200]} takes {methods}, not {exchange.method}.")
         raise ApiError(
             404,
             f"the built-in worker has no route {exchange.path[:200]!r}. "
@@ -94,33 +103,35 @@ class Api:
         if incoming:
             self._engine.connector.release(incoming)
 
-    async def _generate(
-        self, body_kind: type[GenerationBody], reply_kind: type[Reply], exchange: Exchange
-    ) -> None:
+    async def _generate(self, exchange: Exchange, api: Chat) -> None:
         data = await exchange.body()
         fields = decode_fields(data)
         # Read before anything else can refuse the request, so that every exit gives it back.
         incoming, holds_kv = handoff.read_legs(fields.get(handoff.FIELD))
         try:
             self._check_model(fields)
-            body = read_body(fields, body_kind)
+            body = api.read(fields)
+            if holds_kv and body.stream and not api.streams_handles:
+                message = "this API's stream has no place for a KV handle. Send `stream: false`."
+                raise ApiError(400, message, handoff.FIELD)
             async with exchange.while_connected():
-                prompts = await self._prompts(body, len(data))
+                prompts = await self._prompts(body, len(data) + api.history_bytes)
                 generation = Generation(body, prompts, self._model, self._engine)
-                reply = reply_kind(
+                await generation.compile_grammar()
+                reply = api.reply_kind(
                     generation,
                     self._model.tokenizer,
                     _request_id(exchange, body),
                     self._settings.served_name,
                     self._fingerprint,
                 )
-                delivery = Delivery(exchange, generation, reply, self._engine)
+                delivery = Delivery(exchange, generation, reply, api, self._engine)
                 await delivery.run(incoming, holds_kv, self._settings.lease_seconds)
         finally:
             if incoming:
                 self._engine.connector.release(incoming)
 
-    async def _tokenize(self, exchange: Exchange) -> None:
+    async def _tokenize(self, exchange: Exchange, api: Chat) -> None:
         data = await exchange.body()
         fields = decode_fields(data)
         self._check_model(fields)
@@ -134,7 +145,34 @@ class Api:
             {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
         )
 
-    async def _models(self, exchange: Exchange) -> None:
+    async def _detokenize(self, exchange: Exchange, api: Chat) -> None:
+        fields = decode_fields(await exchange.body())
+        self._check_model(fields)
+        tokens = read_body(fields, Tokens).tokens
+        if len(tokens) > self._model.max_length:
+            raise ApiError(
+                400, f"`tokens` may have {self._model.max_length} ids at most.", "tokens"
+            )
+        check_token_ids(tokens, self._model, "tokens")
+        text = await asyncio.to_thread(self._model.tokenizer.decode, tokens, False)
+        await exchange.respond_json({"prompt": text})
+
+    async def _count_tokens(self, exchange: Exchange, api: Chat) -> None:
+        data = await exchange.body()
+        fields = decode_fields(data)
+        self._check_model(fields)
+        (tokens,) = await self._prompts(api.read(fields), len(data))
+        await exchange.respond_json({"input_tokens": len(tokens)})
+
+    async def _show_response(self, exchange: Exchange, api: Chat) -> None:
+        stored = self._store.get(exchange.path.removeprefix(STORED))
+        await exchange.respond(200, JSON, stored.response)
+
+    async def _delete_response(self, exchange: Exchange, api: Chat) -> None:
+        self._store.delete(response_id := exchange.path.removeprefix(STORED))
+        await exchange.respond_json({"id": response_id, "object": "response", "deleted": True})
+
+    async def _models(self, exchange: Exchange, api: Chat) -> None:
         card = {
             "id": self._settings.served_name,
             "object": "model",
@@ -147,15 +185,15 @@ class Api:
         }
         await exchange.respond_json({"object": "list", "data": [card]})
 
-    async def _health(self, exchange: Exchange) -> None:
+    async def _health(self, exchange: Exchange, api: Chat) -> None:
         if self._engine.failure:
             raise ApiError(503, self._engine.failure)
         await exchange.respond(200, b"text/plain", b"")
 
-    async def _show_version(self, exchange: Exchange) -> None:
+    async def _show_version(self, exchange: Exchange, api: Chat) -> None:
         await exchange.respond_json({"version": self._version})
 
-    async def _show_metrics(self, exchange: Exchange) -> None:
+    async def _show_metrics(self, exchange: Exchange, api: Chat) -> None:
         await exchange.respond(200, CONTENT_TYPE_PLAIN_0_0_4.encode(), self._metrics.render())
 
     def _check_model(self, fields: dict[str, Any]) -> None:
@@ -177,8 +215,8 @@ def _request_id(exchange: Exchange, body: GenerationBody) -> str:
     return (exchange.request_id or body.request_id or secrets.token_hex(8))[:MAX_REQUEST_ID]
 
 
-async def _refuse(exchange: Exchange, error: ApiError) -> None:
+async def _refuse(exchange: Exchange, api: Chat, error: ApiError) -> None:
     if exchange.started:
-        await exchange.end(event(error.body()) + DONE)
+        await exchange.end(api.error_events(error))
     else:
-        await exchange.respond_json(error.body(), error.status)
+        await exchange.respond_json(api.error_body(error), error.status)

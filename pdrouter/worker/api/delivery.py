@@ -4,6 +4,7 @@ import asyncio
 
 from kvtransfer import Handle
 from kvtransfer.params import RemoteKv, write_params
+from pdrouter.worker.api.apis import Chat
 from pdrouter.worker.api.exchange import EVENT_STREAM, JSON, Exchange
 from pdrouter.worker.api.generation import Generation
 from pdrouter.worker.api.replies import Json, Reply
@@ -15,11 +16,12 @@ WRITE_BYTES = 1 << 20
 
 class Delivery:
     def __init__(
-        self, exchange: Exchange, generation: Generation, reply: Reply, engine: Engine
+        self, exchange: Exchange, generation: Generation, reply: Reply, api: Chat, engine: Engine
     ) -> None:
         self._exchange = exchange
         self._generation = generation
         self._reply = reply
+        self._api = api
         self._engine = engine
         self._handle: Handle | None = None
 
@@ -40,7 +42,7 @@ class Delivery:
             for delta in await self._generation.next_deltas():
                 self._generation.note(delta)
                 self._reply.collect(delta)
-        data = self._reply.whole(self._offer(lease_seconds))
+        data = self._api.whole(self._reply.whole(self._offer(lease_seconds)))
         await self._exchange.start(200, JSON, len(data))
         return await self._exchange.write(data)
 
@@ -54,10 +56,12 @@ class Delivery:
                     await asyncio.sleep(0)
                 generation.note(delta)
                 params = self._offer(lease_seconds) if generation.finished else None
-                data += self._reply.events(delta, params)
+                data += self._api.events(self._reply.chunks(delta, params))
             if generation.finished:
-                return await self._write(data + self._reply.closing())
-            await self._write(data)
+                data += self._api.events(self._reply.closing()) + self._api.end()
+                return await self._write(data)
+            if data:
+                await self._write(data)
 
     async def _write(self, data: bytearray) -> bool:
         # The status waits for the first token, so that an early failure gets a real one.

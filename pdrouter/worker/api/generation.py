@@ -1,5 +1,6 @@
 """One request's choices, from validation to the last token."""
 
+import asyncio
 import secrets
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pdrouter.worker.api.bodies import MAX_CHOICES, GenerationBody
 from pdrouter.worker.api.prompts import check_token_ids
 from pdrouter.worker.engine.choice import Choice, Delta, OutputQueue
 from pdrouter.worker.engine.core import Engine
+from pdrouter.worker.engine.grammar import Grammar
 from pdrouter.worker.engine.handoff import FIELD, IncomingKv
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.sampling import Sampling
@@ -32,10 +34,13 @@ class Generation:
         self.body = body
         self.prompts = prompts
         self.completion_tokens = 0
+        is_chat = body.messages is not None
+        self.in_reasoning = is_chat and model.tokenizer.in_reasoning(prompts[0])
         self._model = model
         self._engine = engine
         self._outputs = OutputQueue()
         self._sampling = _sampling(body, model)
+        self._grammar: Grammar | None = None
         self._unfinished = len(prompts) * body.n
         self._unsubmitted = 0
         self._arrived_at = time.monotonic()
@@ -61,6 +66,16 @@ class Generation:
             "completion_tokens": self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
+
+    async def compile_grammar(self) -> None:
+        if (form := self.body.form) is None:
+            return
+        try:
+            compile_form = self._model.compile_form
+            self._grammar = await asyncio.to_thread(compile_form, form, self.in_reasoning)
+        except (ValueError, RecursionError) as error:
+            param = "tools" if form.functions else "response_format"
+            raise ApiError(400, f"a schema in `{param}` cannot be used: {error}.", param) from None
 
     def start(self, incoming: IncomingKv | None, holds_kv: bool) -> None:
         if (incoming or holds_kv) and len(self.prompts) > 1:
@@ -94,7 +109,8 @@ class Generation:
         body, model = self.body, self._model
         prompt = self.prompts[index // body.n]
         seed = secrets.randbits(64) if body.seed is None else body.seed + index % body.n
-        sampling = replace(self._sampling, seed=seed)
+        grammar = self._grammar.fresh() if self._grammar else None
+        sampling = replace(self._sampling, seed=seed, grammar=grammar)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         if first := self.choices.get(index - index % body.n):
             hashes = first.sequence.hashes[: len(prompt) // model.kv_format.block_size]
@@ -139,7 +155,8 @@ def _check(body: GenerationBody, prompts: list[list[int]], model: Model) -> None
 
 
 def _sampling(body: GenerationBody, model: Model) -> Sampling:
-    own_ends = frozenset[int]() if body.ignore_eos else model.tokenizer.end_tokens
+    # A grammar allows nothing after its end.
+    own_ends = frozenset[int]() if body.ignore_eos and not body.form else model.tokenizer.end_tokens
     return Sampling(
         max_tokens=body.token_limit,
         min_tokens=body.min_tokens,

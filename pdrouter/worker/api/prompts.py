@@ -1,8 +1,11 @@
 """A request's prompts as token ids."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from pdrouter.worker.api.bodies import MAX_CHOICES, Body, Message
+import msgspec
+
+from pdrouter.worker.api.bodies import MAX_CHOICES, Body, Message, Tool
 from pdrouter.worker.engine.model import Conversation, Model
 from pdrouter.worker.errors import ApiError
 
@@ -11,6 +14,9 @@ MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def tokenize(body: Body, model: Model) -> list[list[int]]:
+    if ids := body.prompt_ids:
+        check_token_ids(ids, model, "kv_transfer_params.prompt_token_ids")
+        return [ids]
     if body.messages is not None:
         return [_encode(_render(body, body.messages, model), bool(body.add_special_tokens), model)]
     if not body.prompt:
@@ -55,19 +61,24 @@ def _render(body: Body, messages: list[Message], model: Model) -> str:
         raise ApiError(400, "`continue_final_message` needs `add_generation_prompt: false`.")
     conversation = Conversation(
         [_plain(message) for message in messages],
+        [_without_nulls(tool) for tool in body.tools],
         body.add_generation_prompt,
         body.continue_final_message,
-        body.chat_template_kwargs,
+        body.template_variables,
     )
     try:
         return model.tokenizer.render(conversation)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ApiError(400, f"cannot apply the chat template: {error}", "messages") from None
 
 
-def _plain(message: Message) -> dict[str, str]:
-    if message.tool_calls:
-        raise ApiError(400, "the built-in worker does not support tool calls.", "messages")
+def _without_nulls(tool: Tool) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(tool.function)
+    function = {name: value for name, value in fields.items() if value is not None}
+    return {"type": tool.type, "function": function}
+
+
+def _plain(message: Message) -> dict[str, Any]:
     content = message.content or ""
     if isinstance(content, list):
         for part in content:
@@ -80,4 +91,10 @@ def _plain(message: Message) -> dict[str, str]:
                 )
         content = "\n".join(part.text or "" for part in content)
     role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content} | ({"name": message.name} if message.name else {})
+    others = {
+        "name": message.name,
+        "reasoning": message.reasoning or message.reasoning_content,
+        "tool_calls": msgspec.to_builtins(message.tool_calls),
+        "tool_call_id": message.tool_call_id,
+    }
+    return {"role": role, "content": content} | {key: own for key, own in others.items() if own}

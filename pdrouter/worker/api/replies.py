@@ -4,12 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import msgspec
 
+from pdrouter.worker.api.bodies import ChatBody, Tool
 from pdrouter.worker.api.generation import Generation
-from pdrouter.worker.engine.choice import Delta
+from pdrouter.worker.api.parser import Parser
+from pdrouter.worker.engine.choice import Delta, Finish
 from pdrouter.worker.engine.model import Tokenizer
 from pdrouter.worker.errors import ApiError
 
@@ -73,6 +75,7 @@ class Reply(ABC):
         self._characters: Counter[int] = Counter()
         self._collected: dict[int, _Collected] = {}
         self._bytes = 0
+        self._shows_ids = self._body.return_token_ids
 
     def collect(self, delta: Delta) -> None:
         """For a reply that is not streamed. It is encoded as it comes, so that its end is quick."""
@@ -107,8 +110,8 @@ class Reply(ABC):
         tail = {"usage": self._generation.usage(), "kv_transfer_params": kv_transfer_params}
         return msgspec.json.encode(self._head | {"choices": choices} | self._prompt_ids() | tail)
 
-    def events(self, delta: Delta, kv_transfer_params: Json | None) -> bytes:
-        """One event for the token, after any that opens its choice."""
+    def chunks(self, delta: Delta, kv_transfer_params: Json | None) -> list[Json]:
+        """One chunk for the token, after any that opens its choice."""
         first = delta.index not in self._started
         self._started.add(delta.index)
         logprobs = None if self._body.alternatives is None else self._logprobs(delta)
@@ -118,20 +121,22 @@ class Reply(ABC):
             chunk["usage"] = self._generation.usage()
         if kv_transfer_params:
             chunk["kv_transfer_params"] = kv_transfer_params
-        return self._opening(delta.index) + event(chunk) if first else event(chunk)
+        return [*self._opening(delta.index), chunk] if first else [chunk]
 
-    def closing(self) -> bytes:
-        if not self._final_usage:
-            return DONE
-        return event({**self._head, "choices": [], "usage": self._generation.usage()}) + DONE
+    def closing(self) -> list[Json]:
+        last = {**self._head, "choices": [], "usage": self._generation.usage()}
+        return [last] if self._final_usage else []
 
     def _choice(self, last: Delta, text: Json, logprobs: Json | None, token_ids: object) -> Json:
-        choice = {"index": last.index, **text, "logprobs": logprobs, "finish_reason": last.finish}
+        choice = {"index": last.index, **text, "logprobs": logprobs, "finish_reason": None}
         if last.finish:
-            choice["stop_reason"] = last.stop_reason
-        if self._body.return_token_ids:
+            choice |= {"finish_reason": self._finish_reason(last), "stop_reason": last.stop_reason}
+        if self._shows_ids:
             choice["token_ids"] = token_ids
         return choice
+
+    def _finish_reason(self, last: Delta) -> str | None:
+        return last.finish
 
     def _spelling(self, token: int) -> str:
         # After a copy of itself, as some tokenizers drop the space that starts a text.
@@ -139,8 +144,8 @@ class Reply(ABC):
         twice = self._tokenizer.decode([token, token], False)
         return f" {alone}" if twice == f"{alone} {alone}" else alone
 
-    def _opening(self, index: int) -> bytes:
-        return b""
+    def _opening(self, index: int) -> list[Json]:
+        return []
 
     def _prompt_ids(self) -> Json:
         return {}
@@ -161,20 +166,49 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _opening(self, index: int) -> bytes:
+    def __init__(self, generation: Generation, *args: Any) -> None:
+        super().__init__(generation, *args)
+        self._chat = cast(ChatBody, generation.body)
+        self._shows_ids &= self._chat.include_reasoning  # They would give the reasoning away.
+        self._max_calls = self._chat.max_calls
+        self._parses = generation.in_reasoning or self._tokenizer.opens_reasoning or self._max_calls
+        self._parsers: dict[int, Parser] = {}
+
+    def _opening(self, index: int) -> list[Json]:
         role = {"role": "assistant", "content": ""}
         choice = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
-        return event(self._head | {"choices": [choice]} | self._prompt_ids())
+        more = {"usage": self._generation.usage()} if self._running_usage else {}
+        return [self._head | {"choices": [choice]} | self._prompt_ids() | more]
 
     def _prompt_ids(self) -> Json:
         wanted = self._body.return_token_ids
         return {"prompt_token_ids": self._generation.prompts[0]} if wanted else {}
 
     def _whole_text(self, index: int, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        parsed = self._parse(index, text, is_first=True, is_last=True)
+        for call in parsed.get("tool_calls", ()):
+            del call["index"]
+        empty = None if "tool_calls" in parsed else ""
+        return {"message": {"role": "assistant", "content": empty, "refusal": None} | parsed}
 
     def _chunk_text(self, delta: Delta, first: bool) -> Json:
-        return {"delta": {"content": delta.text}}
+        return {"delta": self._parse(delta.index, delta.text, first, delta.finish is not None)}
+
+    def _parse(self, index: int, text: str, is_first: bool, is_last: bool) -> Json:
+        if not self._parses:
+            return {"content": text}
+        if is_first:
+            self._parsers[index] = Parser(self._generation.in_reasoning, self._max_calls)
+        parsed = self._parsers[index].feed(text, is_last)
+        if not self._chat.include_reasoning:
+            parsed.pop("reasoning", None)
+        return parsed
+
+    def _finish_reason(self, last: Delta) -> str | None:
+        has_called = self._parses and self._parsers[last.index].calls
+        # As in vLLM and at OpenAI, the call of a function that the request names ends with `stop`.
+        has_chosen = has_called and not isinstance(self._chat.tool_choice, Tool)
+        return "tool_calls" if has_chosen and last.finish is Finish.STOP else last.finish
 
     def _logprobs(self, delta: Delta) -> Json:
         sample = delta.sample

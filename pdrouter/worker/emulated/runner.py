@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
 from zlib import crc32
 
 from kvtransfer.format import KvFormat
@@ -12,6 +14,7 @@ from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile, StepLoad
 from pdrouter.worker.emulated import language
+from pdrouter.worker.emulated.grammar import ToyGrammar, compile_form
 from pdrouter.worker.emulated.pool import HEAD_SIZE, ToyPool
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.sampling import Sample
@@ -37,13 +40,23 @@ def step_load(chunks: Iterable[Chunk]) -> StepLoad:
     return StepLoad(prefill, decode, context, pairs)
 
 
+@dataclass(slots=True)
+class Context:
+    """What the next token depends on, of the text so far."""
+
+    length: int
+    digest: int
+    thought_left: int | None
+    offers_tools: bool
+
+
 class TimedRunner:
     def __init__(self, profile: Profile, pool: ToyPool) -> None:
         self._profile = profile
         self._pool = pool
         self._due = 0.0
-        # The last step's (length, digest) by sequence, so each context is read from the pool once.
-        self._digests: dict[Sequence, tuple[int, int]] = {}
+        # The last step's contexts, so that each is read from the pool once.
+        self._contexts: dict[Sequence, Context] = {}
 
     async def run(self, chunks: list[Chunk]) -> list[Sample]:
         now = time.monotonic()
@@ -55,10 +68,10 @@ class TimedRunner:
         return samples
 
     def close(self) -> None:
-        self._digests.clear()
+        self._contexts.clear()
 
     def _compute(self, chunks: list[Chunk]) -> list[Sample]:
-        known, self._digests = self._digests, {}
+        known, self._contexts = self._contexts, {}
         samples = []
         for chunk in chunks:
             sequence = chunk.sequence
@@ -66,24 +79,41 @@ class TimedRunner:
             self._pool.write(chunk.blocks, chunk.start, packed)
             if not chunk.samples:
                 continue
-            length, digest = known.get(sequence, (None, 0))
-            if length != chunk.start:
-                packed, digest = self._pool.read(chunk.blocks, chunk.end), 0
-            digest = crc32(language.spell(packed), digest)
-            self._digests[sequence] = chunk.end, digest
-            samples.append(_sample(sequence, digest))
+            context = known.get(sequence)
+            if context and context.length == chunk.start:
+                context.length = chunk.end
+                context.digest = crc32(language.spell(packed), context.digest)
+            else:
+                text = language.spell(self._pool.read(chunk.blocks, chunk.end))
+                thought_left = language.thought_left(text)
+                context = Context(chunk.end, crc32(text), thought_left, language.offers_tools(text))
+            self._contexts[sequence] = context
+            token = _next_token(sequence, context)
+            alternatives = ((token, 0.0),) if sequence.sampling.logprobs else ()
+            samples.append(Sample(token, 0.0, alternatives))
         return samples
 
 
-def _sample(sequence: Sequence, digest: int) -> Sample:
-    sampling = sequence.sampling
-    may_end = (
-        sampling.max_tokens is None
-        and language.END in sampling.end_tokens
-        and sequence.generated >= sampling.min_tokens
-    )
-    token = language.next_token(digest, sequence.tokens[-1], may_end)
-    return Sample(token, 0.0, ((token, 0.0),) if sampling.logprobs else ())
+def _next_token(sequence: Sequence, context: Context) -> int:
+    sampling, digest = sequence.sampling, context.digest
+    if context.thought_left == 0:
+        context.thought_left = None
+        return language.END_THOUGHT
+    if context.thought_left:
+        context.thought_left -= 1
+        may_end = False
+    elif sampling.grammar:
+        return cast(ToyGrammar, sampling.grammar).next_token(digest)
+    else:
+        # An agent's limit is tens of thousands of tokens, and it takes reaching that for a fault.
+        is_open = sampling.max_tokens is None or context.offers_tools
+        may_end = is_open and language.END in sampling.end_tokens
+    last = sequence.tokens[-1]
+    token = language.next_token(digest, last, may_end)
+    while token in sampling.end_tokens and sequence.generated < sampling.min_tokens:
+        token = language.next_token(digest, last, may_end=False)
+        digest += 1  # There are more words than a request may have stop tokens.
+    return token
 
 
 def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
@@ -113,6 +143,7 @@ def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
     return Model(
         runner=TimedRunner(profile, pool),
         tokenizer=language.ToyTokenizer(),
+        compile_form=compile_form,
         kv_format=kv_format,
         pool=pool.memory,
         blocks=blocks,

@@ -127,6 +127,9 @@ class Engine:
         for sequence, sample in zip(sampled, samples, strict=True):
             if (choice := self._choices.get(sequence)) is None:
                 continue  # Discarded while the step ran.
+            if sample.failure:
+                self._fail(choice, ApiError(400, sample.failure))
+                continue
             delta = choice.accept(sample)
             self._metrics.token(choice, now)
             if delta.finish:

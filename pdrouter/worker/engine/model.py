@@ -6,13 +6,15 @@ from typing import Any, Protocol
 
 from kvtransfer.format import KvFormat
 from pdrouter.hardware.profile import Profile
+from pdrouter.worker.engine.grammar import Form, Grammar
 from pdrouter.worker.engine.sampling import Sample
 from pdrouter.worker.engine.scheduler import Chunk
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]  # As in chat, with `content` as one text.
+    tools: list[dict[str, Any]]
     add_generation_prompt: bool
     continue_final_message: bool
     template_variables: Mapping[str, Any]
@@ -21,9 +23,12 @@ class Conversation:
 class Tokenizer(Protocol):
     vocabulary_size: int
     end_tokens: frozenset[int]
+    opens_reasoning: bool  # Whether the model may begin to reason where its prompt does not.
 
     def render(self, conversation: Conversation) -> str:
         """Raises ValueError if the chat template refuses the conversation."""
+
+    def in_reasoning(self, tokens: Sequence[int]) -> bool: ...
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
@@ -41,6 +46,8 @@ class Runner(Protocol):
 class Model:
     runner: Runner
     tokenizer: Tokenizer
+    # For a prompt that ends in reasoning, or not. Raises ValueError if it cannot follow the form.
+    compile_form: Callable[[Form, bool], Grammar]
     kv_format: KvFormat
     pool: Any  # The memory behind the blocks, as KvAgent takes it.
     blocks: int

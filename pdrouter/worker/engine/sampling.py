@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pdrouter.worker.engine.grammar import Grammar
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -19,6 +21,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     logprobs: int | None = None  # How many alternatives to report; None reports nothing.
+    grammar: Grammar | None = None
 
 
 @dataclass(slots=True)
@@ -26,3 +29,4 @@ class Sample:
     token: int
     logprob: float = 0.0
     alternatives: tuple[tuple[int, float], ...] = ()
+    failure: str | None = None  # Why this request can have no more tokens.

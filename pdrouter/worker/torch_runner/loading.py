@@ -61,6 +61,7 @@ def load_real(settings: WorkerSettings, folder: Path) -> Model:
     return Model(
         runner=runner,
         tokenizer=tokenizer,
+        compile_form=tokenizer.compiler.compile,
         kv_format=kv_format,
         pool=pool.memory,
         blocks=blocks,

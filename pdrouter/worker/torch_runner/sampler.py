@@ -1,12 +1,14 @@
 """Chooses each sequence's next token from its logits."""
 
 from hashlib import blake2b
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from pdrouter.worker.engine.sampling import Sample, Sampling
 from pdrouter.worker.engine.scheduler import Sequence
+from pdrouter.worker.torch_runner.grammar import TokenGrammar
 
 GREEDY_BELOW = 1e-5
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -21,10 +23,15 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
 def _sample_row(logits: Tensor, sequence: Sequence) -> Sample:
     sampling = sequence.sampling
     adjusted = _adjusted(logits, sequence)
+    grammar = cast(TokenGrammar | None, sampling.grammar)
+    if grammar:
+        grammar.forbid(adjusted)
     if sampling.temperature < GREEDY_BELOW:
         token = int(adjusted.numpy().argmax())
     else:
         token = _draw(adjusted, sampling, _uniform(sampling.seed, len(sequence.tokens)))
+    if grammar and (failure := grammar.accept(token)):
+        return Sample(token, failure=f"the answer cannot be held to its schema: {failure}")
     if sampling.logprobs is None:
         return Sample(token)
     # The model's own distribution, before penalties and temperature, as vLLM reports it.

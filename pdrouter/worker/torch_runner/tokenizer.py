@@ -1,10 +1,20 @@
 """A checkpoint's own tokenizer and chat template."""
 
 import inspect
+import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+from pdrouter.worker.engine import markup
+from pdrouter.worker.engine.markup import END_THINK, THINK
 from pdrouter.worker.engine.model import Conversation
+from pdrouter.worker.torch_runner.grammar import Compiler
+
+Json = dict[str, Any]
+
+CALL_EXAMPLE = markup.call_text("NAME", "{...}")
+TOOLS_TEXT = f"To use one of these functions, write {CALL_EXAMPLE}."
 
 
 class CheckpointTokenizer:
@@ -17,15 +27,27 @@ class CheckpointTokenizer:
         self.end_tokens = frozenset(
             token for token in ends if token is not None and token < self.vocabulary_size
         )
+        added = tokenizer.added_tokens_decoder
+        self._tags = {own.content: id_ for id_, own in added.items() if own.content in markup.TAGS}
+        special = {id_ for id_, own in added.items() if own.special}
+        # The parser must see the tags, even where they are special tokens.
+        self._skipped = special.union(tokenizer.all_special_ids) - set(self._tags.values())
+        self.opens_reasoning = THINK in self._tags
+        self.compiler = Compiler(tokenizer, self.vocabulary_size, self.end_tokens, self._tags)
 
     def render(self, conversation: Conversation) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("this model has none. Use /v1/completions")
         if reserved := self._reserved & conversation.template_variables.keys():
             raise ValueError(f"`chat_template_kwargs` may not set {min(reserved)!r}")
+        messages, tools = conversation.messages, conversation.tools
         try:
+            has_tools = tools or any("tool_calls" in message for message in messages)
+            if has_tools and not self._template_has_tools:
+                messages, tools = _with_tools_as_text(messages, tools), []
             text: str = self._tokenizer.apply_chat_template(
-                conversation.messages,
+                [_for_template(message) for message in messages],
+                tools=tools or None,
                 tokenize=False,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
@@ -35,6 +57,24 @@ class CheckpointTokenizer:
             raise ValueError(str(error)[:300]) from None
         return text
 
+    @cached_property
+    def _template_has_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}}
+        function = {"name": "a_probe", "description": "", "parameters": parameters}
+        text: str = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Hello"}],
+            tools=[{"type": "function", "function": function}],
+            tokenize=False,
+        )
+        return "a_probe" in text
+
+    def in_reasoning(self, tokens: Sequence[int]) -> bool:
+        opening = self._tags.get(THINK)
+        if opening is None:
+            return False
+        marks = {opening, self._tags.get(END_THINK), *self.end_tokens}
+        return next((token for token in reversed(tokens) if token in marks), None) == opening
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(
             text, add_special_tokens=add_special_tokens, verbose=False
@@ -42,7 +82,43 @@ class CheckpointTokenizer:
         return tokens
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        if skip_special_tokens:
+            tokens = [token for token in tokens if token not in self._skipped]
+        text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
+
+
+def _for_template(message: Json) -> Json:
+    """Templates take a call's arguments as an object, and know reasoning by either name."""
+    own = dict(message)
+    if "reasoning" in own:
+        own["reasoning_content"] = own["reasoning"]
+    if "tool_calls" in own:
+        own["tool_calls"] = [
+            call | {"function": _decoded(call["function"])} for call in own["tool_calls"]
+        ]
+    return own
+
+
+def _decoded(function: Json) -> Json:
+    try:
+        return function | {"arguments": json.loads(function["arguments"] or "{}")}
+    except ValueError:
+        return function  # A call that was cut stays text.
+
+
+def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that knows no tools, and would drop them unseen."""
+    plain = [
+        {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+        if message["role"] == "tool"
+        else {"role": message["role"], "content": markup.content_and_calls(message)}
+        for message in messages
+    ]
+    if not tools:
+        return plain
+    text = "\n".join([TOOLS_TEXT, *(json.dumps(tool["function"]) for tool in tools)])
+    # In the first message, whatever its role: some templates refuse a system message.
+    first = plain[0]["content"]
+    joined = f"{first}\n\n{text}" if plain[0]["role"] == "system" else f"{text}\n\n{first}"
+    return [plain[0] | {"content": joined}, *plain[1:]]

@@ -117,6 +117,14 @@ def test_stopping(worker, options, text, finish, stop_reason):
         assert (choice["finish_reason"], choice["stop_reason"]) == (finish, stop_reason)
 
 
+def test_a_stop_token_cannot_come_before_min_tokens(worker):
+    first = encode(ANSWER)[0]
+    body = {"prompt": PROMPT, "min_tokens": 5, "stop_token_ids": [first], "return_token_ids": True}
+    tokens = worker.answer(body)["choices"][0]["token_ids"]
+    assert len(tokens) >= 5
+    assert first not in tokens[:5]
+
+
 def test_token_ids_agree_with_tokenize(worker):
     body = {"messages": MESSAGES, "max_tokens": 3, "return_token_ids": True}
     tokenized = worker.http.post("/tokenize", json={"messages": MESSAGES}).json()
@@ -200,10 +208,13 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"messages": [{"content": "x"}]}, 400, "role"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "image_url"),
         ({"messages": MESSAGES, "tools": [{"type": "function"}]}, 400, "tools"),
+        ({"messages": MESSAGES, "response_format": {"type": "json_schema"}}, 400, "json_schema"),
+        ({"messages": MESSAGES, "tool_choice": "required"}, 400, "tool_choice"),
+        ({"messages": MESSAGES, "kv_transfer_params": {"prompt_token_ids": []}}, 400, "token_ids"),
         (
-            {"messages": MESSAGES, "response_format": {"type": "json_object"}},
+            {"messages": MESSAGES, "kv_transfer_params": {"prompt_token_ids": [-1]}},
             400,
-            "response_format",
+            "token ids",
         ),
         ({"messages": MESSAGES, "continue_final_message": True}, 400, "add_generation_prompt"),
         ({"messages": MESSAGES, "top_logprobs": 2}, 400, "logprobs"),

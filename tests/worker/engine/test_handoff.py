@@ -136,7 +136,7 @@ def test_a_refused_request_releases_its_handle(prefill, decode, changes, status,
 
 
 def test_an_unknown_route_releases_its_handle(prefill, decode):
-    assert decode.http.post("/v1/responses", json=prefill.prefill(request())).status_code == 404
+    assert decode.http.post("/v1/embeddings", json=prefill.prefill(request())).status_code == 404
     prefill.wait_idle()
 
 
