@@ -73,7 +73,8 @@ class CheckpointTokenizer:
         if opening is None:
             return False
         marks = {opening, self._tags.get(END_THINK), *self.end_tokens}
-        return next((token for token in reversed(tokens) if token in marks), None) == opening
+        last = next((token for token in reversed(tokens) if token in marks), None)
+        return bool(last == opening)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(
