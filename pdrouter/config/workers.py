@@ -61,6 +61,7 @@ class ServerConfig:
                 max_inflight=pool.max_inflight,
                 kv=claim,
                 topology=self.topology,
+                takes_adapter_suffix=able.takes_adapter_suffix,
             )
             for rank in range(ranks)
         ]

@@ -35,6 +35,23 @@ class Api(StrEnum):
     EMBEDDINGS = "/v1/embeddings"
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
+    VERSION = "/version"
+    STORED = "/v1/responses/{id}"  # And the routes below it.
+    TRANSCRIPTIONS = "/v1/audio/transcriptions"
+    TRANSLATIONS = "/v1/audio/translations"
+    CHAT_BATCH = "/v1/chat/completions/batch"
+    COHERE_CHAT = "/cohere/v2/chat"
+    COHERE_EMBED = "/v2/embed"
+    COHERE_RERANK = "/v2/rerank"
+    RERANK = "/v1/rerank"
+    BARE_RERANK = "/rerank"
+    SCORE = "/v1/score"
+    BARE_SCORE = "/score"
+    GENERATIVE_SCORING = "/generative_scoring"
+    CLASSIFY = "/v1/classify"
+    BARE_CLASSIFY = "/classify"
+    POOLING = "/pooling"
+    DECISIONS = "/v1/decisions"
 
     @property
     def generates(self) -> bool:
@@ -43,6 +60,8 @@ class Api(StrEnum):
 
 GENERATING_APIS = frozenset({Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES})
 CHUNKED_APIS = frozenset({Api.CHAT, Api.COMPLETIONS})  # They stream chunks of `choices`.
+UNNAMED_APIS = frozenset({Api.VERSION, Api.STORED})  # Their requests name no model.
+LOOKUP_APIS = UNNAMED_APIS | {Api.COUNT_TOKENS, Api.TOKENIZE, Api.DETOKENIZE}  # They run none.
 
 
 class NoHandoff(Exception):
@@ -65,6 +84,8 @@ class Abilities:
     can_release: bool
     # Whether a decode's `cached_tokens` is the prefill's figure. If not, it counts the transfer.
     decode_reports_cached: bool = False
+    # Whether it serves the model `BASE:ADAPTER`, which it does not list.
+    takes_adapter_suffix: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,12 +135,15 @@ class Load:
     computed_tokens: float | None = None  # Of prompts: neither found in its cache nor received.
     output_tokens: float | None = None
     kv_tokens: int | None = None  # The size of its KV memory.
+    asleep: bool = False
 
 
 class Dialect(ABC):
     name: ClassVar[str]  # Workers pair only within one name, such as "vllm/nixl".
     abilities: ClassVar[Abilities]
     health_path: ClassVar[str]  # Must answer at once.
+    # Answers 503 if the engine takes no step in about `{seconds}`. Older ones lack it.
+    progress_path: ClassVar[str] = "/health_generate?timeout_s={seconds:g}"
     load_path: ClassVar[str]
     max_load_bytes: ClassVar[int]  # Of the reply from there.
     # The keys that a fleet file may put under `options`, with their defaults.

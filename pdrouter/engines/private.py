@@ -36,7 +36,7 @@ def strip(body: Body) -> Body:
     for key in _NESTED.keys() & kept.keys():
         try:
             kept[key] = _without(kept[key], _NESTED[key])
-        except (msgspec.DecodeError, UnicodeError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             # The engine's parser is more lenient, and could find a field that this one cannot.
             del kept[key]
     return kept

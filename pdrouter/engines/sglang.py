@@ -46,6 +46,7 @@ class Sglang(Dialect):
         lease_seconds=300.0,
         can_release=False,
         decode_reports_cached=True,
+        takes_adapter_suffix=True,
     )
     health_path = "/ready"  # `/health` generates a token, and takes a second or more.
     load_path = "/v1/loads?include=core"

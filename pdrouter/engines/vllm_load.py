@@ -17,11 +17,12 @@ from kvtransfer.format import KvClaim
 from pdrouter.engines.base import Load
 
 _LINE = re.compile(
-    rb"\n(vllm:(?:cache_config_info|generation_tokens_total|kv_cache_usage_perc"
+    rb"\n(vllm:(?:cache_config_info|engine_sleep_state|generation_tokens_total|kv_cache_usage_perc"
     rb"|n(?:um_requests_(?:running|waiting)|ixl_xfer_time_seconds_(?:sum|count))"
     rb"|pr(?:efix_cache_(?:hits|queries)_total|ompt_tokens_(?:by_source_total|created)))"
     rb"|kvtransfer_format_info|process_start_time_seconds)([{ ].*)"
 )
+_LABEL_SET = re.compile(rb'(?:\{(?:[^"}]|"(?:[^"\\]|\\.)*+")*+\})?')
 _TRANSFER_METRICS = (  # In the order of `TransferCounters`.
     b"vllm:prompt_tokens_by_source_total",
     b"vllm:nixl_num_failed_transfers_total",
@@ -108,6 +109,7 @@ def _load(values: _Values, kv: KvClaim | None, tokens: int | None, started: floa
         computed_tokens=values.get(b"vllm:prompt_tokens_by_source_total"),
         output_tokens=values.get(b"vllm:generation_tokens_total"),
         kv_tokens=tokens,
+        asleep=values.get(b"vllm:engine_sleep_state") == 0,
     )
 
 
@@ -118,9 +120,9 @@ def _samples(wanted: re.Pattern[bytes], reply: bytes) -> Iterator[tuple[bytes, b
     label_bytes = 0
     for match in islice(wanted.finditer(b"\n" + reply), _MOST_LINES):
         name, line = match.groups()
-        labels, _, rest = line.rpartition(b"}")
         if len(line) > _LONGEST_LINE or name in informed:
             continue
+        labels, _, rest = _without_exemplar(line).rpartition(b"}")
         if name.endswith(b"_info"):
             informed.add(name)
         if labels not in labelled:
@@ -136,10 +138,17 @@ def _samples(wanted: re.Pattern[bytes], reply: bytes) -> Iterator[tuple[bytes, b
             yield name, labels, value
 
 
+def _without_exemplar(line: bytes) -> bytes:
+    """OpenMetrics may end a line with `#`, more labels and another value."""
+    if b"#" not in line or (labels := _LABEL_SET.match(line)) is None:
+        return line
+    return labels[0] + line[labels.end() :].partition(b"#")[0]
+
+
 @lru_cache(_REMEMBERED_LABELS)
 def _rank(text: bytes, source: str) -> int | None:
-    """None too for a count of prompt tokens from another source."""
-    if (labels := _labels(text)) is None:
+    """None too for a count of prompt tokens from another source, or a state other than awake."""
+    if (labels := _labels(text)) is None or labels.get("sleep_state", "awake") != "awake":
         return None
     engine = labels.get("engine", "0")
     readable = engine.isdecimal() and len(engine) < 5 and int(engine) < _MOST_RANKS

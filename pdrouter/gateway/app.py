@@ -8,17 +8,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from pdrouter.engines.base import Api
 from pdrouter.gateway.admin.dashboard import dashboard_routes
 from pdrouter.gateway.admin.explain import request_routes
 from pdrouter.gateway.admin.workers import admin_routes
 from pdrouter.gateway.fleet.membership import Membership
-from pdrouter.gateway.fleet.registry import Registry
 from pdrouter.gateway.frontend.handler import Frontend
-from pdrouter.gateway.protocol import errors
+from pdrouter.gateway.model_routes import model_routes
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
-from pdrouter.gateway.tenants.auth import Access
 
 
 def build_app(
@@ -37,7 +36,7 @@ def build_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.include_router(_model_routes(context.registry, access))
+    app.include_router(model_routes(context, access))
     app.include_router(_status_routes(context, is_draining))
     app.include_router(admin_routes(context, frontend.locator, membership, access, reload_fleet))
     app.include_router(request_routes(frontend.proxy, access))
@@ -47,26 +46,6 @@ def build_app(
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     return app
-
-
-def _model_routes(registry: Registry, access: Access) -> APIRouter:
-    routes = APIRouter()
-
-    def cards(request: Request) -> dict[str, Json]:
-        access.check_client(dict(request.headers.raw))
-        return registry.model_cards
-
-    @routes.get("/v1/models")
-    async def list_models(request: Request) -> Json:
-        return {"object": "list", "data": list(cards(request).values())}
-
-    @routes.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str, request: Request) -> Json:
-        if (card := cards(request).get(model)) is None:
-            raise errors.unknown_model(model)
-        return card
-
-    return routes
 
 
 def _status_routes(context: Context, is_draining: Callable[[], bool]) -> APIRouter:
@@ -101,4 +80,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, error.detail.lower().replace(" ", "_"), message)
     assert isinstance(error, ApiError)
     headers = {name.decode(): value.decode() for name, value in error.headers()}
-    return Response(error.body(), error.status, headers | extra)
+    api = Api.MESSAGES if "anthropic-version" in request.headers else None
+    return Response(error.body(api), error.status, headers | extra)

@@ -90,6 +90,7 @@ class Gateway:
         if self._stopping.is_set():
             self._hurry.set()
         self._stopping.set()
+        self._listener.retire()
 
     def stop(self) -> None:
         self._stopping.set()

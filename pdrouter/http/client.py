@@ -78,16 +78,18 @@ class Pool:
         body: bytes | None,
         listener: Listener,
         send_by: float | None = None,
+        method: bytes = b"GET",
+        body_type: bytes = b"application/json",
     ) -> Call:
-        """POST `body`, or GET without one. Nothing is sent after `send_by`."""
+        """POST `body`, or use `method` without one. Nothing is sent after `send_by`."""
         target = (self._prefix, path.encode(), self._authority, headers)
         if body is None:
-            request = b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target
+            request = b"%b %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % (method, *target)
         else:
             request = (
                 b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%b"
-                b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-            ) % (*target, len(body), body)
+                b"content-type: %b\r\ncontent-length: %d\r\n\r\n%b"
+            ) % (*target, body_type, len(body), body)
         call = Call(listener)
         now = self.loop.time()
         while self._idle:

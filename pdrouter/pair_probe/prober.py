@@ -22,6 +22,9 @@ from pdrouter.routing.pairs import Groups, Pairs
 from pdrouter.routing.types import Mode, Role
 
 PROBES_AT_ONCE = 64
+FAILED_IN_USE = Finding(
+    Verdict.FAILED, "a request's decode leg failed before its first token", "See that worker's log"
+)
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +107,14 @@ class Prober:
             self._connectors.pop(name, None)
         for section in self.sections.values():
             section.verdicts.forget(names)
+
+    def doubt(self, names: Names) -> None:
+        """A request's handoff has failed there, so the pair counts as failed until it passes."""
+        if all(name in self.workers for name in names):
+            section = self.sections.get((self.workers[names[0]].kind, self.workers[names[1]].kind))
+            if section and names[0] in section.prefill and names[1] in section.decode:
+                section.verdicts.record(names, FAILED_IN_USE, self._clock())
+                self._on_change(names, FAILED_IN_USE)
 
     async def close(self) -> None:
         tasks = list(self._tasks)

@@ -20,6 +20,7 @@ PREFILL, DECODE = SIDES = (0, 1)
 # A worker that has never passed looks for no more partners of its like once it has had this many.
 PARTNERS_TO_TRY = 2
 RETRY_DELAYS_SECONDS = (1.0, 4.0, 16.0, 60.0)  # The last repeats.
+LINK_RETRY_SECONDS = 16.0  # Between workers that are known to agree, only the link can fail.
 # A wrong answer seldom mends without a restart, and takes the most prompts to confirm.
 WRONG_RETRY_FACTOR = 15
 
@@ -94,7 +95,10 @@ class PairVerdicts:
             finding = before.finding  # Only a pass undoes a wrong answer.
         tries = before.tries + 1 if before else 1
         factor = WRONG_RETRY_FACTOR if finding.verdict is Verdict.WRONG else 1
-        self._misses[names] = _Miss(finding, tries, now + retry_delay(tries) * factor)
+        delay = retry_delay(tries)
+        if finding.verdict is Verdict.FAILED and len({*self._ends(names)}) == 1:
+            delay = min(delay, LINK_RETRY_SECONDS)
+        self._misses[names] = _Miss(finding, tries, now + delay * factor)
 
     @property
     def is_empty(self) -> bool:

@@ -10,8 +10,9 @@ import msgspec
 
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
-from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, read_cards
+from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, context_tokens, read_cards
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
+from pdrouter.gateway.fleet.stall import StallWatch
 from pdrouter.http.client import Fetched, Pool
 from pdrouter.http.errors import Failure, FetchFailed
 from pdrouter.routing.events import Probe, WorkerReport
@@ -38,7 +39,17 @@ class _Unwell(Exception):
 
 
 class Monitor:
-    def __init__(self, server: Server, limits: Limits, tell: Callable[[WorkerReport], None]):
+    def __init__(
+        self,
+        server: Server,
+        limits: Limits,
+        tell: Callable[[WorkerReport], None],
+        has_work: Callable[[Server], bool] = lambda server: False,
+    ) -> None:
+        """`has_work` says whether the fleet has sent it requests that have not ended."""
+        self._has_work = has_work
+        self._stalls = StallWatch(server, limits)
+        self._output_tokens = 0.0
         self._server = server
         self._limits = limits
         self._tell = tell
@@ -57,6 +68,7 @@ class Monitor:
                 self._server.probed.set()
                 await asyncio.sleep(self._limits.probe_interval_seconds)
         finally:
+            self._stalls.cancel()
             if self._overdue is not None:
                 self._overdue.cancel()
 
@@ -73,6 +85,9 @@ class Monitor:
         else:
             await self._drop_dead_connections()
             loads = await self._read_loads()
+            if stall := self._stalls.check(loads.values(), self._has_work(server)):
+                self._report(Probe.STALLED, stall)
+                return
             models = await self._read_models() if self._models_are_due(loads) else None
             self._report(Probe.HEALTHY, None, loads, models)
 
@@ -130,8 +145,12 @@ class Monitor:
     def _models_are_due(self, loads: dict[int, Load]) -> bool:
         server = self._server
         self._probes_since_models += 1
+        before = self._output_tokens
+        if loads:
+            self._output_tokens = sum(load.output_tokens or 0 for load in loads.values())
         return (
             server.models_in_doubt
+            or self._output_tokens < before  # It has restarted.
             or self._last is not Probe.HEALTHY
             or self._probes_since_models >= PROBES_PER_MODEL_LIST
             or any(load.started != server.started for load in loads.values())
@@ -186,11 +205,14 @@ class Monitor:
             name, url = server.config.name, server.config.url
             log.log(level, "worker %r at %s %s", name, url, problem or "is healthy")
         self._last = probe
+        lengths = map(context_tokens, server.model_cards if models else ())
+        context = max(filter(None, lengths), default=None)
         for rank, endpoint in enumerate(server.endpoints):
             shares = list((loads or {}).values())
             if len(server.endpoints) > 1:
                 shares = [loads[rank]] if loads and rank in loads else []
-            self._tell(_summarize(endpoint, WorkerReport(endpoint.name, probe, models), shares))
+            report = WorkerReport(endpoint.name, probe, models, context_tokens=context)
+            self._tell(_summarize(endpoint, report, shares))
 
 
 def _summarize(endpoint: WorkerEndpoint, report: WorkerReport, loads: list[Load]) -> WorkerReport:

@@ -100,7 +100,10 @@ class PairWatcher:
             self._wake.set()
 
     def _update(self) -> None:
-        if self._follow_fleet() or self._loop.time() >= min(self._update_at, self._prober.retry_at):
+        changed, resting = self._follow_fleet(), self._dispatch.pairs.resting
+        for names in resting:
+            self._prober.doubt(names)
+        if changed or resting or self._loop.time() >= min(self._update_at, self._prober.retry_at):
             self._update_at = inf
             self._prober.start_probes()
             pairs, self._tallies = self._prober.snapshot(without=self._down)
@@ -132,7 +135,7 @@ class PairWatcher:
         model = server.model_cards[0]["id"] if server.model_cards else None
         pool = config.pool
         settings = (config.role, endpoint.peer, pool.name, pool.weights, pool.api_key)
-        return server, server.started, worker.kv, model, settings
+        return server, server.started, worker.restarts, worker.kv, model, settings
 
     def _probed_worker(self, name: str) -> ProbedWorker:
         worker, endpoint = self._dispatch.workers[name], self._registry.endpoints[name]

@@ -47,7 +47,7 @@ class Registry:
             server = self.servers[config.name] = Server(config, self._limits.connect_seconds)
             self.dialects[config.dialect.name] = config.dialect
             self.endpoints.update((endpoint.name, endpoint) for endpoint in server.endpoints)
-            monitor = Monitor(server, self._limits, self._report)
+            monitor = Monitor(server, self._limits, self._report, self._has_work)
             self._monitors[config.name] = self._tasks.supervise(monitor.run)
         for spec in config.specs():
             tell(WorkerListed(spec))
@@ -73,6 +73,10 @@ class Registry:
     def close_idle(self) -> None:
         for server in self.servers.values():
             server.pool.close_idle(0)
+
+    def _has_work(self, server: Server) -> bool:
+        workers = self._dispatch.workers
+        return any(workers[each.name].legs for each in server.endpoints if each.name in workers)
 
     def _report(self, report: WorkerReport) -> None:
         worker = self._dispatch.workers.get(report.worker)

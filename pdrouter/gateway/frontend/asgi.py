@@ -24,6 +24,8 @@ class AsgiHandler(RequestHandler):
     ) -> None:
         super().__init__(frontend, request, response, local_address)
         self._app = app
+        if b"anthropic-version" in request.headers:
+            response.headers += b"request-id: %b\r\n" % frontend.context.ids.request_id().encode()
 
     def _serve(self) -> None:
         # It is not cancelled if the client leaves: a change to the fleet is never half made.

@@ -10,6 +10,8 @@ from pdrouter.gateway.proxy.reply import Headers, error_headers
 from pdrouter.http.budget import ByteBudget
 
 KEEP_ALIVE_SECONDS = 75  # Above the 60 s of common load balancers, so that they close first.
+# A Service balances only new connections, so a busy client would never find a new replica.
+MAX_AGE_SECONDS = 300
 PARSED_PER_TURN = 64 * 1024  # Of the event loop, so that one client cannot hold up the others.
 PIECES_PER_TURN = 16
 UNSENT_BYTES = 64 * 1024  # Beyond this, the answer's worker is not read.
@@ -51,6 +53,7 @@ class ClientConnection(asyncio.Protocol):
         self._answered = False
         self._delivered = False  # Whether the handler has had the whole request.
         self._since = host.loop.time()  # When that turn began, or else when the last one ended.
+        self._retire_at = self._since + MAX_AGE_SECONDS
         self._has_spoken = False
         self._lingering = False
         self._reading = True
@@ -150,7 +153,7 @@ class ClientConnection(asyncio.Protocol):
             request.body.clear()
             self._end_turn(request)
         elif self._handler is None and request.has_head:
-            request.keep_alive &= not self._host.closing
+            request.keep_alive &= not self._host.closing and self._since < self._retire_at
             self._handler = self._host.open(request, self._respond(request), self._local_address)
             self._serve(request)
         elif (error := request.error) is None:

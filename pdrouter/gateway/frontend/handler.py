@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import ClassVar
 
 from pdrouter.gateway.frontend.descriptors import Descriptors
 from pdrouter.gateway.frontend.parser import Request
@@ -32,10 +33,21 @@ class Frontend:
         self.descriptors = Descriptors(context.registry, proxy.exchanges)
         # A cap on the request bodies held at once.
         self.free_bytes = max(context.limits.total_body_bytes, context.limits.body_bytes)
+        self._waited, self._waited_until = 0.0, 0.0
+
+    def queue_seconds(self) -> float:
+        """The oldest wait in the queue, which is about how long the queue takes to drain."""
+        now = self.context.loop.time()
+        if now >= self._waited_until:  # Under overload there are many to go through, and to refuse.
+            records = (exchange.record for exchange in self.proxy.exchanges.values())
+            arrived = min((each.arrived for each in records if each.choice is None), default=now)
+            self._waited, self._waited_until = now - arrived, now + 1
+        return self._waited
 
 
 class RequestHandler:
     __slots__ = ("_checked", "_frontend", "_held", "_local", "_request", "_response", "_task")
+    encodings: ClassVar[tuple[bytes, ...]] = ()
     _max_body_bytes: int
 
     def __init__(
@@ -94,14 +106,21 @@ class RequestHandler:
                 self._response.send(200, preflight_headers(headers), b"")
                 return False
         self._admit()
-        if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-            raise ApiError(415, "unsupported_encoding", "Send the body without compression.")
+        if b"content-encoding" in headers:
+            self._check_encoding()
         if int(headers.get(b"content-length", b"").lstrip(b"0") or 0) > self._max_body_bytes:
             raise self._too_large()
         request.keep_alive = keep_alive
         if waits:
             self._response.ask_for_body()
         return True
+
+    def _check_encoding(self) -> None:
+        if self._request.headers[b"content-encoding"].lower() not in (b"identity", *self.encodings):
+            names = b", ".join([*self.encodings, b"identity"])
+            self._response.headers += b"accept-encoding: %b\r\n" % names
+            message = f"The body's Content-Encoding must be one of: {names.decode()}."
+            raise ApiError(415, "unsupported_encoding", message)
 
     def _too_large(self) -> ApiError:
         message = f"The request body is larger than {self._max_body_bytes} bytes."

@@ -5,6 +5,9 @@ body to be read, or for a lookup in the exact prefix index.
 """
 
 from collections.abc import Callable
+from typing import ClassVar
+
+from xxhash import xxh3_64_intdigest
 
 from pdrouter.engines.base import Api
 from pdrouter.gateway.frontend.handler import Frontend, RequestHandler
@@ -12,10 +15,12 @@ from pdrouter.gateway.frontend.parser import Request
 from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.kv_events.facts import Located
 from pdrouter.gateway.pacer import Steps
+from pdrouter.gateway.protocol.compression import DECODERS, decompress
 from pdrouter.gateway.protocol.errors import ApiError, Outcome, out_of_sockets
 from pdrouter.gateway.protocol.request import ClientRequest, parse_in_steps, read_envelope
 from pdrouter.gateway.proxy.reply import JSON_HEADERS, STREAM_HEADERS, Headers, Work, error_headers
 from pdrouter.gateway.telemetry.record import Record
+from pdrouter.routing.types import Fault
 
 OK = Outcome.OK  # An enum's members are slow to look up.
 
@@ -24,6 +29,8 @@ class InferenceHandler(RequestHandler):
     """It is also the `Reply` that the proxy writes to."""
 
     __slots__ = ("_envelope", "_max_body_bytes", "_record", "_work")
+    encodings = tuple(DECODERS)
+    methods: ClassVar[tuple[bytes, ...]] = (b"POST",)
 
     def __init__(
         self, frontend: Frontend, request: Request, response: Response, local_address: str, api: Api
@@ -35,18 +42,24 @@ class InferenceHandler(RequestHandler):
         self._work: Work | None = None
         self._max_body_bytes = context.limits.body_bytes
         response.headers += b"x-request-id: %b\r\n" % envelope.request_id.encode()
+        if envelope.forwarded and b"anthropic-version" in request.headers:
+            response.headers += b"request-id: %b\r\n" % envelope.request_id.encode()
 
     def _admit(self) -> None:
         frontend, request = self._frontend, self._request
-        if request.method != b"POST":
+        if request.method not in self.methods:
+            if request.headers.get(b"upgrade", b"").lower() == b"websocket":
+                # Codex turns to plain HTTP at once only for this status.
+                raise ApiError(426, "no_websocket", "This gateway takes no WebSocket. Use POST.")
             self._response.headers += b"allow: POST\r\n"
             raise ApiError(405, "method_not_allowed", f"{self._record.api} takes only POST.")
         frontend.access.check_client(request.headers)
 
     def _serve(self) -> None:
         frontend, request = self._frontend, None
-        depth = frontend.context.limits.json_depth
-        steps = parse_in_steps(self._record.api, self._envelope, self._request.body, depth)
+        self._envelope.fingerprint = xxh3_64_intdigest(self._request.body)
+        encoding = self._request.headers.get(b"content-encoding")
+        steps = self._read() if encoding is None else self._decompress_and_read(encoding.lower())
         try:
             next(steps)
         except StopIteration as done:
@@ -55,6 +68,23 @@ class InferenceHandler(RequestHandler):
             self._task = frontend.context.tasks.spawn(self._start_later(request, steps))
         else:
             self._start(request, None)
+
+    def _read(self) -> Steps[ClientRequest]:
+        depth = self._frontend.context.limits.json_depth
+        return parse_in_steps(self._record.api, self._envelope, self._request.body, depth)
+
+    def _decompress_and_read(self, encoding: bytes) -> Steps[ClientRequest]:
+        request = self._request
+        if encoding in DECODERS:
+            packed, request.body = bytes(request.body), bytearray()
+            for piece in decompress(encoding, packed):
+                request.body += piece
+                if len(request.body) > len(packed):
+                    self._hold_body()
+                yield
+            # A gzip header has the time in it.
+            self._envelope.fingerprint = xxh3_64_intdigest(request.body)
+        return (yield from self._read())
 
     async def _start_later(
         self, request: ClientRequest | None, steps: Steps[ClientRequest]
@@ -113,6 +143,11 @@ class InferenceHandler(RequestHandler):
             response.end(error.event(record.api))
             self._close(Outcome.FAILED, 200)
         else:
+            error.jitter = xxh3_64_intdigest(record.request_id.encode()) / 2**64
+            error.was_retried = len(record.faults) > 1
+            if error.status == 429 and not record.faults:
+                waited = self._frontend.context.loop.time() - record.arrived
+                error.retry_seconds = max(waited, self._frontend.queue_seconds())
             response.send(error.status, headers + error_headers(error), error.body(record.api))
             self._close(error.outcome, error.status)
 
@@ -131,5 +166,6 @@ class InferenceHandler(RequestHandler):
         if work is not None:
             work.abandon()  # Harmless once the answer is complete.
         context.telemetry.file(record)
-        if status == 404:  # An adapter may just have been loaded, or unloaded.
+        if status == 404 or (record.faults and record.faults[0][1] is Fault.DECLINED):
+            # An adapter may just have been loaded, or unloaded.
             context.registry.models_in_doubt = True

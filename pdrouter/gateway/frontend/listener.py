@@ -8,18 +8,16 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
-from pdrouter.engines.base import Api
+from pdrouter.gateway.frontend import routes
 from pdrouter.gateway.frontend.asgi import AsgiHandler
 from pdrouter.gateway.frontend.connection import KEEP_ALIVE_SECONDS, ClientConnection, Handler
 from pdrouter.gateway.frontend.handler import Frontend
-from pdrouter.gateway.frontend.inference import InferenceHandler
 from pdrouter.gateway.frontend.parser import Request
 from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.proxy.service import CHECKS_PER_LIMIT
 
 BACKLOG = 16_384
 TLS_CLOSE_SECONDS = 5.0  # An idle client in a pool never answers our close.
-ROUTES = {api.encode() + end: api for api in Api for end in (b"", b"/")}
 
 
 class Listener:
@@ -47,8 +45,8 @@ class Listener:
         )
 
     def open(self, request: Request, response: Response, local_address: str) -> Handler:
-        if (api := ROUTES.get(request.path)) is not None:
-            return InferenceHandler(self._frontend, request, response, local_address, api)
+        if (route := routes.find(request)) is not None:
+            return route[0](self._frontend, request, response, local_address, route[1])
         return AsgiHandler(self._frontend, request, response, local_address, self._app)
 
     def tick(self) -> None:
@@ -63,6 +61,10 @@ class Listener:
             self._next_time_check = now + min(seconds, KEEP_ALIVE_SECONDS) / CHECKS_PER_LIMIT
             for connection in list(self.connections):
                 connection.enforce_limits(now, seconds)
+
+    def retire(self) -> None:
+        """Each answer from now on closes its connection, so its client moves to another replica."""
+        self.closing = True
 
     def close(self) -> None:
         """Take no more requests. Those that have begun are answered."""

@@ -1,5 +1,6 @@
 """Errors as clients see them: in OpenAI's shape, or Anthropic's on its routes."""
 
+import math
 import re
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,17 +10,12 @@ import msgspec
 from pdrouter.engines.base import Api
 from pdrouter.http.errors import Failure
 from pdrouter.routing.types import Fault, Refusal
+from pdrouter.translate import messages
 
 MAX_QUOTED_CHARS = 500
 MAX_ERROR_BYTES = 256 * 1024  # A longer one is not passed on whole.
-ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
+MAX_RETRY_SECONDS = 40.0  # With its jitter, the longest that the official clients obey.
+RETRY_JITTER = 0.5
 FAULTS = {
     Failure.UNREACHABLE: Fault.UNREACHABLE,
     Failure.ERROR: Fault.ERROR,
@@ -30,6 +26,12 @@ FAULTS = {
 }
 HANDOFF_FIELD = re.compile(r"kv_transfer_params|bootstrap_(host|port|room)|remote_(host|block_ids)")
 ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|(\[[\w:.%]+\]|[\w.-]+):\d{2,5}\b")
+
+# Refusals that another worker may not share, by their status or by vLLM's and SGLang's words.
+OWN_STATUSES = (404, 405, 413, 501)
+OWN_SETTING = re.compile(r"requires --|VLLM_ENABLE_|At most \d+ \w+\(s\)|greater than max allowed")
+OWN_CONTEXT = re.compile(r"context length|maximum (model|allowed) length|max_model_len")
+DEAD_ENGINE = "EngineCore encountered an issue"
 
 
 class Outcome(StrEnum):
@@ -49,6 +51,9 @@ class ApiError(Exception):
     message: str
     param: str | None = None
     verbatim: tuple[bytes, bytes] | None = None  # A worker's own content type and body.
+    retry_seconds: float = 1.0  # For a refusal that may pass.
+    jitter: float = 0.0  # From 0 to 1.
+    was_retried: bool = False  # If so, a client gains nothing by sending it again.
 
     @property
     def outcome(self) -> Outcome:
@@ -59,7 +64,13 @@ class ApiError(Exception):
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers = [(b"content-type", self.verbatim[0] if self.verbatim else b"application/json")]
         if self.outcome is Outcome.REFUSED:
-            headers.append((b"retry-after", b"1"))
+            # The official clients read the second, and add no jitter of their own.
+            seconds = min(max(1.0, self.retry_seconds), MAX_RETRY_SECONDS)
+            jittered = 1000 * seconds * (1 + RETRY_JITTER * self.jitter)
+            headers.append((b"retry-after", b"%d" % math.ceil(seconds)))
+            headers.append((b"retry-after-ms", b"%d" % jittered))
+        elif self.status == 501 or (self.was_retried and self.status >= 500):
+            headers.append((b"x-should-retry", b"false"))
         elif self.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         return headers
@@ -77,9 +88,7 @@ class ApiError(Exception):
 
     def _shaped(self, api: Api | None) -> dict[str, object]:
         if api in (Api.MESSAGES, Api.COUNT_TOKENS):
-            usual = "invalid_request_error" if self.status < 500 else "api_error"
-            kind = ANTHROPIC_TYPES.get(self.status, usual)
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
+            return messages.error(self.status, self.message)
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         if self.status == 429:
             kind = "rate_limit_error"
@@ -116,6 +125,12 @@ def refusal(reason: Refusal, model: str | None) -> ApiError:
         case Refusal.DISPLACED:
             message = "The queue is full, and a more urgent request took this one's place."
             return ApiError(429, reason, message)
+        case Refusal.CRASHES_WORKERS:
+            message = (
+                "Three workers in a row died while they ran this request, so it is sent to no "
+                "more. Their logs should say why."
+            )
+            return ApiError(422, reason, message)
         case Refusal.KV_MISMATCH:
             message = (
                 "No pair of workers has matching KV formats and a passed probe, and none can serve "
@@ -138,15 +153,26 @@ def worker_reply(
     """Judge a worker's error reply. A client's mistake goes back to it as it came."""
     is_cut, body = len(body) > MAX_ERROR_BYTES, bytes(body[:MAX_ERROR_BYTES])
     message = _message_in(body)
-    if 400 <= status < 500 and status != 429:
+    if (400 <= status < 500 and status != 429) or status in OWN_STATUSES:
         # A validation error can quote the whole body that we sent.
         leaks = HANDOFF_FIELD.search(body.decode(errors="replace"))
         verbatim = None if leaks or is_cut else (content_type, body)
-        return Fault.REJECTED, ApiError(status, "invalid_request", message, verbatim=verbatim)
+        error = ApiError(status, "invalid_request", message, verbatim=verbatim)
+        if OWN_CONTEXT.search(message):
+            return Fault.TOO_LONG, error
+        is_own = status in OWN_STATUSES or OWN_SETTING.search(message)
+        return Fault.DECLINED if is_own else Fault.REJECTED, error
     text = f"Worker {worker!r} answered {status}: {ADDRESS.sub('[address]', message)}"
     if status in (429, 503):
         return Fault.BUSY, ApiError(status, "worker_busy", text)
-    return Fault.ERROR, ApiError(502, "worker_error", text)
+    fault = Fault.LOST if DEAD_ENGINE in message else Fault.ERROR
+    return fault, ApiError(502, "worker_error", text)
+
+
+def retry_seconds(headers: dict[bytes, bytes]) -> float:
+    """How long a worker's reply asks its client to wait. 0 if it does not say."""
+    given = headers.get(b"retry-after", b"")[:9]
+    return int(given) if given.isdigit() else 0
 
 
 def _message_in(body: bytes) -> str:

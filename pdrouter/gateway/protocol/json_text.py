@@ -1,6 +1,7 @@
 """Reads JSON that someone else wrote, within limits on the time and memory that it can take."""
 
 import json
+import re
 from array import array
 from collections.abc import Iterator
 from itertools import accumulate, count
@@ -18,6 +19,14 @@ SMALL_BYTES = 2 * MAX_ITEMS  # It can break neither of those two limits.
 FEW_FIELDS_BYTES = 1 << 16  # However many fields it has, they take little time.
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# What engines' parsers take and ours does not: half a character, and numbers that are none.
+# Each has a stand-in of its length.
+NOT_STRICT = (
+    (re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F])|u[dD][89a-fA-F])"), rb"\uf0"),
+    (re.compile(rb"NaN(?=\s*[,\]}])"), b"0  "),
+    (re.compile(rb"Infinity(?=\s*[,\]}])"), b"0       "),
+)
+MASKED_PER_STEP = 1024
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OBJECT = msgspec.json.Decoder(Json)
@@ -53,6 +62,16 @@ def fields_of(raw: Buffer) -> dict[str, msgspec.Raw]:
         _check_fields(next(seen) - 1)
         raise
     return {str(key): value for key, value in keyed.items()}
+
+
+def mask(raw: bytearray) -> Iterator[None]:
+    """Makes it strict JSON in place, with each value where it was. It yields between steps."""
+    for pattern, stand_in in NOT_STRICT:
+        for number, found in enumerate(pattern.finditer(raw)):
+            if not found.lastindex:  # Otherwise it is a backslash, or has both halves.
+                raw[found.start() : found.end()] = stand_in
+            if number % MASKED_PER_STEP == 0:
+                yield
 
 
 def _check_fields(fields: int) -> None:

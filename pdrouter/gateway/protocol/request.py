@@ -3,30 +3,49 @@
 import codecs
 import re
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 import msgspec
+import xxhash
 
 from pdrouter.engines.base import GENERATING_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
+from pdrouter.engines.wire import dig
 from pdrouter.gateway.pacer import Steps
 from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
 from pdrouter.gateway.protocol.errors import ApiError, unknown_model
+from pdrouter.gateway.protocol.prompt import pieces_of
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
-MAX_HASHED_MESSAGES = 8192  # A longer list is hashed as one piece.
 MAX_MODEL_CHARS = 1024
 MAX_SESSION_CHARS = 256
 MAX_PRIORITY = 1_000_000
 WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 REQUEST_ID = re.compile(REQUEST_ID_PATTERN.encode())
 BATCH = re.compile(rb'\[\s*["\[]')
-OBJECTS = re.compile(rb"\[\s*\{")
-PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 SEQUENCE_FIELDS = frozenset({"n", "best_of", "prompt"})
-SESSION_HEADERS = (b"x-session-id", b"x-user-id", b"x-tenant-id")
+RARE_FIELDS = frozenset(
+    {"metadata", "previous_response_id", "prompt_cache_key", "service_tier", "user"}
+)
+# The narrowest first: a sub-agent has a context of its own.
+SESSION_HEADERS = (
+    b"x-claude-code-agent-id",
+    b"x-claude-code-session-id",
+    b"thread-id",  # Codex.
+    b"x-session-id",
+    b"x-session-affinity",  # OpenCode.
+    b"session-id",
+    b"session_id",
+    b"x-deepseek-harness-session-id",
+    b"x-dynamo-session-id",
+    b"x-aibrix-session-key",
+    b"x-smg-routing-key",
+    b"x-user-id",
+    b"x-tenant-id",
+)
 CREDENTIAL_HEADERS = (b"authorization", b"x-api-key")
 FORWARDED_HEADERS = frozenset(
     {
@@ -57,6 +76,16 @@ class Envelope(msgspec.Struct):
     session: str
     priority: bytes | None = None  # Ours, as it was given.
     engine_priority: bytes = b""
+    fingerprint: int = 0  # A hash of the body, once that has come.
+
+
+class Verbatim(NamedTuple):
+    """What to send a worker, for a request that is not a JSON object posted to its route."""
+
+    method: bytes
+    target: str
+    body: bytes | None
+    content_type: bytes = b"application/json"
 
 
 class ClientRequest(msgspec.Struct):
@@ -68,6 +97,13 @@ class ClientRequest(msgspec.Struct):
     sequences: int | None  # Prompts times samples. None where only the engine can tell.
     prefix_hashes: tuple[PrefixHash, ...]
     priority: int = 0  # Lower is more urgent.
+    flex: bool = False
+    stored: int = 0  # The `stored_key` of the response that it needs, if any.
+    verbatim: Verbatim | None = None
+
+    @property
+    def may_be_stored(self) -> bool:
+        return self.api is Api.RESPONSES and value_of(self.body, "store") is not False
 
     @property
     def wants_usage(self) -> bool:
@@ -115,14 +151,22 @@ def parse_in_steps(
         del raw[: len(codecs.BOM_UTF8)]
     try:
         yield from json_text.check_shape(raw, max_depth)
-        body = cast(Body, json_text.fields_of(raw))
+        try:
+            return describe(api, envelope, strip(cast(Body, json_text.fields_of(raw))))
+        except msgspec.DecodeError:
+            pass
+        # The engine is to judge it. The fields are views of `raw`, so it gets the true bytes.
+        as_sent = bytes(raw)
+        yield from json_text.mask(raw)
+        request = describe(api, envelope, strip(cast(Body, json_text.fields_of(raw))))
+        raw[:] = as_sent
     except json_text.TooDeep as error:
         raise ApiError(400, "json_too_deep", f"The JSON body {error}.") from None
     except json_text.TooMany as error:
         raise ApiError(400, "json_too_large", f"The JSON body {error}.") from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
-    return describe(api, envelope, strip(body))
+    return request
 
 
 def describe(api: Api, envelope: Envelope, body: Body) -> ClientRequest:
@@ -131,17 +175,35 @@ def describe(api: Api, envelope: Envelope, body: Body) -> ClientRequest:
         raise ApiError(400, "invalid_type", "`model` must be a string.", "model")
     if model and len(model) > MAX_MODEL_CHARS:
         raise unknown_model(model)
-    if "user" in body and not envelope.session and isinstance(user := value_of(body, "user"), str):
-        envelope.session = user[:MAX_SESSION_CHARS]
     prefix_hashes: tuple[PrefixHash, ...] = ()
     if api in GENERATING_APIS:
         scope = msgspec.json.encode((model, body.get("cache_salt")))
-        prefix_hashes = hash_prefixes(scope, _prompt_pieces(body))
+        prefix_hashes = hash_prefixes(scope, pieces_of(body))
     streamed = value_of(body, "stream") is True
     sequences, priority = _sequences(api, body), _priority(envelope, body)
-    return ClientRequest(
+    request = ClientRequest(
         api, envelope, body, model or None, streamed, sequences, prefix_hashes, priority
     )
+    if not RARE_FIELDS.isdisjoint(body):
+        _read_rare_fields(request)
+    return request
+
+
+def stored_key(response_id: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(response_id)
+
+
+def _read_rare_fields(request: ClientRequest) -> None:
+    body, envelope = request.body, request.envelope
+    if not envelope.session:
+        user_id = dig(value_of(body, "metadata"), "user_id")
+        names = (value_of(body, "prompt_cache_key"), user_id, value_of(body, "user"))
+        envelope.session = next((n for n in names if n and type(n) is str), "")[:MAX_SESSION_CHARS]
+    if request.api is Api.RESPONSES and type(last := value_of(body, "previous_response_id")) is str:
+        request.stored = stored_key(last.encode())
+    request.flex = value_of(body, "service_tier") == "flex"
+    if request.flex and request.api is Api.MESSAGES:  # That API has no such tier.
+        request.body = {name: value for name, value in body.items() if name != "service_tier"}
 
 
 def _priority(envelope: Envelope, body: Body) -> int:
@@ -165,7 +227,13 @@ def batched_prompts(api: Api, body: Body) -> list[msgspec.Raw] | None:
     """The prompts of a completions call that gives a list of them."""
     prompt = body.get("prompt")
     if api is Api.COMPLETIONS and isinstance(prompt, msgspec.Raw) and BATCH.match(prompt):
-        return LIST.decode(prompt)
+        try:
+            return LIST.decode(prompt)
+        except msgspec.DecodeError:
+            raw = bytearray(prompt)
+            deque(json_text.mask(raw), maxlen=0)
+            prompts, raw[:] = LIST.decode(raw), memoryview(prompt)
+            return prompts
     return None
 
 
@@ -179,19 +247,3 @@ def _sequences(api: Api, body: Body) -> int | None:
         return None
     prompts = batched_prompts(api, body)
     return samples * (len(prompts) if prompts else 1)
-
-
-def _prompt_pieces(body: Body) -> list[memoryview]:
-    pieces: list[memoryview] = []
-    for name in PROMPT_FIELDS:
-        if name not in body or not isinstance(value := body[name], msgspec.Raw):
-            continue
-        text = memoryview(value)
-        messages = (
-            LIST.decode(value) if name in ("messages", "input") and OBJECTS.match(text) else []
-        )
-        if 0 < len(messages) <= MAX_HASHED_MESSAGES:
-            pieces += map(memoryview, messages)
-        else:  # Without the closing quote or bracket, a longer one extends it.
-            pieces.append(text[:-1])
-    return pieces

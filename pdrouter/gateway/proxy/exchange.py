@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVarTuple
 
-from pdrouter.engines.base import Handoff, PrefillReply
+from pdrouter.engines.base import GENERATING_APIS, Handoff, PrefillReply
 from pdrouter.gateway.protocol import errors
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest
@@ -13,6 +13,7 @@ from pdrouter.gateway.proxy.legs import AnswerCall, LegCall, PrefillCall
 from pdrouter.gateway.proxy.migration import continuation
 from pdrouter.gateway.proxy.migration.task import Migration, cannot_continue
 from pdrouter.gateway.proxy.migration.transcript import Transcript
+from pdrouter.gateway.proxy.passed import PassedCall
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.gateway.proxy.reply import Reply
 from pdrouter.gateway.telemetry.record import Record
@@ -147,6 +148,11 @@ class Exchange:
         endpoint = self._context.registry.endpoints[leg.worker]
         server = endpoint.server
         leg_call: LegCall
+        if request.api not in GENERATING_APIS:
+            leg_call = self._calls[leg] = PassedCall(self, leg, endpoint, limits.unstreamed_seconds)
+            leg_call.send(attempt.answering_message(), self.reply)
+            endpoint.legs[leg.phase] += 1
+            return
         if leg.phase is PREFILL:
             leg_call = PrefillCall(self, leg, endpoint, limits.first_token_seconds)
             leg_call.handoff = attempt.handoff()
@@ -223,7 +229,8 @@ class Exchange:
     def on_answer(self, leg_call: AnswerCall, body: bytes | bytearray) -> None:
         assert self.attempt is not None
         del self._calls[leg_call.leg]
-        self._finish(m.Finished(leg_call.leg), self.reply.respond, self.attempt.headers(), body)
+        headers = self.attempt.headers() + leg_call.answer_headers
+        self._finish(m.Finished(leg_call.leg), self.reply.respond, headers, body)
 
     def on_failed(self, leg_call: LegCall, fault: Fault, error: ApiError) -> None:
         if self._calls.pop(leg_call.leg, None) is not None:

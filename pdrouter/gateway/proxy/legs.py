@@ -103,7 +103,9 @@ class LegCall:
         if status in (401, 403) and key_is_ours:
             self.on_fault(Fault.ERROR, "refused the gateway's key. Check the pool's `api_key`")
         else:
-            self._fail(*errors.worker_reply(self.endpoint.name, status, content_type, body))
+            fault, error = errors.worker_reply(self.endpoint.name, status, content_type, body)
+            error.retry_seconds = errors.retry_seconds(self.headers)
+            self._fail(fault, error)
 
     def _fail_with_status(self) -> None:
         content_type = self.headers.get(b"content-type", b"application/json")
@@ -136,6 +138,7 @@ class AnswerCall(LegCall):
     """A decode or whole leg, whose reply is the client's answer."""
 
     relay: Relay | None = None
+    answer_headers = b""  # For the client, besides the attempt's.
     _held_up = False  # Whether the client ever was too slow, which makes the pace its own.
     _events_seen = 0
 

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from itertools import count
 
-from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, Api
+from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, LOOKUP_APIS, UNNAMED_APIS
 from pdrouter.gateway.kv_events.facts import Located
 from pdrouter.gateway.protocol.errors import ApiError, internal_error
 from pdrouter.gateway.protocol.request import ClientRequest
@@ -34,7 +34,7 @@ class ProxyService:
         self, request: ClientRequest, located: Located | None, reply: Reply, record: Record
     ) -> Work:
         """What will answer the request, once it is started. Raises ApiError."""
-        if request.model is None and self._has_unlike_models():
+        if request.model is None and request.api not in UNNAMED_APIS and self._has_unlike_models():
             message = "Name a `model`: this gateway has several. GET /v1/models lists them."
             raise ApiError(400, "model_required", message, "model")
         context, job = self.context, self._job_for(request, located)
@@ -99,11 +99,14 @@ class ProxyService:
             tokens=located.tokens if located else hashes[-1][1] if hashes else 0,
             prefix_hashes=hashes,
             split_by=frozenset(split_by),
-            runs_model=api in GENERATING_APIS or api is Api.EMBEDDINGS,
+            runs_model=api not in LOOKUP_APIS,
             session=request.envelope.session,
             priority=request.priority,
             streamed=request.streamed,
             held=located.held if located else None,
+            flex=request.flex,
+            fingerprint=request.envelope.fingerprint,
+            stored=request.stored,
         )
 
     def _has_unlike_models(self) -> bool:

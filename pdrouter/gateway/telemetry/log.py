@@ -10,6 +10,8 @@ from pdrouter.gateway.telemetry.record import Record
 from pdrouter.logs import ACCESS_LOGGER
 from pdrouter.routing.types import Fault, Leg, Mode, Role
 
+REFUSALS = (Fault.REJECTED, Fault.DECLINED, Fault.TOO_LONG)  # Nothing is wrong with the worker.
+
 log = logging.getLogger(__name__)
 access_log = logging.getLogger(ACCESS_LOGGER)
 
@@ -32,7 +34,7 @@ class Telemetry:
     def note_fault(self, request_id: str, leg: Leg, fault: Fault) -> None:
         self.metrics.count_fault(leg, fault)
         # The worker's own words are left out: they can quote the prompt.
-        if fault is not Fault.REJECTED and not self._is_plain_replica(leg, fault):
+        if fault not in REFUSALS and not self._is_plain_replica(leg, fault):
             fields = {
                 "request_id": request_id,
                 "phase": leg.phase,

@@ -33,10 +33,14 @@ class Access:
             raise ApiError(401, "invalid_admin_key", "Changing the fleet takes the admin key.")
 
 
+def wrong_key() -> ApiError:
+    message = "The API key is missing or wrong. Send `Authorization: Bearer <key>`."
+    return ApiError(401, "invalid_api_key", message)
+
+
 def _require(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> None:
     if not _shows(headers, keys):
-        message = "The API key is missing or wrong. Send `Authorization: Bearer <key>`."
-        raise ApiError(401, "invalid_api_key", message)
+        raise wrong_key()
 
 
 def _shows(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> bool:

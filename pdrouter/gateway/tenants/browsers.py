@@ -9,7 +9,8 @@ from pdrouter.gateway.protocol.errors import ApiError
 
 MAX_HOST_BYTES = 300  # A name has at most 253.
 EXPOSED_HEADERS = (
-    b"access-control-expose-headers: retry-after, x-request-id, "
+    b"access-control-expose-headers: retry-after, retry-after-ms, x-should-retry, "
+    b"request-id, x-request-id, "
     b"x-pdrouter-placement, x-pdrouter-prefill, x-pdrouter-decode\r\n"
 )
 
@@ -61,7 +62,7 @@ class BrowserPolicy:
 def preflight_headers(headers: Mapping[bytes, bytes]) -> bytes:
     """They allow nothing without `cors_headers`."""
     return (
-        b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
+        b"access-control-allow-methods: GET, POST, DELETE\r\naccess-control-max-age: 600\r\n"
         b"access-control-allow-headers: %b\r\n"
     ) % headers.get(b"access-control-request-headers", b"")
 

@@ -19,7 +19,7 @@ PrefixHash = tuple[int, int]
 NO_PREFIX: PrefixHash = (0, 0)
 
 
-def hash_prefixes(scope: bytes, pieces: Sequence[memoryview]) -> tuple[PrefixHash, ...]:
+def hash_prefixes(scope: bytes, pieces: Sequence[bytes | memoryview]) -> tuple[PrefixHash, ...]:
     """Hash a prompt at the end of each piece (a message), and at widening steps inside it.
 
     The steps grow with the prefix, so a prompt costs few hashes. A match is short by a third at
