@@ -4,16 +4,17 @@ Where a source is silent, the reading is the one that should do the rule most go
 see the gateway's counts at once, though some of the originals see it only at each poll.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from random import Random
 
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.timer import StepTimer
-from pdrouter.routing.prefix.approximate import PrefixIndex
 from pdrouter.routing.types import Job, Phase, Slo
 from pdrouter.routing.worker import Worker
 
 CHUNK_TOKENS = 8192
+HISTORY_HASHES = 32_768
 
 
 def prefill_seconds(timer: StepTimer, tokens: int, cached: int = 0) -> float:
@@ -50,13 +51,40 @@ class Rule:
         return float(len(worker.legs))
 
 
+class History:
+    """The prefixes sent to one worker, each with the count of new tokens sent up to then."""
+
+    def __init__(self) -> None:
+        self._stamps: OrderedDict[int, int] = OrderedDict()
+        self._written = 0
+
+    def held_tokens(self, job: Job, within_tokens: int) -> int:
+        hashes, oldest = job.prefix_hashes, max(0, self._written - within_tokens)
+        hits, limit = 0, len(hashes)
+        while hits < limit:
+            probe = 2 * hits if 3 * hits < limit else (hits + limit) // 2
+            if self._stamps.get(hashes[probe][0], -1) >= oldest:
+                hits = probe + 1
+            else:
+                limit = probe
+        return hashes[hits - 1][1] if hits else 0
+
+    def add(self, job: Job, new_tokens: int) -> None:
+        self._written += new_tokens
+        for digest, _ in reversed(job.prefix_hashes):  # So that tails are forgotten first.
+            self._stamps[digest] = self._written
+            self._stamps.move_to_end(digest)
+        while len(self._stamps) > HISTORY_HASHES:
+            self._stamps.popitem(last=False)
+
+
 class VllmRouter(Rule):
     """vllm-router 0.1.17, `cache_aware`. It matches against all that it has sent to a worker."""
 
     def __init__(self, slo: Slo) -> None:
         super().__init__(slo)
         self.history_tokens = (1 << 25) // 4
-        self._histories: dict[str, PrefixIndex] = {}
+        self._histories: dict[str, History] = {}
 
     def pick(self, workers: list[Worker], job: Job, phase: Phase) -> Worker | None:
         if not job.prefix_hashes:
@@ -70,7 +98,7 @@ class VllmRouter(Rule):
         else:
             holders = [worker for place, worker in enumerate(workers) if matches[place] == best]
             winner = self.among_holders(holders, job, phase)
-        self._histories[winner.name].add(job.prefix_hashes, job.tokens - self._match(winner, job))
+        self._histories[winner.name].add(job, job.tokens - self._match(winner, job))
         return winner
 
     def among_holders(self, holders: list[Worker], job: Job, phase: Phase) -> Worker:
@@ -78,8 +106,8 @@ class VllmRouter(Rule):
 
     def _match(self, worker: Worker, job: Job) -> int:
         if worker.name not in self._histories:
-            self._histories[worker.name] = PrefixIndex()
-        return self._histories[worker.name].held_tokens(job.prefix_hashes, self.history_tokens)
+            self._histories[worker.name] = History()
+        return self._histories[worker.name].held_tokens(job, self.history_tokens)
 
 
 class SglangGateway(VllmRouter):

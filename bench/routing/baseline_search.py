@@ -39,6 +39,9 @@ class Entrant:
         return f"{self.rule}, {self.arrangement}"
 
 
+WHOLE_SCOUTS = (Entrant("llm-d"), Entrant("lmetric"))
+
+
 class Trials:
     """No baseline reads the TPOT limit, so one run is judged under both."""
 
@@ -144,7 +147,7 @@ def best_arranged(trials: Trials, limits: str, guess: float, hint: Entrant | Non
         ]
         for fastest in ends
     ]
-    first = hint or race.best_of(scans[0])[0]
+    first = race.best_of([*([hint] if hint else []), *scans[0], *WHOLE_SCOUTS])[0]
     if race.winner is None:
         race.start_with(first, 3)
     for scan in scans:

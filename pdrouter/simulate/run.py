@@ -285,7 +285,8 @@ class Simulation:
         self._left -= 1
         if index in self._followers:
             for follower in self._followers[index]:
-                pause = 0.0 if self._concurrency else self.requests[follower].at
+                pauses = self._setup.users_pause or not self._concurrency
+                pause = self.requests[follower].at if pauses else 0.0
                 self.clock.call_at(now + pause, self._arrive, follower)
         elif self._concurrency:
             self._open_next()

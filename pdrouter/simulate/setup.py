@@ -73,5 +73,6 @@ class Setup:
     kv_events: bool = False
     token_error: float = 0.1
     seed: int = 0
+    users_pause: bool = False  # Whether a closed loop keeps the pauses between a session's turns.
     # Makes another router, to run in the dispatcher's place. It is given the run's requests.
     router: Callable[[Sequence[Request]], Router] | None = None
