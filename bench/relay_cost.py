@@ -1,4 +1,4 @@
-"""What a router costs: pdrouter beside vllm-router, and beside no router.
+"""What a router costs: pdrouter, plain and compiled, beside two Rust routers and no router.
 
     python -m bench.relay_cost [--only CASE] [--routers A,B] [--peer PATH] [--json]
     python -m bench.relay_cost --baseline DIR [--only CASE] [--rounds N]
@@ -9,9 +9,14 @@ and a figure is the median of its rounds. Prompts are all distinct, and both end
 the exit status is 1 if any answer was not right.
 
 pdrouter has its defaults, but no start-up probe of worker pairs and longer limits on silence.
-vllm-router has round_robin, because its default, cache_aware, sends each prompt to every worker to
-be tokenized and so costs it far more. `vllm-router-default` is that one. A policy costs nothing for
-a token, so it runs only in the prompt-1k, prompt-100k and latency cases.
+`compiled` is its compiled wheel, which the run builds. vllm-router and SMG, which must be installed
+beside it, are at their cheapest: round_robin, with no access log, retries or circuit breaker. A
+ratio is to whichever of the two costs less CPU in that case. `vllm-router-default` has its default
+flags, and so has every worker tokenize each prompt. That costs nothing for a token, so it runs
+only in the prompt-1k, prompt-100k and latency cases.
+
+The `kind-` cases are `answers` with other kinds of stream, and run pdrouter alone. The mocks write
+each event as vLLM does, with token ids if the router asks for them.
 
 With `--baseline`, pdrouter is compared with another checkout of itself. In the `kv-events` cases
 the prefill pool has `kv_events` and a publisher that stays silent, so each prompt is tokenized by a
@@ -30,11 +35,13 @@ import gc
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from bench.harness import command, loads, routers
+from bench.harness.answers import KINDS
 from bench.harness.command import Report
 from bench.harness.loads import Figures
 from bench.harness.pacer import LOCKSTEP
@@ -46,6 +53,8 @@ from pdrouter.cli.arguments import positive_float, positive_int
 WARM_UP_REQUESTS = 200
 SATURATED = 0.9
 OPEN_FILES = 10_000
+KV_EVENTS = {"kv_events": True, "runs_peers": False}
+OURS = (Router.PDROUTER, Router.COMPILED)
 DEFAULT_POLICY_CASES = ("prompt-1k", "prompt-100k", "latency")
 
 
@@ -56,6 +65,7 @@ class Case:
     workers: int = 2  # Of each role.
     runs_bare: bool = False  # Whether it says anything with no router.
     kv_events: bool = False
+    runs_peers: bool = True
 
 
 def _streams(count: int) -> Case:
@@ -95,8 +105,16 @@ CASES = {
     ),
 }
 CASES |= {
-    f"{name}-kv-events": replace(CASES[name], title=f"{name}, with KV events", kv_events=True)
+    f"{name}-kv-events": replace(CASES[name], title=f"{name}, with KV events", **KV_EVENTS)
     for name in ("answers", "prompt-1k")
+}
+CASES |= {
+    f"kind-{kind}": Case(
+        f"answers, of the kind {kind}",
+        partial(loads.whole_answers, streams=64, kind=kind),
+        runs_peers=False,
+    )
+    for kind in KINDS
 }
 TENFOLD = {
     "streams, 410 to 4,096": ("streams-410", "streams-4096", "cpu_us_per_token"),
@@ -109,7 +127,8 @@ TENFOLD = {
 async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
     allow_open_files(OPEN_FILES)
     launcher = replace(launcher, core=split_cores(), baseline=args.baseline)
-    names = set(args.only or CASES)
+    launcher = replace(launcher, peer_flags=routers.PEER_CHEAPEST_FLAGS)
+    names = {name for name in CASES if any(fnmatch(name, own) for own in args.only or ["*"])}
     if "latency" in names and args.load is None:
         if Router.PEER not in args.routers:
             raise BenchError("without vllm-router, the latency case needs --load.")
@@ -125,6 +144,7 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
         "basis": f"Measured on loopback against mock workers, at size {args.size:g}.",
         "cases": cases,
         "tenfold": _tenfold(cases),
+        "kinds": _kinds(cases),
         "passed": not any(case["failures"] for case in cases.values()),
     }
 
@@ -132,7 +152,7 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
 async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: Launcher) -> Report:
     runs = {Router.NONE: case.runs_bare, Router.PEER_DEFAULT: name in DEFAULT_POLICY_CASES}
     order = [router for router in args.routers if runs.get(router, True)]
-    order = [router for router in order if not (case.kv_events and router.is_peer)]
+    order = [router for router in order if case.runs_peers or not router.is_peer]
     rounds: dict[Router, list[Figures]] = {router: [] for router in order}
     failures: Counter[str] = Counter()
     for _ in range(args.rounds or (1 if args.only else 2)):
@@ -153,8 +173,7 @@ async def _run_case(name: str, case: Case, args: argparse.Namespace, launcher: L
     return {
         "title": case.title,
         "figures": figures,
-        "ratios": _ratios(figures, Router.BASELINE if args.baseline else Router.PEER),
-        "ratios_to_default": _ratios(figures, Router.PEER_DEFAULT),
+        "ratios": _ratios(figures),
         "notes": list(_limits(figures)) if name in ("peak", "flood") else [],
         "failures": dict(failures),
         "rounds": rounds,
@@ -167,10 +186,24 @@ def _subtract_bare(figures: dict[Router, Figures]) -> None:
         figures[router] |= {f"added_{key}": figures[router][key] - ms for key, ms in times.items()}
 
 
-def _ratios(figures: dict[Router, Figures], peer: Router) -> Figures:
-    """pdrouter over the peer."""
-    ours, theirs = figures.get(Router.PDROUTER, {}), figures.get(peer, {})
-    return {key: ours[key] / theirs[key] for key in ours if ours[key] > 0 < theirs.get(key, 0)}
+def _ratios(figures: dict[Router, Figures]) -> dict[str, Figures]:
+    def cpu(router: Router) -> float:
+        own = figures[router]
+        return (
+            own.get("cpu_us_per_request") or own.get("cpu_us_per_token") or own["router_core_share"]
+        )
+
+    cheapest = sorted(figures.keys() & {Router.PEER, Router.SMG}, key=cpu)[:1]
+    return {
+        f"{ours} / {other}": {
+            key: value / figures[other][key]
+            for key, value in figures[ours].items()
+            if value > 0 < figures[other].get(key, 0)
+        }
+        for other in (*cheapest, Router.PEER_DEFAULT, Router.BASELINE)
+        for ours in OURS
+        if ours in figures and other in figures
+    }
 
 
 def _limits(figures: dict[Router, Figures]) -> Iterator[str]:
@@ -195,21 +228,36 @@ def _tenfold(cases: dict[str, Report]) -> dict[str, dict[Router, float]]:
     }
 
 
+def _kinds(cases: dict[str, Report]) -> dict[str, dict[Router, float]]:
+    text = cases.get("kind-text", {}).get("figures")
+    return {
+        kind: {
+            router: figures["cpu_us_per_token"] / text[router]["cpu_us_per_token"]
+            for router, figures in cases[f"kind-{kind}"]["figures"].items()
+        }
+        for kind in KINDS
+        if text and f"kind-{kind}" in cases
+    }
+
+
 def render(report: Report) -> Iterator[str]:
     for name, case in report["cases"].items():
         figures = case["figures"]
         keys = dict.fromkeys(key for own in figures.values() for key in own)
-        ratios = {"ratio": case["ratios"], "to default": case["ratios_to_default"]}
-        columns = figures | {title: column for title, column in ratios.items() if column}
+        columns = figures | case["ratios"]
         rows = [[key, *(column.get(key) for column in columns.values())] for key in keys]
         yield f"\n{name}: {case['title']}"
         yield from command.table([["", *columns], *rows])
         yield from case["notes"]
         yield f"FAILED: {case['failures']}" if case["failures"] else "Every byte arrived."
-    if tenfold := report["tenfold"]:
-        yield "\nCost per unit at ten times the size, over that at the smaller size"
-        rows = [[label, *growth.values()] for label, growth in tenfold.items()]
-        yield from command.table([["", *next(iter(tenfold.values()))], *rows])
+    for title, table in (
+        ("Cost per unit at ten times the size, over that at the smaller size", report["tenfold"]),
+        ("CPU per token, over that of plain text", report["kinds"]),
+    ):
+        if table:
+            yield f"\n{title}"
+            rows = [[label, *row.values()] for label, row in table.items()]
+            yield from command.table([["", *next(iter(table.values()))], *rows])
 
 
 class _Baseline(argparse.Action):
@@ -217,6 +265,12 @@ class _Baseline(argparse.Action):
         if not (Path(value) / "pdrouter").is_dir():
             raise argparse.ArgumentError(self, f"{value} is no checkout of pdrouter")
         args.baseline, args.routers = Path(value).resolve(), [Router.BASELINE, Router.PDROUTER]
+
+
+def _cases(pattern: str) -> str:
+    if not any(fnmatch(name, pattern) for name in CASES):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(CASES)}")
+    return pattern
 
 
 def main() -> None:
@@ -227,7 +281,7 @@ def main() -> None:
         parser, [r for r in Router if r is not Router.BASELINE], routers.PEER_CHEAPEST_POLICY
     )
     add = parser.add_argument
-    add("--only", action="append", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    add("--only", action="append", type=_cases, metavar="CASE", help=", ".join([*CASES, "kind-*"]))
     add("--baseline", action=_Baseline, metavar="DIR", help="a checkout to compare with")
     add("--rounds", type=positive_int, help="default: 2, or 1 with --only")
     add("--size", type=positive_float, default=1.0, help="scales the length of every case")

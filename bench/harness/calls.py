@@ -4,52 +4,29 @@ import asyncio
 import random
 from string import ascii_lowercase
 
-MODEL = "mock"
+from bench.harness.answers import KINDS, Asked, Kind
+
 BYTES_PER_PROMPT_TOKEN = 4
 MAX_PROMPT_TOKENS = 100_000
 MARK = b"@@"  # In a prompt, it comes before the call's name.
 NAME_BYTES = 16
 PAST_THE_END = b"\0"
-
-_PREFIX = (
-    b'data: {"id":"chatcmpl-%b","object":"chat.completion.chunk","created":1700000000,'
-    b'"model":"mock","choices":['
-)
-_ROLE = (
-    b'{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}],'
-    b'"prompt_token_ids":null,"prompt_text":null}\n\n'
-)
-# Their number is prime, so a token that is lost, repeated or moved shows.
-_TOKENS = tuple(
-    b'{"index":0,"delta":{"content":" w%d"},"logprobs":null,"finish_reason":null,'
-    b'"token_ids":null}]}\n\n' % number
-    for number in range(1009)
-)
-_FINISH = (
-    b'{"index":0,"delta":{"content":""},"logprobs":null,"finish_reason":"length",'
-    b'"stop_reason":null,"token_ids":null}]}\n\n'
-)
-_USAGE = (
-    b'],"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d,'
-    b'"prompt_tokens_details":{"cached_tokens":0}},"system_fingerprint":"mock"}\n\n'
-)
-_BODY = (
-    b'{"model":"mock","stream":true,"stream_options":{"include_usage":true},"max_tokens":%d,'
-    b'"messages":[{"role":"user","content":"%b"}]}'
-)
+HANDOFF = b'"kv_transfer_params":null,"ec_transfer_params":null,'
 
 
 class Call:
-    """Event 0 names the role, events 1 to `tokens` hold a token each, and three more end it."""
+    """Event 0 opens the answer, events 1 to `tokens` hold a token each, and one more ends it."""
 
-    def __init__(self, name: bytes, filler: memoryview, tokens: int) -> None:
+    def __init__(self, name: bytes, filler: memoryview, tokens: int, kind: Kind) -> None:
         self.name = name
         self.filler = filler
         self.tokens = tokens
-        self.events = tokens + 4
+        self.kind = kind
+        self.events = tokens + 2
         self.prompt_tokens = len(filler) // BYTES_PER_PROMPT_TOKEN
-        self._prefix = _PREFIX % name
+        self._expected = kind.answer(Asked(name, self.prompt_tokens, tokens))
         # The upstream's side.
+        self.answer = self._expected
         self.wire: asyncio.Transport | None = None
         self.blocked = False
         self.handed_off = False
@@ -57,19 +34,21 @@ class Call:
         self.sent_at: list[float] | None = None  # Of each token, if the call is timed.
 
     def body(self) -> bytes:
-        return _BODY % (self.tokens, b"".join((MARK, self.name, self.filler)))
+        return self.kind.body % (self.tokens, b"".join((MARK, self.name, self.filler)))
+
+    def begin(self, wire: asyncio.Transport, ids: bool) -> None:
+        self.wire = wire
+        self.answer = self.kind.answer(
+            Asked(self.name, self.prompt_tokens, self.tokens, ids, HANDOFF)
+        )
 
     def event(self, index: int) -> bytes:
+        """As the client must get it."""
         if 0 < index <= self.tokens:
-            return self._prefix + _TOKENS[index % len(_TOKENS)]
+            return self._expected.token(index)
         if index == 0:
-            return self._prefix + _ROLE
-        if index == self.tokens + 1:
-            return self._prefix + _FINISH
-        if index == self.tokens + 2:
-            counts = (self.prompt_tokens, self.prompt_tokens + self.tokens, self.tokens)
-            return self._prefix + _USAGE % counts
-        return b"data: [DONE]\n\n" if index == self.tokens + 3 else PAST_THE_END
+            return b"".join(self._expected.opening)
+        return b"".join(self._expected.ending()) if index < self.events else PAST_THE_END
 
 
 class Calls:
@@ -82,9 +61,9 @@ class Calls:
         size = 2 * MAX_PROMPT_TOKENS * BYTES_PER_PROMPT_TOKEN
         self._text = memoryview(self._random.randbytes(size).translate(letters * 8))
 
-    def new(self, prompt_tokens: int, tokens: int) -> Call:
+    def new(self, prompt_tokens: int, tokens: int, kind: str = "text") -> Call:
         start = self._random.randrange(len(self._text) // 2)
         filler = self._text[start : start + prompt_tokens * BYTES_PER_PROMPT_TOKEN]
-        call = Call(b"%016x" % self._random.getrandbits(64), filler, tokens)
+        call = Call(b"%016x" % self._random.getrandbits(64), filler, tokens, KINDS[kind])
         self.open[call.name] = call
         return call

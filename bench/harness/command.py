@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from bench.harness.processes import BenchError, describe_machine
-from bench.harness.routers import Launcher, Router
+from bench.harness.routers import Launcher, Router, smg_beside
 from pdrouter.output import columns
 from pdrouter.workloads import percentiles
 
@@ -28,6 +28,8 @@ def run(
     peer = shutil.which(args.peer)
     if peer is None and any(router.is_peer for router in args.routers):
         parser.error(f"cannot run {args.peer}. Pass --peer PATH, or leave it out of --routers.")
+    if Router.SMG in args.routers and not smg_beside(peer).exists():
+        parser.error(f"there is no smg beside {peer}. Install it, or leave it out of --routers.")
     machine = describe_machine()
     with tempfile.TemporaryDirectory() as scratch:
         logs = args.logs or Path(scratch)

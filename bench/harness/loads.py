@@ -26,10 +26,10 @@ def scaled(count: float, size: float) -> int:
     return max(3, round(count * size))
 
 
-async def whole_answers(rig: Rig, size: float, streams: int) -> Figures:
+async def whole_answers(rig: Rig, size: float, streams: int, kind: str = "text") -> Figures:
     """Paced answers of a usual length, with their requests' own cost included."""
     rig.pacer.set(_pace_ms(streams))
-    used = await _answer_all(rig, streams, scaled(ANSWER_TOKENS, size))
+    used = await _answer_all(rig, streams, scaled(ANSWER_TOKENS, size), kind)
     return {"cpu_us_per_token": 1e6 * used.router_cpu / used.tokens, **_rates(used)}
 
 
@@ -95,9 +95,10 @@ async def _arrive(rig: Rig, answers: list[int], rate: float, seconds: float) -> 
         rig.start(call)
 
 
-async def _answer_all(rig: Rig, streams: int, tokens: int) -> Usage:
+async def _answer_all(rig: Rig, streams: int, tokens: int, kind: str = "text") -> Usage:
     start = rig.usage()
-    await rig.ask_all((rig.calls.new(PROMPT_TOKENS, tokens) for _ in range(streams)), streams)
+    calls = (rig.calls.new(PROMPT_TOKENS, tokens, kind) for _ in range(streams))
+    await rig.ask_all(calls, streams)
     await rig.wait_for_tokens(start.tokens + 1)
     return rig.usage() - start
 

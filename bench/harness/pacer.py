@@ -68,10 +68,9 @@ class Pacer:
         call.sent += 1
         if call.sent_at is not None:
             call.sent_at.append(perf_counter())
-        wire.write(chunk(call.event(call.sent)))
+        wire.write(chunk(call.answer.token(call.sent)))
         if call.sent == call.tokens:
-            ending = [chunk(call.event(index)) for index in range(call.sent + 1, call.events)]
-            wire.write(b"".join(ending) + LAST_CHUNK)
+            wire.write(b"".join(map(chunk, call.answer.ending())) + LAST_CHUNK)
             self.remove(call)
 
     def burst(self, call: Call) -> None:
@@ -79,7 +78,7 @@ class Pacer:
         numbers = range(call.sent + 1, min(call.sent + BURST_TOKENS + 1, call.tokens))
         if call.wire is not None and not call.blocked and not call.wire.is_closing():
             call.sent += len(numbers)
-            call.wire.write(b"".join([chunk(call.event(number)) for number in numbers]))
+            call.wire.write(b"".join([chunk(call.answer.token(number)) for number in numbers]))
 
     def _place(self, call: Call, slot: int) -> None:
         self.streams[call] = slot

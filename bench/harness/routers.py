@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+import httpx
+
+from bench.harness import compiled
 from bench.harness.processes import Child
 from pdrouter.net import LOOPBACK, free_port
 
@@ -16,18 +19,21 @@ ROOT = Path(__file__).parents[2]
 PEER_DEFAULT_POLICY = "cache_aware"
 # Its default sends each prompt to every worker to be tokenized, so this is the harder one to beat.
 PEER_CHEAPEST_POLICY = "round_robin"
+PEER_CHEAPEST_FLAGS = ("--log-level", "error", "--disable-retries", "--disable-circuit-breaker")
 
 
 class Router(StrEnum):
     NONE = "none"
     PEER = "vllm-router"
     PEER_DEFAULT = "vllm-router-default"  # With its default policy, whatever `--peer-policy` is.
+    SMG = "smg"
     PDROUTER = "pdrouter"
+    COMPILED = "compiled"  # pdrouter's compiled wheel, built for the run.
     BASELINE = "baseline"  # Another checkout of pdrouter.
 
     @property
     def is_peer(self) -> bool:
-        return self in (Router.PEER, Router.PEER_DEFAULT)
+        return self in (Router.PEER, Router.PEER_DEFAULT, Router.SMG)
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Launcher:
     peer_policy: str = PEER_DEFAULT_POLICY
     core: int | None = None
     baseline: Path | None = None
+    peer_flags: Sequence[str] = ()
 
     @asynccontextmanager
     async def start(
@@ -45,12 +52,18 @@ class Launcher:
         """Run a router in front of the workers on these ports. Gives its process and port."""
         port = free_port()
         command = [*self._command(router), "--host", LOOPBACK, "--port", str(port), *flags]
-        for flag, ports in (("--prefill", prefill), ("--decode", decode)):
-            for worker in ports:
-                command += [flag, url_of(worker)]
+        workers = [
+            (role, url_of(worker))
+            for role, ports in (("prefill", prefill), ("decode", decode))
+            for worker in ports
+        ]
+        if router is not Router.SMG:
+            command += [word for role, url in workers for word in (f"--{role}", url)]
         child = Child(command, self.logs / f"{router}.log", self.core)
         try:
             await child.wait_ready(url_of(port, "/health" if router.is_peer else "/ready"))
+            if router is Router.SMG:
+                await _join_smg(child, port, workers)
             yield child, port
         finally:
             child.kill()
@@ -64,14 +77,37 @@ class Launcher:
     def _command(self, router: Router) -> list[str]:
         if not router.is_peer:
             checkout = self.baseline if router is Router.BASELINE else ROOT
+            if router is Router.COMPILED:
+                checkout = self.logs / "compiled"
+                if not checkout.exists():
+                    compiled.build(checkout)
             python = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P"]
             return [*python, "-m", "pdrouter", "serve"]
+        program = [str(self.peer), "--vllm-pd-disaggregation"]
+        if router is Router.SMG:
+            program = [str(smg_beside(str(self.peer))), "launch", "--pd-disaggregation"]
+            program += ["--disable-load-monitoring", "--disable-tokenizer-autoload"]
+        policy = PEER_DEFAULT_POLICY if router is Router.PEER_DEFAULT else self.peer_policy
         return [
-            str(self.peer),
-            "--vllm-pd-disaggregation",
+            *program,
             *("--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())),
-            *("--policy", self.peer_policy if router is Router.PEER else PEER_DEFAULT_POLICY),
+            *("--policy", policy),
+            *(() if router is Router.PEER_DEFAULT else self.peer_flags),
         ]
+
+
+def smg_beside(peer: str) -> Path:
+    return Path(peer).with_name("smg")
+
+
+async def _join_smg(child: Child, port: int, workers: Sequence[tuple[str, str]]) -> None:
+    """It hands KV over only between workers whose connector it knows, which no flag tells it."""
+    async with httpx.AsyncClient(trust_env=False, verify=False) as http:  # Plain HTTP only.
+        for role, url in workers:
+            worker = {"url": url, "worker_type": role, "runtime_type": "vllm"}
+            worker |= {"kv_connector": "NixlConnector"}
+            (await http.post(url_of(port, "/workers"), json=worker)).raise_for_status()
+    await child.wait_ready(url_of(port, "/readiness"))
 
 
 def url_of(port: int, path: str = "") -> str:

@@ -5,6 +5,7 @@ from typing import cast
 
 import httptools
 
+from bench.harness.answers import prompt_ids
 from bench.harness.calls import MARK, NAME_BYTES, Call, Calls
 from bench.harness.pacer import Pacer, chunk
 
@@ -26,7 +27,7 @@ _ONE_TOKEN = (
     b'"logprobs":null,"finish_reason":"length","stop_reason":null,"token_ids":null}],'
     b'"service_tier":null,"system_fingerprint":"mock","usage":{"prompt_tokens":%d,'
     b'"total_tokens":%d,"completion_tokens":1,"prompt_tokens_details":{"cached_tokens":0}},'
-    b'"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":%b}'
+    b'"prompt_logprobs":null,"prompt_token_ids":%b,"kv_transfer_params":%b}'
 )
 _MODELS = b'{"object":"list","data":[{"id":"mock","object":"model","owned_by":"vllm"}]}'
 _LABELS = b'engine="0",model_name="mock"'
@@ -65,7 +66,10 @@ class Worker:
         if b'"do_remote_decode":true' in body:
             blocks = self._count_to(prompt_tokens // BLOCK_TOKENS + 1)
             handle = _HANDLE % (blocks, name, prompt_tokens)
-        return _response(200, _ONE_TOKEN % (name, prompt_tokens, prompt_tokens + 1, handle))
+        ids = b"null"
+        if b'"return_token_ids":true' in body:
+            ids = b"[%b]" % prompt_ids(prompt_tokens)
+        return _response(200, _ONE_TOKEN % (name, prompt_tokens, prompt_tokens + 1, ids, handle))
 
     def token_ids(self, call: Call, key: bytes) -> bytes:
         """vllm-router's cache_aware policy asks every worker for these, for every request."""
@@ -141,8 +145,9 @@ class Connection(asyncio.Protocol):
         if b'"stream":true' not in fields:
             return self._worker.one_token(call.name, call.prompt_tokens, fields)
         call.handed_off = b'"lease-%b"' % call.name in fields
-        call.wire, self._call = self.transport, call
-        return _STREAM_HEAD + chunk(call.event(0))
+        call.begin(self.transport, ids=b'"return_token_ids":true' in fields)
+        self._call = call
+        return _STREAM_HEAD + b"".join(map(chunk, call.answer.opening))
 
 
 def _response(status: int, body: bytes, kind: bytes = b"application/json") -> bytes:

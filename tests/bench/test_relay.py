@@ -4,9 +4,11 @@ from contextlib import closing
 import pytest
 
 from bench import relay_cost, relay_memory
+from bench.harness.answers import KINDS
 from bench.harness.client import Outcome
 from bench.harness.pacer import LAST_CHUNK, chunk
-from bench.harness.rig import Rig
+from bench.harness.rig import Rig, rig_for
+from bench.harness.routers import Launcher, Router
 from tests.bench.support import linux_only, report_of, run
 
 pytestmark = linux_only
@@ -24,6 +26,12 @@ def test_cost_run():
     assert "added_ttft_p99_ms" in figures["latency"]
     assert len(report["tenfold"]) == 1
     assert "Every byte arrived." in relay_cost.render(report)
+
+
+async def test_every_kind_of_answer_arrives_as_the_worker_wrote_it(tmp_path):
+    async with rig_for(Launcher(tmp_path), Router.PDROUTER) as rig:
+        await rig.ask_all([rig.calls.new(10, 20, kind) for kind in KINDS], len(KINDS))
+    assert rig.tally.outcomes == {Outcome.OK: 6}, (tmp_path / "pdrouter.log").read_text()
 
 
 def test_memory_run():
