@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test test-fast lint test-vllm test-cluster test-monitoring bench-peer
+.PHONY: run test test-fast lint test-compiled test-vllm test-cluster test-monitoring bench-peer
 
 run: $(VENV)/.run-installed
 	exec $(BIN)/pdrouter up $(ARGS)
@@ -35,6 +35,13 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The gateway's tests against the compiled wheel. `make test` runs only the token path's.
+test-compiled: $(VENV)/.dev-installed
+	rm -rf dist/compiled
+	$(BIN)/python -m bench.harness.compiled dist/compiled
+	cd dist/compiled && PYTHONPATH=$$PWD $(abspath $(BIN))/pytest --numprocesses 2 --dist loadfile \
+		tests/http tests/fuzz tests/gateway --deselect tests/http/test_compiled.py $(ARGS)
+
 test-vllm: $(VENV)/.dev-installed
 	tests/real_vllm/run.sh $(ARGS)
 
@@ -44,11 +51,11 @@ test-cluster: $(VENV)/.dev-installed
 test-monitoring: $(VENV)/.dev-installed
 	tests/monitoring/run.sh $(ARGS)
 
-# What the benchmarks in bench/ compare with: a real router, and other routers' rules.
+# What the benchmarks in bench/ compare with: two real routers, and other routers' rules.
 bench-peer: $(VENV)/.dev-installed
 	$(INSTALL) --editable bench/peer_rules
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --disable-pip-version-check vllm-router==0.1.17
+	.venv-peer/bin/python -m pip install --disable-pip-version-check vllm-router==0.1.17 smg==1.13.0
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("pdrouter needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'

@@ -4,8 +4,11 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS build
 # With kubernetes,worker,ucx the image also runs real models, and is gigabytes larger.
 ARG EXTRAS=kubernetes
+# The token path is compiled here, and the compiler stays out of the image.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
+ENV HATCH_BUILD_HOOKS_ENABLE=1
 WORKDIR /source
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md ./
 COPY kvtransfer kvtransfer
 COPY pdrouter pdrouter
 RUN python -m venv --without-pip /opt/pdrouter \

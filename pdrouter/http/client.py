@@ -137,8 +137,8 @@ class Pool:
 
     def drop_silent(self, since: dict[Connection, int]) -> None:
         for connection, progress in since.items():
-            if connection.progress == progress and connection.transport.is_reading():
-                connection.transport.abort()
+            if connection.progress == progress and connection.is_reading:
+                connection.abort()
 
     def keep(self, connection: Connection) -> None:
         connection.idle_since = self.loop.time()

@@ -58,7 +58,7 @@ class Call:
         """Close the connection, which makes an engine abort the request."""
         self.take_listener()
         if self.connection is not None:
-            self.connection.transport.abort()
+            self.connection.abort()
         elif self.connecting is not None:
             self.connecting.cancel()
 
@@ -88,7 +88,7 @@ class Call:
     def pause(self) -> None:
         if self.connection is not None and not self.connection.transport.is_closing():
             self.paused = True
-            self.connection.transport.pause_reading()
+            self.connection.pause_reading()
 
     def resume(self) -> None:
         self.paused = False
@@ -142,9 +142,21 @@ class Connection(asyncio.Protocol):
         """Changes with every read."""
         return self._reads + (self._splice.events if self._splice else 0)
 
+    @property
+    def is_reading(self) -> bool:
+        return self._splice is not None or self.transport.is_reading()
+
+    def pause_reading(self) -> None:
+        self.unsplice()
+        self.transport.pause_reading()
+
+    def abort(self) -> None:
+        self.unsplice()
+        self.transport.abort()
+
     def abort_soon(self) -> None:
         if not self.complete and self._abort_timer is None:
-            self._abort_timer = self._pool.loop.call_later(LINGER_SECONDS, self.transport.abort)
+            self._abort_timer = self._pool.loop.call_later(LINGER_SECONDS, self.abort)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -169,13 +181,16 @@ class Connection(asyncio.Protocol):
         self.complete = self._status != 0
 
     def data_received(self, data: bytes) -> None:
-        if self.receive(data) and self._call is not None and (splice := self._call.splice):
+        call = self._call
+        if self.receive(data) and call and not call.paused and (splice := call.splice):
             self._splice = splice
             splice.stand_before(self, self._pool)
             self.transport.set_protocol(splice)
+            splice.take_socket(self.transport)
 
     def unsplice(self) -> None:
         if self._splice is not None:
+            self._splice.return_socket()
             self._reads, self._splice = self.progress, None
             if not self.transport.is_closing():
                 self.transport.set_protocol(self)
@@ -190,7 +205,7 @@ class Connection(asyncio.Protocol):
             return self._parse(call, data)
         self._unparsed += (data[at : at + SLICE_BYTES] for at in range(0, len(data), SLICE_BYTES))
         if self.transport.can_write_eof():
-            self.transport.pause_reading()
+            self.pause_reading()
         else:  # Paused, a TLS transport would drop what it holds when the server closes.
             while len(self._unparsed) > MAX_SLICES and self._call is call:
                 self._parse(call, self._unparsed.popleft())
@@ -201,7 +216,8 @@ class Connection(asyncio.Protocol):
         if self.transport.is_closing() or (self._call is not None and self._call.paused):
             return
         if not self._unparsed:
-            self.transport.resume_reading()
+            if not self.is_reading:
+                self.transport.resume_reading()
         elif not self._turn_booked:
             self._turn_booked = True
             self._pool.book_turn(self._take_turn)
@@ -212,7 +228,7 @@ class Connection(asyncio.Protocol):
             try:
                 self._parse(call, self._unparsed.popleft())
             except Exception:
-                self.transport.abort()  # As the event loop does when a read's callback raises.
+                self.abort()  # As the event loop does when a read's callback raises.
                 raise
             self.read_on()
 
@@ -243,7 +259,7 @@ class Connection(asyncio.Protocol):
         return bool(between_events) and data.endswith(CHUNK_END) and body.endswith(b"\n\n")
 
     def _reject(self, call: Call, detail: str) -> None:
-        self.transport.abort()
+        self.abort()
         call.fail(Failure.ERROR, detail)
 
     def _finish(self, call: Call) -> None:

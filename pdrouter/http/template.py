@@ -34,6 +34,24 @@ class Template(NamedTuple):
     def event(self, piece: bytes) -> bytes:
         return self.head + piece + self.tail
 
+    def merged(self, pieces: list[bytes]) -> bytes:
+        """One event for these: their texts joined, their lists joined, and their last number."""
+        lines = b"\n".join(pieces)
+        for gap in sorted(self.gaps, key=len, reverse=True):
+            lines = lines.replace(gap, b"\n")
+        found, parts = lines.split(b"\n"), [self.head]
+        for at, (value, after) in enumerate(zip(self.values, (*self.gaps, self.tail), strict=True)):
+            own = found[at :: len(self.values)]
+            parts += (
+                own[-1] if value is NUMBER else (b"" if value is TEXT else b",").join(own),
+                after,
+            )
+        return b"".join(parts)
+
+    def extra_tokens(self, piece: bytes) -> int:
+        """How many token ids it has beyond the first."""
+        return piece.count(b",", piece.rfind(b"[") + 1) if self.values[-1] is NUMBERS else 0
+
     def fits(self, piece: bytes) -> bool:
         for gap, value in zip(self.gaps, self.values, strict=False):
             found, _, piece = piece.partition(gap)
@@ -52,6 +70,9 @@ class Template(NamedTuple):
         ):
             return without_ids(event) if self.hides_ids else event
         return None
+
+
+Log = list[bytes | Template]  # Each template is followed by the pieces of events that fit it.
 
 
 def template_of(event: bytes, hide_ids: bool = False) -> Template | None:

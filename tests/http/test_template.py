@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from pdrouter.http.splice import Splice
 from pdrouter.http.template import template_of, without_ids
+from tests.gateway.proxy.relayed import Client
 
 # As vLLM writes them. T stands for a text, and N for a number.
 CHAT = b'data: {"id":"c","choices":[{"index":0,"delta":%b,"finish_reason":null,"token_ids":%b}]}'
@@ -21,6 +22,7 @@ SHAPES = {
     "number-first": b'event: a\ndata: {"type": "a", "sequence_number": N, "delta": "T"}',
     "messages": b'event: a\ndata: {"delta":{"type":"text_delta","text":"T"},"index":0}',
 }
+UNSPLICED = [SHAPES[name] for name in ("held-text", "two-texts", "number-first")]
 TEXTS = [b"a", b" w1", b'\\"', b"\\\\", b"\\u00e9\\n", "亀".encode(), b'\\",\\"token_ids\\":[1]']
 NUMBERS = [b"0", b"7", b"151643"]
 NOT_TEXTS = [b"", b'"', b"\\", b"\\x", b"\n", b'a","error":"b', b'a"},"finish_reason":"stop']
@@ -40,7 +42,7 @@ class Spliced:
 
     def __init__(self, template):
         self.written, self.log, self.parsed = [], [], []
-        self.splice = Splice(self.written.append, self.log, self.log.clear)
+        self.splice = Splice(Client(self.written), self.log, self.log.clear)
         self.splice.expect(template)
         self.splice.stand_before(self, self)
 
@@ -52,6 +54,7 @@ class Spliced:
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 @pytest.mark.parametrize("hide_ids", [False, True])
 def test_other_values_fit_and_the_log_gives_the_workers_event_back(shape, hide_ids):
+    is_spliced = shape not in UNSPLICED
     template = template_of(filled(shape), hide_ids)
     spliced = Spliced(template)
     for text in TEXTS:
@@ -59,8 +62,34 @@ def test_other_values_fit_and_the_log_gives_the_workers_event_back(shape, hide_i
             event = filled(shape, text, number)
             want = filled(shape.replace(b"[N]", b"null") if hide_ids else shape, text, number)
             spliced.splice.data_received(framed(event))
-            assert (template.apply(event), spliced.written.pop()) == (want, framed(want))
-            assert template.event(spliced.log.pop()) == event
+            assert template.apply(event) == want
+            if is_spliced:
+                assert spliced.written.pop() == framed(want)
+                piece = spliced.log.pop()
+                assert template.event(piece) == event
+                assert template.extra_tokens(piece) == number.count(b",")
+    assert bool(spliced.parsed) is not is_spliced
+    assert spliced.splice.extra_tokens == 2 * len(TEXTS) * (is_spliced and b"[N]" in shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_a_run_of_events_merges_into_one(shape):
+    template = template_of(filled(shape))
+    numbers = [b"%d" % at for at in range(len(TEXTS))]
+    events = [filled(shape, *values) for values in zip(TEXTS, numbers, strict=True)]
+    pieces = [event[len(template.head) : -len(template.tail)] for event in events]
+    number = b",".join(numbers) if b"[N]" in shape else numbers[-1]
+    assert template.merged(pieces) == filled(shape, b"".join(TEXTS), number)
+
+
+def test_chunks_of_every_size_are_framed_rightly():
+    shape = SHAPES["ids"]
+    spliced = Spliced(template_of(filled(shape), hide_ids=True))
+    texts = [b"a" * size for size in range(1, 500)]
+    for text in texts:
+        spliced.splice.data_received(framed(filled(shape, text)))
+    wanted = [framed(filled(SHAPES["text"], text)) for text in texts]
+    assert spliced.written == wanted
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -97,7 +126,7 @@ def test_a_changed_event_fits_only_if_it_means_the_same(shape, hide_ids, data):
     template = template_of(example, hide_ids)
     spliced, sent = Spliced(template), template.apply(event)
     spliced.splice.data_received(framed(event))
-    assert spliced.written == ([framed(sent)] if sent else [])
+    assert spliced.written == ([framed(sent)] if sent and shape not in UNSPLICED else [])
     if sent:
         got, want = (json.loads(each.partition(b"data: ")[2]) for each in (event, example))
         assert outline(got) == outline(want)

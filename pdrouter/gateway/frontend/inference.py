@@ -4,7 +4,7 @@ It runs from its connection's callbacks, and takes a task only if it has to wait
 body to be read, or for a lookup in the exact prefix index.
 """
 
-from collections.abc import Callable
+import asyncio
 from typing import ClassVar
 
 from xxhash import xxh3_64_intdigest
@@ -117,8 +117,8 @@ class InferenceHandler(RequestHandler):
     # The proxy's side.
 
     @property
-    def write_chunks(self) -> Callable[[bytes], None] | None:
-        return self._response.write_chunks
+    def chunked_transport(self) -> asyncio.WriteTransport | None:
+        return self._response.chunked_transport
 
     def respond(self, headers: Headers, body: bytes | bytearray) -> None:
         self._response.send(200, headers + JSON_HEADERS, body)

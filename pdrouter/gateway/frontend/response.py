@@ -37,9 +37,9 @@ class Response:
         return self._on_complete is None
 
     @property
-    def write_chunks(self) -> Callable[[bytes], None] | None:
+    def chunked_transport(self) -> asyncio.WriteTransport | None:
         """Takes whole chunks, if the body is chunked and has begun."""
-        return self._transport.write if self._request.is_http_1_1 and not self._head else None
+        return self._transport if self._request.is_http_1_1 and not self._head else None
 
     def ask_for_body(self) -> None:
         self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -118,7 +118,7 @@ class FanOut:
 class _Part:
     """The reply of one sequence."""
 
-    write_chunks: Callable[[bytes], None] | None = None
+    chunked_transport = None
 
     def __init__(self, whole: FanOut, index: int, counts_prompt: bool) -> None:
         self._whole = whole

@@ -110,9 +110,9 @@ class Relay:
             self._template = template
             if self._splice is not None:
                 self._splice.expect(template)
-        if self._matched and self._splice is None and (write := self._reply.write_chunks):
+        if self._matched and self._splice is None and (client := self._reply.chunked_transport):
             assert self._template is not None
-            self._splice = Splice(write, self._transcript.unread, self._transcript.catch_up)
+            self._splice = Splice(client, self._transcript.unread, self._transcript.catch_up)
             self._splice.expect(self._template)
             self._owner.on_splice(self._splice)
 

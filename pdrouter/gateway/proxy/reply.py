@@ -1,6 +1,6 @@
 """The two ends of an answer on its way to the client."""
 
-from collections.abc import Callable
+import asyncio
 from typing import Protocol
 
 from pdrouter.gateway.protocol.errors import ApiError
@@ -28,7 +28,7 @@ class Reply(Protocol):
     """Either `respond`, or `begin`, whole events and `end`. `fail` and `drop` fit any point."""
 
     @property
-    def write_chunks(self) -> Callable[[bytes], None] | None:
+    def chunked_transport(self) -> asyncio.WriteTransport | None:
         """Takes whole HTTP chunks, if the client is being sent such."""
 
     def respond(self, headers: Headers, body: bytes | bytearray) -> None: ...

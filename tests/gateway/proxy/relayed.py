@@ -15,6 +15,18 @@ def framed(data):
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
+class Client:
+    """A client's transport that has no socket."""
+
+    def __init__(self, sent):
+        self.write = sent.append
+
+    def ignore(self, *_):
+        pass
+
+    is_closing = get_write_buffer_size = get_extra_info = ignore
+
+
 class Relayed:
     heard = False
 
@@ -22,7 +34,7 @@ class Relayed:
         self.cached_tokens = cached_tokens
         self.sent = [HEAD]
         self.ending = None
-        self.write_chunks = self.sent.append
+        self.chunked_transport = Client(self.sent)
         self.transcript = Transcript(1 << 20)
         request = describe(api, read_envelope({}, False), {})
         self.relay = Relay(self, request, self, self.transcript, None)
@@ -87,4 +99,4 @@ class Relayed:
 
     on_stream_broken = on_stream_error
     on_head = on_first_output = on_holding = abort = is_closing = ignore
-    pause_reading = resume_reading = can_write_eof = ignore
+    pause_reading = resume_reading = can_write_eof = is_reading = get_extra_info = ignore

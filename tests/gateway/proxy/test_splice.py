@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pdrouter.engines.base import Api
 from pdrouter.engines.private import REPLY_FIELDS
 from pdrouter.gateway.proxy.relay import Relay
-from pdrouter.http import splice
+from pdrouter.http import forwarder
 from tests.gateway.proxy.relayed import HEAD, Relayed, framed
 from tests.gateway.proxy.test_streams import USAGE, assert_one_whole_answer, fleet
 from tests.support.mock_engine import chunk, sse
@@ -55,7 +55,7 @@ def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
     for read in [HEAD] + [framed(chunk({"content": "a"}))] * 3000:
         bench.protocol.data_received(read)
     assert bench.protocol.events == 2998
-    assert len(bench.transcript.unread) < splice.BATCH_EVENTS
+    assert len(bench.transcript.unread) < forwarder.BATCH_EVENTS
     bench.transcript.catch_up()
     assert bench.transcript.text == "a" * 3000
 
