@@ -6,23 +6,20 @@ above the best rate so far, so most fail early, and how far each got says which 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 
 from bench.peer_rules.peer_rules import prefill_seconds
-from bench.routing.attainment import REQUIRED_SHARE, MissCounter
-from bench.routing.cases import ALL_WHOLE, THUNDERAGENT, TPOT_SECONDS, Arrangement, Case, profile_of
+from bench.routing.cases import ALL_WHOLE, THUNDERAGENT, Arrangement, Case, profile_of
 from bench.routing.peers import RULES
 from bench.routing.rates import DEEPEST_STEPS, highest_step, rate_at, step_of
-from pdrouter.simulate.run import simulate
-from pdrouter.workloads.request import Timing
+from bench.routing.trials import Trials
 from pdrouter.workloads.reuse import reusable_tokens
 
 DEFAULT_RULES = ("dynamo", "llm-d", "vllm-router", "sglang-gateway")
-SCOUTS = ("conductor", "dynamo")  # They take turns in the scan over the counts.
+CHEAPEST_FIRST = sorted(RULES, key=lambda rule: rule == "conductor")
 SCANNED_COUNTS = (13, 14, 15, 12, 11, 10, 8, 6, 4, 2)
 CLIMBERS = 3  # So many of the rules also try the counts beside the best.
-# A trace that is played twice or more fails once its first play has this many times the misses.
-HOPELESS = 2
 
 
 @dataclass(frozen=True)
@@ -42,58 +39,8 @@ class Entrant:
 WHOLE_SCOUTS = (Entrant("llm-d"), Entrant("lmetric"))
 
 
-class Trials:
-    """No baseline reads the TPOT limit, so one run is judged under both."""
-
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self.played = 0
-        self._reach: dict[tuple[Entrant, str], dict[int, float]] = {}
-
-    def reach(self, entrant: Entrant, limits: str, step: int) -> float:
-        """The share of the requests that had ended when it failed, or infinity if it passed."""
-        known = self._reach.setdefault((entrant, limits), {})
-        if step not in known:
-            self._run(entrant, limits, step)
-        return known[step]
-
-    def failed_below(self, entrant: Entrant, limits: str, step: int) -> float | None:
-        """Its reach at the nearest step, up to this one, at which it is known to fail."""
-        known = self._reach.get((entrant, limits), {})
-        nearest = max((each for each in known if each <= step), default=None)
-        return None if nearest is None or known[nearest] == inf else known[nearest]
-
-    def _run(self, entrant: Entrant, wanted: str, step: int) -> None:
-        requests, once = self.case.requests(rate_at(step)), len(self.case.workload())
-        repeats, ended = len(requests) >= 2 * once, 0
-        judges = {}
-        for limits in TPOT_SECONDS:
-            meets = replace(self.case, limits=limits).meets()
-            first_play = MissCounter(once, meets, 1 - HOPELESS * (1 - REQUIRED_SHARE))
-            judges[limits] = MissCounter(len(requests), meets), first_play
-
-        def stop(index: int, timing: Timing) -> bool:
-            nonlocal ended, judges
-            ended += 1
-            for limits, (whole, first_play) in judges.items():
-                hopeless = (
-                    repeats
-                    and index < once
-                    and first_play.note(index, timing)
-                    and first_play.too_many
-                )
-                if hopeless or whole.note(index, timing):
-                    reach = ended / len(requests) if hopeless or whole.too_many else inf
-                    self._reach.setdefault((entrant, limits), {})[step] = reach
-                    judges = {name: each for name, each in judges.items() if name != limits}
-            return wanted not in judges
-
-        simulate(self.case.baseline(entrant.rule, entrant.arrangement), requests, stop=stop)
-        self.played += ended
-
-
 class Race:
-    def __init__(self, trials: Trials, limits: str, guess: float) -> None:
+    def __init__(self, trials: Trials[Entrant], limits: str, guess: float) -> None:
         self.winner: Entrant | None = None
         self._trials = trials
         self._limits = limits
@@ -104,7 +51,7 @@ class Race:
         return 0.0 if self.winner is None else rate_at(self._bar - 1)
 
     def start_with(self, entrant: Entrant, stride: int) -> None:
-        step = self._highest(entrant, stride)
+        step = highest_step(partial(self._trials.passes, entrant, self._limits), self._bar, stride)
         if step is None:
             self._bar -= DEEPEST_STEPS
         else:
@@ -130,19 +77,15 @@ class Race:
             self.start_with(entrant, 1 if self.winner else 4)
         return reach
 
-    def _highest(self, entrant: Entrant, stride: int) -> int | None:
-        def passes(step: int) -> bool:
-            return self._trials.reach(entrant, self._limits, step) == inf
 
-        return highest_step(passes, self._bar, stride)
-
-
-def best_arranged(trials: Trials, limits: str, guess: float, hint: Entrant | None) -> Race:
+def best_arranged(trials: Trials[Entrant], limits: str, guess: float, hint: Entrant | None) -> Race:
     race = Race(trials, limits, guess)
     ends = (True,) if trials.case.fleet == "uniform" else (True, False)
+    # They take turns in the scan: one that knows the workers' speeds, and one that does not.
+    scouts = ("conductor" if trials.case.workload()[0].blocks else "smg", "dynamo")
     scans = [
         [
-            Entrant(SCOUTS[place % len(SCOUTS)], Arrangement(count, fastest))
+            Entrant(scouts[place % 2], Arrangement(count, fastest))
             for place, count in enumerate(SCANNED_COUNTS)
         ]
         for fastest in ends
@@ -155,14 +98,14 @@ def best_arranged(trials: Trials, limits: str, guess: float, hint: Entrant | Non
         on_this_end = lead and lead.arrangement.fastest == scan[0].arrangement.fastest
         entrants = [lead, *scan] if lead and lead.arrangement.prefill and on_this_end else scan
         arrangement = race.climb(race.best_of(entrants)[0]).arrangement
-        ranked = race.best_of(Entrant(rule, arrangement) for rule in RULES)
+        ranked = race.best_of(Entrant(rule, arrangement) for rule in CHEAPEST_FIRST)
         for entrant in ranked[:CLIMBERS]:
             race.climb(entrant)
     race.best_of(Entrant(rule) for rule in (*RULES, THUNDERAGENT))
     return race
 
 
-def best_whole(trials: Trials, limits: str, guess: float, rules: Sequence[str]) -> Race:
+def best_whole(trials: Trials[Entrant], limits: str, guess: float, rules: Sequence[str]) -> Race:
     race, entrants = Race(trials, limits, guess), [Entrant(rule) for rule in rules]
     first = race.best_of(entrants)[0]
     if race.winner is None:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from bench.harness.command import progress
 from bench.routing import attainment, baseline_search, cases, rates
-from bench.routing.baseline_search import DEFAULT_RULES, Entrant, Race, Trials
+from bench.routing.baseline_search import DEFAULT_RULES, Entrant, Race
 from bench.routing.cases import Arrangement, Case
 from bench.routing.ledger import Found, Known, Ledger
 from bench.routing.peers import RULES
+from bench.routing.trials import Trials
 from pdrouter.simulate.run import simulate
 from pdrouter.workloads.generators import generate
 from pdrouter.workloads.shaping import at_rate
@@ -57,7 +58,8 @@ def _behaviour() -> Iterator[object]:
 
 def search(case: Case, known: Known, key: str) -> list[Found]:
     """For the case's fleet, model and trace under both limits. `known` gives the first guess."""
-    trials, capacity = Trials(case), baseline_search.prefill_capacity(case)
+    trials = Trials[Entrant](case, lambda entrant: case.baseline(entrant.rule, entrant.arrangement))
+    capacity = baseline_search.prefill_capacity(case)
     guess, hint = FIRST_SHARE_OF_CAPACITY * capacity, None
     for fleet in dict.fromkeys([case.fleet, *cases.FLEETS]):
         other = replace(case, fleet=fleet)

@@ -7,19 +7,20 @@ import hashlib
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 
 import pdrouter
 from bench.harness.command import progress
-from bench.routing.attainment import attains
 from bench.routing.baselines import BEST, KEPT, WHOLE, simulator_key
 from bench.routing.cases import FLEETS, SESSIONS, Case, Given, cases
 from bench.routing.ledger import Found, Known, Ledger
 from bench.routing.output import print_table
 from bench.routing.rates import highest_step, rate_at, step_of
+from bench.routing.trials import C, Trials
 from pdrouter.errors import UsageError
-from pdrouter.simulate.setup import Setup
 
 QUICK = ("tuning", "llama")  # And not the sessions, which would take as long as the rest together.
 NAMES = {Given.URLS: "URLs alone", Given.TARGETS: "Targets", Given.REFUSAL: "Refusal"}
@@ -28,11 +29,14 @@ FIRST_GUESSES = {Given.URLS: 1.1, Given.TARGETS: 1.3, Given.REFUSAL: 1.4}  # Ove
 GUESS_WITH_NO_BASELINE = 4.0
 
 
-def goodput(case: Case, setup: Setup, guess: float, stride: int) -> float:
-    def passes(step: int) -> bool:
-        return attains(setup, case.requests(rate_at(step)), case.meets())
-
+def goodput(trials: Trials[C], contender: C, limits: str, guess: float, stride: int) -> float:
+    passes = partial(trials.passes, contender, limits)
     return round(rate_at(highest_step(passes, step_of(guess), stride)), 3)
+
+
+@lru_cache(maxsize=len(Given))
+def trials_of(case: Case) -> Trials[Given]:
+    return Trials(case, case.ours)
 
 
 def first_guess(case: Case, given: Given, known: Known) -> tuple[float, int]:
@@ -40,6 +44,9 @@ def first_guess(case: Case, given: Given, known: Known) -> tuple[float, int]:
     if (earlier := known.get((case.name, given))) and earlier.rate:
         return earlier.rate, 1
     baseline = known.get((case.name, BEST))
+    looser = replace(case, limits="server").name
+    if baseline and baseline.rate and (ours := known.get((looser, given))) and ours.rate:
+        return ours.rate * baseline.rate / known.get((looser, BEST), baseline).rate, 2
     return FIRST_GUESSES[given] * ((baseline and baseline.rate) or GUESS_WITH_NO_BASELINE), 4
 
 
@@ -118,7 +125,9 @@ def compare(args: argparse.Namespace) -> int:
     for case, given in product(chosen[:: -1 if args.backwards else 1], args.set_ups):
         if (case.name, given) not in ledger.read(key):
             guess, stride = first_guess(case, given, ledger.read() | baselines)
-            rate = goodput(case, case.ours(given), guess, stride)
+            # With URLs alone no limit is told, so the trials under one serve the other too.
+            trials = trials_of(replace(case, limits="server") if given is Given.URLS else case)
+            rate = goodput(trials, given, case.limits, guess, stride)
             ledger.add(Found(case.name, given, rate, "", key))
             progress(f"{case.name}, {given}: {rate} against {baselines[case.name, BEST].rate}")
     known = baselines | ledger.read(key)

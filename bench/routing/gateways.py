@@ -11,6 +11,7 @@ from bench.routing.cases import MODELS, Case, Given, cases
 from bench.routing.compare import first_guess, goodput
 from bench.routing.ledger import Ledger
 from bench.routing.output import print_table
+from bench.routing.trials import Trials
 from pdrouter.cli.arguments import bounded
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Setup
@@ -29,10 +30,11 @@ def row(case: Case, args: argparse.Namespace) -> list[str]:
     known = Ledger(KEPT).read() | (Ledger(args.ledger).read() if args.ledger else {})
     one = case.ours(args.set_up)
     several = replace(one, gateways=args.gateways)
-    alone = goodput(case, one, *first_guess(case, args.set_up, known))
+    trials = Trials[int](case, lambda gateways: replace(one, gateways=gateways))
+    alone = goodput(trials, 1, case.limits, *first_guess(case, args.set_up, known))
     if not alone:
         return [case.trace, "0"]
-    shared = goodput(case, several, alone, 1)
+    shared = goodput(trials, args.gateways, case.limits, alone, 1)
     setups = [one, several]
     if args.handover:
         setups.append(replace(several, handover_at=len(case.requests(alone)) / alone / 2))
