@@ -355,7 +355,8 @@ class Dispatcher:
         leg, fault = event.leg, event.fault
         # A request that failed for good before is itself the likelier cause of an error.
         is_own = fault is Fault.ERROR and request.history is not None and request.history.resent
-        if fault in (Fault.ERROR, Fault.LOST, Fault.TIMEOUT):
+        # An instant crash looks like the closing of an idle connection.
+        if fault in (Fault.ERROR, Fault.LOST, Fault.TIMEOUT, Fault.STALE):
             # A whole server falls silent with its host or network, and not for a request.
             silent = fault is Fault.TIMEOUT and not worker.is_stalled
             self._add_strikes(request, request.running if event.blames and not silent else [])

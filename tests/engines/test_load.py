@@ -32,6 +32,12 @@ IDLE = "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
             id="timestamp-and-crlf",
         ),
         pytest.param(
+            'vllm:num_requests_running{model_name="a} # b"} 500 # {trace_id="x"} 7\n'
+            'vllm:num_requests_waiting 2 # {trace_id="x"} 7 1.7e9\n',
+            {0: Load(500, 2, 0.0)},
+            id="exemplars",
+        ),
+        pytest.param(
             IDLE + "process_start_time_seconds 1.7e9\nvllm:prompt_tokens_created 5\n",
             {0: Load(0, 0, 0.0, started=1.7e9)},
             id="start-time",

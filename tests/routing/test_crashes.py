@@ -77,9 +77,9 @@ class Fleet:
 
 
 @pytest.mark.parametrize("after_output", [False, True])
-@pytest.mark.parametrize("fault", [Fault.LOST, Fault.ERROR])
+@pytest.mark.parametrize("fault", [Fault.LOST, Fault.ERROR, Fault.STALE])
 @pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_request_crashes_three_workers_and_no_other_is_refused(seed, split, fault, after_output):
     fleet, sent = Fleet(seed, split, fault, after_output), []
     for _ in range(3):

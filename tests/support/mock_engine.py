@@ -23,6 +23,7 @@ class Link:
     leases: dict = field(default_factory=dict)
     rooms: dict = field(default_factory=dict)
     stale_reads: int = 0
+    is_broken: bool = False  # If so, a decode leg fails as vLLM's does when it cannot read the KV.
 
 
 def sse(payload):
@@ -41,9 +42,10 @@ def known_answer(prompt):
 
 
 class Call:
-    def __init__(self, engine, path, headers, raw, writer):
+    def __init__(self, engine, path, headers, raw, writer, method="POST"):
+        self.method = method
         self.engine, self.path, self.headers, self.raw = engine, path, headers, raw
-        self.body = json.loads(raw) if raw else {}
+        self.body = json.loads(raw) if raw and not raw.startswith(b"--") else {}
         self.writer = writer
         self.written = 0
 
@@ -136,6 +138,10 @@ class Call:
 
     async def _kv(self):
         link, role = self.engine.link, self.engine.sglang_role
+        if self.handoff.get("do_remote_prefill") and link.is_broken:
+            link.leases.pop(self.handoff["remote_request_id"], None)
+            self.error(500, "Internal server error")
+            return None
         if self.handoff.get("do_remote_prefill"):
             prompt = link.leases.pop(self.handoff["remote_request_id"], None)
             link.stale_reads += prompt is None
@@ -212,6 +218,8 @@ class MockEngine:
         self.hides_pair_probes = False  # If so, they are served as usual and not recorded.
         self.health = 200  # None to hang.
         self.metrics = ""
+        self.card = {}  # More fields for each model's.
+        self.routes = {}  # By path, what answers a request with no body.
         self.api_key = None
         self.can_tokenize = True
         self.trims = False
@@ -265,7 +273,7 @@ class MockEngine:
                 first, *lines = line.decode("latin-1").strip().split("\r\n")
                 headers = {k.lower(): v for k, _, v in (h.partition(": ") for h in lines)}
                 raw = await reader.readexactly(int(headers.get("content-length", 0)))
-                call = Call(self, first.split()[1], headers, raw, writer)
+                call = Call(self, first.split()[1], headers, raw, writer, first.split()[0])
                 task = asyncio.create_task(self._post(call) if raw else self._get(call))
         except (asyncio.IncompleteReadError, OSError):
             pass
@@ -277,12 +285,15 @@ class MockEngine:
             writer.close()
 
     async def _get(self, call):
-        if call.path in ("/health", "/ready"):
+        if route := self.routes.get(call.path.partition("?")[0]):
+            route(call)
+        elif call.path in ("/health", "/ready"):
             self.probes += 1
             if self.health is not None:
                 call.reply(self.health, b"")
         elif call.path == "/v1/models" and self._authorized(call):
-            call.reply(200, {"data": [{"id": name, "object": "model"} for name in self.models]})
+            cards = [{"id": name, "object": "model", **self.card} for name in self.models]
+            call.reply(200, {"data": cards})
         elif call.path == "/metrics":
             call.reply(200, self.metrics.encode(), "text/plain")
         elif call.path != "/v1/models":

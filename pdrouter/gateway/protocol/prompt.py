@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 from msgspec import Raw, Struct
 
-from pdrouter.engines.base import Body
+from pdrouter.engines.base import MAX_DECODED_BYTES, Body
 from pdrouter.routing.prefix.approximate import BYTES_PER_TOKEN
 
 MAX_BLOCKS = 16_384  # Messages and their parts. A prompt with more is taken as it is written.
@@ -59,6 +59,7 @@ class _Block(Struct, gc=False):
     url: str | None = None
     data: str | None = None
     file_data: str | None = None
+    uuid: str | None = None  # vLLM's name for media that it has seen.
 
 
 class _TextMessage(Struct, gc=False, forbid_unknown_fields=True):
@@ -147,7 +148,7 @@ class _Reader:
             self.pieces.append(f"<{role}>{text}".encode())
 
     def _add_block(self, role: str, block: _Block) -> None:
-        kind = block.type or ""
+        kind = block.type or ("image" if block.image_url else "")  # vLLM needs no type.
         if block.role is not None:
             if thought := block.reasoning or block.reasoning_content:
                 self._add("reasoning", thought)
@@ -176,7 +177,7 @@ class _Reader:
             if held.type == "text":  # A document that is given as text.
                 self._add("user", held.data)
                 return
-            held = held.url or held.data or held.file_data or ""
+            held = held.url or held.data or held.file_data or held.uuid or ""
         if held.startswith("data:"):
             held = held.partition(",")[2]
         tokens = min(MEDIA_TOKENS[kind], self._media_tokens_left)
@@ -185,7 +186,10 @@ class _Reader:
 
 
 def _compact(json: Raw | bytes) -> bytes:
+    """The same for any spelling of one value."""
     try:
-        return msgspec.json.format(bytes(json), indent=-1)
+        if b"\\u" in (text := bytes(json)) and len(text) <= MAX_DECODED_BYTES:
+            return msgspec.json.encode(msgspec.json.decode(text))
+        return msgspec.json.format(text, indent=-1)
     except (ValueError, RecursionError):
         return bytes(json)
