@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         settings = _settings(args, fleet, key, events)
         warn_if_open(settings, listener)
         if args.emulate is None:
-            fetch(args.model)  # Once, and not by every worker at the same time.
+            fetch(args.model, args.revision)  # Once, and not by every worker at the same time.
         workers = [worker for pool in fleet.values() for worker in pool]
         uvloop.run(_serve(settings, workers, listener))
     return 0

@@ -52,6 +52,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> list[argparse.Actio
         actions.append(group.add_argument(flag, help=about, **options))
 
     add("--model", "a Hugging Face name or a folder", default=DEFAULT_MODEL)
+    add("--revision", "the branch, tag or commit of a Hugging Face model", type=text)
     add("--served-model-name", "the name that clients use (default: --model)", metavar="NAME")
     add("--emulate", "load no model; pace answers by a named or YAML profile", metavar="PROFILE")
     add("--device", "cpu, cuda or cuda:N; ROCm is cuda too", type=str.lower, default="auto")

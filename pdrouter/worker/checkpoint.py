@@ -1,5 +1,6 @@
 """Finds or downloads a model's files, and refuses early what cannot be run. Imports no torch."""
 
+import glob
 import json
 import logging
 from collections.abc import Callable
@@ -16,12 +17,10 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-NEEDED_FILES = (
+SMALL_FILES = (
     CONFIG,
     "generation_config.json",
-    WEIGHTS,
     WEIGHTS_INDEX,
-    "model*-of-*.safetensors",
     *TOKENIZER_FILES,
     "merges.txt",
     "tokenizer_config.json",
@@ -51,7 +50,7 @@ OBSTACLES: dict[str, Callable[[Config], object]] = {
 }
 
 
-def fetch(model: str) -> Path:
+def fetch(model: str, revision: str | None = None) -> Path:
     """Where the files of `model`, a folder or a Hugging Face name, are. The cache comes first."""
     if missing := [name for name in EXTRA_MODULES if find_spec(name) is None]:
         raise UsageError(
@@ -62,11 +61,18 @@ def fetch(model: str) -> Path:
     if not (model and _is_folder(folder)):
         if not model or model.startswith(("/", ".", "~")):
             raise UsageError(f"there is no model folder {model!r}. Check --model.")
-        folder = _cached(model) or _download(model)
+        folder = _cached(model, revision) or _download(model, revision)
+    elif revision is not None:
+        raise UsageError(f"{model!r} is a folder, which has no revisions. Leave out --revision.")
     _check_config(model, folder / CONFIG)
     if lacking := _lacking(folder):
         raise UsageError(f"the model {model!r} has no {lacking}. Choose another --model.")
     return folder
+
+
+def identity(model: str, folder: Path) -> str:
+    """Whose KV a worker has. A hub name means other weights after each push, so add the commit."""
+    return model if folder == Path(model).expanduser() else f"{model}@{folder.name}"
 
 
 def unsupported(model: str, architecture: str, reason: str) -> UsageError:
@@ -83,11 +89,11 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _cached(model: str) -> Path | None:
+def _cached(model: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(model, CONFIG)
+        config = try_to_load_from_cache(model, CONFIG, revision=revision)
     except (OSError, ValueError):
         return None
     if isinstance(config, str) and not _lacking(Path(config).parent):
@@ -95,20 +101,22 @@ def _cached(model: str) -> Path | None:
     return None
 
 
-def _download(model: str) -> Path:
+def _download(model: str, revision: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     log.info("Downloading %s", model)
     try:
-        _check_config(model, Path(hf_hub_download(model, CONFIG)))
+        _check_config(model, Path(hf_hub_download(model, CONFIG, revision=revision)))
         # Weights last, so that a cached folder that has them is complete.
-        small = [name for name in NEEDED_FILES if not name.endswith(".safetensors")]
-        snapshot_download(model, allow_patterns=small, ignore_patterns="*/*")
-        return Path(snapshot_download(model, allow_patterns=[*NEEDED_FILES], ignore_patterns="*/*"))
+        folder = snapshot_download(model, revision=revision, allow_patterns=[*SMALL_FILES])
+        weights = [WEIGHTS, *map(glob.escape, _shards(Path(folder)))]
+        return Path(snapshot_download(model, revision=revision, allow_patterns=weights))
     except UsageError:
         raise
     except errors.GatedRepoError:
         problem = "it is gated. Accept its terms on Hugging Face and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"it has no revision {revision!r}. Check --revision"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "no folder or public Hugging Face model has that name. Check --model"
     except Exception as error:  # The hub's client lets its HTTP library's own errors through.
@@ -135,8 +143,14 @@ def _lacking(folder: Path) -> str | None:
         return "tokenizer"
     if (folder / WEIGHTS).is_file():
         return None
-    try:
-        shards = set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
-    except (OSError, ValueError, LookupError, AttributeError, TypeError):
+    if not (shards := _shards(folder)):
         return "safetensors weights"
     return next((f"file {name}" for name in shards if not (folder / name).is_file()), None)
+
+
+def _shards(folder: Path) -> list[str]:
+    try:
+        names = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()
+        return sorted({name for name in names if name.endswith(".safetensors")})
+    except (OSError, ValueError, LookupError, AttributeError, TypeError):
+        return []

@@ -73,7 +73,7 @@ def _load(settings: WorkerSettings) -> Model:
         return load_emulated(settings, settings.emulate)
     from pdrouter.worker.checkpoint import fetch
 
-    folder = fetch(settings.model)
+    folder = fetch(settings.model, settings.revision)
     log.info("Loading torch and transformers")
     from pdrouter.worker.torch_runner.loading import load_real
 

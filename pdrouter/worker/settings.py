@@ -40,6 +40,7 @@ class WorkerSettings:
     kv_load_failure_policy: str
     require_rdma: bool
     kv_checksums: bool
+    revision: str | None = None
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
     kv_events_folder: str | None = None

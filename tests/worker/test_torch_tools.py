@@ -77,6 +77,25 @@ def test_tools_reach_the_prompt_whether_or_not_the_template_knows_them(template,
 
 
 @pytest.mark.parametrize(
+    ("late", "text"),
+    [
+        ("{{ m.content }}", "a|b|c|"),
+        ("", "a\n\nc|b|"),
+        ("{{ raise_exception('first') }}", "a\n\nc|b|"),
+    ],
+)
+def test_a_late_system_message_moves_up_if_the_template_drops_or_refuses_it(late, text):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}LATE"
+        "{% else %}{{ m.content }}{% endif %}|{% endfor %}"
+    )
+    turns = ("system", "a"), ("user", "b"), ("system", "c")
+    messages = [{"role": role, "content": content} for role, content in turns]
+    tokenizer = checkpoint(template.replace("LATE", late))
+    assert tokenizer.render(Conversation(messages, [], True, False, {})) == text
+
+
+@pytest.mark.parametrize(
     ("text", "is_open"),
     [("a", False), ("<think>a", True), ("<think>a</think>", False), ("<think><end>a", False)],
 )

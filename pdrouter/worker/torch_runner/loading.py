@@ -10,7 +10,7 @@ import transformers
 
 from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
-from pdrouter.worker.checkpoint import unsupported
+from pdrouter.worker.checkpoint import identity, unsupported
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.settings import WorkerSettings
 from pdrouter.worker.torch_runner import calibration, packing
@@ -44,7 +44,7 @@ def load_real(settings: WorkerSettings, folder: Path) -> Model:
     network, magnitudes = _adapt(settings.model, model, tokenizer)
     geometry = network.geometry
     kv_format = KvFormat(
-        model=settings.model,
+        model=identity(settings.model, folder),
         layers=len(geometry.windows),
         kv_heads=geometry.kv_heads,
         head_size=geometry.head_size,

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
+
 from pdrouter.worker.engine import markup
 from pdrouter.worker.engine.markup import END_THINK, THINK
 from pdrouter.worker.engine.model import Conversation
@@ -13,6 +15,8 @@ from pdrouter.worker.torch_runner.grammar import Compiler
 
 Json = dict[str, Any]
 
+PROBE = "a_probe"
+HELLO = {"role": "user", "content": "Hello"}
 CALL_EXAMPLE = markup.call_text("NAME", "{...}")
 TOOLS_TEXT = f"To use one of these functions, write {CALL_EXAMPLE}."
 
@@ -42,6 +46,9 @@ class CheckpointTokenizer:
             raise ValueError(f"`chat_template_kwargs` may not set {min(reserved)!r}")
         messages, tools = conversation.messages, conversation.tools
         try:
+            is_late = any(message["role"] == "system" for message in messages[1:])
+            if is_late and not self._template_has_late_system:
+                messages = _with_system_first(messages)
             has_tools = tools or any("tool_calls" in message for message in messages)
             if has_tools and not self._template_has_tools:
                 messages, tools = _with_tools_as_text(messages, tools), []
@@ -60,13 +67,19 @@ class CheckpointTokenizer:
     @cached_property
     def _template_has_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}}
-        function = {"name": "a_probe", "description": "", "parameters": parameters}
-        text: str = self._tokenizer.apply_chat_template(
-            [{"role": "user", "content": "Hello"}],
-            tools=[{"type": "function", "function": function}],
-            tokenize=False,
-        )
-        return "a_probe" in text
+        function = {"name": PROBE, "description": "", "parameters": parameters}
+        return self._shows_probe([HELLO], [{"type": "function", "function": function}])
+
+    @cached_property
+    def _template_has_late_system(self) -> bool:
+        return self._shows_probe([HELLO, {"role": "system", "content": PROBE}, HELLO])
+
+    def _shows_probe(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
+        try:
+            text: str = self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        except TemplateError:
+            return False
+        return PROBE in text
 
     def in_reasoning(self, tokens: Sequence[int]) -> bool:
         opening = self._tags.get(THINK)
@@ -123,3 +136,10 @@ def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     first = plain[0]["content"]
     joined = f"{first}\n\n{text}" if plain[0]["role"] == "system" else f"{text}\n\n{first}"
     return [plain[0] | {"content": joined}, *plain[1:]]
+
+
+def _with_system_first(messages: list[Json]) -> list[Json]:
+    """Agents send several system messages, and some in mid-conversation."""
+    text = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": text}, *others]
