@@ -10,11 +10,15 @@ from pdrouter.errors import UsageError
 LOOPBACK = "127.0.0.1"
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Claim a port without listening, so a busy one is found before a slow start-up."""
+def bind(host: str, port: int, shared: bool = False) -> socket.socket:
+    """Claim a port without listening, so a busy one is found before a slow start-up.
+
+    The kernel spreads a port's connections over its `shared` sockets.
+    """
     family, address = _resolve(host, port)
     sock = socket.socket(family, socket.SOCK_STREAM)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
     try:
         sock.bind(address)
     except OSError as error:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
@@ -18,6 +18,8 @@ from pdrouter.gateway.model_routes import model_routes
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.replicas.calls import Calls
+from pdrouter.gateway.replicas.report import GroupReport
 
 
 def build_app(
@@ -26,6 +28,8 @@ def build_app(
     is_draining: Callable[[], bool],
     reload_fleet: Callable[[], Awaitable[list[str]]],
     pair_verdicts: Callable[[], list[Json]],
+    calls: Calls,
+    report: GroupReport,
 ) -> ASGIApp:
     context, access = frontend.context, frontend.access
     # The interactive docs pages load scripts from other hosts.
@@ -37,18 +41,24 @@ def build_app(
         redirect_slashes=False,
     )
     app.include_router(model_routes(context, access))
-    app.include_router(_status_routes(context, is_draining))
-    app.include_router(admin_routes(context, frontend.locator, membership, access, reload_fleet))
-    app.include_router(request_routes(frontend.proxy, access))
+    app.include_router(_status_routes(context, is_draining, report))
     app.include_router(
-        dashboard_routes(context, frontend.locator, membership, access, pair_verdicts)
+        admin_routes(context, frontend.locator, membership, access, calls, reload_fleet)
+    )
+    app.include_router(request_routes(frontend.proxy, access, calls))
+    app.include_router(
+        dashboard_routes(
+            context, frontend.locator, membership, access, calls, pair_verdicts, report.replicas
+        )
     )
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     return app
 
 
-def _status_routes(context: Context, is_draining: Callable[[], bool]) -> APIRouter:
+def _status_routes(
+    context: Context, is_draining: Callable[[], bool], report: GroupReport
+) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/health")
@@ -65,9 +75,7 @@ def _status_routes(context: Context, is_draining: Callable[[], bool]) -> APIRout
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(
-            generate_latest(context.telemetry.metrics.registry), media_type=CONTENT_TYPE_LATEST
-        )
+        return Response(await report.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 

@@ -15,6 +15,7 @@ from pdrouter.config.settings import Settings
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
 from pdrouter.gateway.app import build_app
+from pdrouter.gateway.dispatch.linked import LinkedDispatch
 from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.gateway.fleet.kubernetes.discovery import Discovery
 from pdrouter.gateway.fleet.membership import Membership
@@ -26,6 +27,11 @@ from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.service import ProxyService
+from pdrouter.gateway.replicas.calls import Calls
+from pdrouter.gateway.replicas.group import Group
+from pdrouter.gateway.replicas.parts import Parts
+from pdrouter.gateway.replicas.peers import Peers, Place
+from pdrouter.gateway.replicas.report import GroupReport
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.gateway.telemetry.kv_metrics import KvEventMetrics
 from pdrouter.gateway.telemetry.log import Telemetry
@@ -37,19 +43,35 @@ from pdrouter.routing.events import SloChanged
 
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
-RELOADED = ("pools", "api_keys", "admin_key", "targets", "cors_origins", "allowed_hosts")
+RELOADED = ("pools", "drain", "api_keys", "admin_key", "targets", "cors_origins", "allowed_hosts")
 
 log = logging.getLogger(__name__)
+
+
+def reloaded(running: Settings, wanted: Settings) -> Settings:
+    """What a reload makes of the settings. Raises UsageError."""
+    if running.api_keys and not wanted.api_keys:
+        raise UsageError("the file has no `api_keys` now. Only a restart opens a gateway to all.")
+    return replace(running, **{key: getattr(wanted, key) for key in RELOADED})
 
 
 class Gateway:
     """Create it on the event loop that will run it."""
 
-    def __init__(self, settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        reread: Callable[[], Settings] | None = None,
+        place: Place | None = None,
+    ) -> None:
+        """It has a `place` if it is one of several processes."""
+        self.on_reloaded: Callable[[], None] = lambda: None
         self._settings = settings
         self._reread = reread
         self._tasks = tasks = Tasks()
-        self._dispatch = dispatch = Dispatch(settings)
+        self._dispatch = dispatch = (LinkedDispatch if place or settings.replicas else Dispatch)(
+            settings
+        )
         self._registry = registry = Registry(dispatch, tasks, settings.limits)
         self._locator = locator = Locator()
         metrics = Metrics(dispatch, registry.endpoints)
@@ -65,6 +87,11 @@ class Gateway:
         self._pairs = PairWatcher(registry, dispatch, settings)
         cluster = settings.kubernetes
         self._discovery = Discovery(cluster, self._membership) if cluster else None
+        calls, self._group = Calls(tasks), None
+        if isinstance(dispatch, LinkedDispatch):
+            peers = Peers(settings, place or Place())
+            parts = Parts(dispatch, registry, self._membership, self._pairs, peers, calls, tasks)
+            self._group = Group(parts)
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
         self._reloading = asyncio.Lock()
@@ -75,6 +102,8 @@ class Gateway:
             self._stopping.is_set,
             self.reload,
             self._pairs.verdicts,
+            calls,
+            GroupReport(metrics.registry, self._group),
         )
         self._listener = Listener(self._frontend, app)
         self._tls = server_context(settings.tls)
@@ -89,8 +118,13 @@ class Gateway:
         """Fail readiness, and stop once running answers end. Asked twice, stop at once."""
         if self._stopping.is_set():
             self._hurry.set()
+        self.begin_drain()
+
+    def begin_drain(self) -> None:
         self._stopping.set()
         self._listener.retire()
+        if self._group is not None:
+            self._group.note_stopping()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -105,16 +139,15 @@ class Gateway:
             return self._apply(await asyncio.to_thread(self._reread))
 
     def _apply(self, wanted: Settings) -> list[str]:
-        settings = replace(self._settings, **{key: getattr(wanted, key) for key in RELOADED})
-        if self._settings.api_keys and not settings.api_keys:
-            raise UsageError(
-                "the file has no `api_keys` now. Only a restart opens a gateway to all."
-            )
+        settings = reloaded(self._settings, wanted)
         self._dispatch.tell(SloChanged(slo_of(settings.targets)))  # A plug-in may refuse them.
         self._settings = settings
         self._frontend.access.configure(settings)
         self._frontend.browsers.configure(settings)
-        self._membership.load(settings)
+        self._membership.reload(settings)
+        if self._group is not None:
+            self._group.note_change()
+        self.on_reloaded()
         log.info("reloaded the fleet file")
         unmet = [key for key, value in asdict(wanted).items() if value != getattr(settings, key)]
         if unmet:
@@ -137,14 +170,19 @@ class Gateway:
         loop.add_signal_handler(signal.SIGINT, self.stop)
 
     async def serve(self, listener: socket.socket, on_listening: Callable[[], None]) -> None:
-        tasks = self._tasks
+        tasks, group = self._tasks, self._group
         try:
+            if group is not None:  # First, so that workers get the leader's names.
+                await group.start()
             self._membership.load(self._settings)
             if self._discovery is not None:
                 tasks.spawn(self._discovery.run())
             tasks.spawn(self._keep_time())
             await self._registry.wait_probed()  # So that the first request sees the whole fleet.
-            self._pairs.start(tasks)
+            if group is None:
+                self._pairs.start(tasks)
+            else:
+                group.note_serving()
             net.listen(listener)
             await self._listener.start(listener, self._tls)
             on_listening()
@@ -152,6 +190,8 @@ class Gateway:
             await self._wind_down()
         finally:
             self._listener.abort()
+            if group is not None:
+                group.close()
             await tasks.close()
             await self._locator.close()
             self._registry.close_idle()

@@ -116,6 +116,16 @@ class Prober:
                 section.verdicts.record(names, FAILED_IN_USE, self._clock())
                 self._on_change(names, FAILED_IN_USE)
 
+    def inherit(self, pairs: Pairs) -> None:
+        """Take another prober's word for these workers, as they are now."""
+        for name in self.workers:
+            if pairs.as_prefill(name) or pairs.as_decode(name):
+                self._connectors[name] = _Connector(found=True, tries=1)
+        self._list_sections()
+        for section in self.sections.values():
+            if section.incompatible is None:
+                section.verdicts.inherit(pairs, self._clock())
+
     async def close(self) -> None:
         tasks = list(self._tasks)
         self._cancel(self.workers)

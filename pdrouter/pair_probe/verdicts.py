@@ -6,13 +6,14 @@ m + n - 1 probes, which also finds a pool that is split into two halves that eac
 here goes through every pair.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import NamedTuple, TypeVar
 
 from pdrouter.pair_probe.findings import Finding, Verdict
+from pdrouter.routing.pairs import Pairs
 
 Names = tuple[str, str]  # Prefill, decode.
 PREFILL, DECODE = SIDES = (0, 1)
@@ -25,6 +26,7 @@ LINK_RETRY_SECONDS = 16.0  # Between workers that are known to agree, only the l
 WRONG_RETRY_FACTOR = 15
 
 _PENDING = Finding(Verdict.PENDING, "not probed yet")
+_DID_NOT_PASS = Finding(Verdict.FAILED, "did not pass the last leader's probe")
 _PASSED_WITH_OTHERS = Finding(Verdict.OK, "follows from the probes of these workers with others")
 
 
@@ -99,6 +101,19 @@ class PairVerdicts:
         if finding.verdict is Verdict.FAILED and len({*self._ends(names)}) == 1:
             delay = min(delay, LINK_RETRY_SECONDS)
         self._misses[names] = _Miss(finding, tries, now + delay * factor)
+
+    def inherit(self, pairs: Pairs, now: float) -> None:
+        """For the workers that are present, and of which nothing is known yet."""
+        members: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for side, groups_of in enumerate((pairs.as_prefill, pairs.as_decode)):
+            for name in self._present[side]:
+                for number in groups_of(name):
+                    members[number][side].append(name)
+        for prefill, decode in filter(all, members.values()):
+            for names in (*product(prefill, decode[:1]), *product(prefill[:1], decode)):
+                self._merge(*sorted(self._ends(names), key=len))
+        for names in filter(self._knows, pairs.ejected):
+            self.record(names, _DID_NOT_PASS, now)
 
     @property
     def is_empty(self) -> bool:

@@ -27,7 +27,7 @@ def wait_until(condition, seconds=20, what=None):
 
 def metric(url, name, **labels):
     """The sum of the samples of `name` at `url` that carry these labels."""
-    text = httpx.get(f"{url}/metrics", timeout=30).text
+    text = httpx.get(f"{url}/metrics", timeout=30, verify=False).text
     samples = [
         sample
         for family in text_string_to_metric_families(text)

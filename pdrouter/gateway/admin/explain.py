@@ -1,6 +1,7 @@
 """Why a recent request went where it did, and what came of it."""
 
 import math
+from collections.abc import Iterable
 from itertools import chain, islice
 
 import msgspec
@@ -9,7 +10,9 @@ from msgspec.structs import asdict
 
 from pdrouter.gateway.protocol import admin as s
 from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.service import ProxyService
+from pdrouter.gateway.replicas.calls import Calls
 from pdrouter.gateway.telemetry.record import STAGES, Record
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.routing.types import Option, Phase, Placement, Refusal, Why
@@ -38,9 +41,9 @@ WHY_UNPLACED: dict[int | str | None, str] = {
 }
 
 
-def request_routes(proxy: ProxyService, access: Access) -> APIRouter:
+def request_routes(proxy: ProxyService, access: Access, calls: Calls) -> APIRouter:
     routes = APIRouter(prefix="/admin/requests")
-    context = proxy.context
+    requests = _Requests(proxy, calls)
 
     @routes.get("")
     async def list_requests(request: Request, limit: str = str(LISTED_REQUESTS)) -> Response:
@@ -48,20 +51,55 @@ def request_routes(proxy: ProxyService, access: Access) -> APIRouter:
         if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LISTED_REQUESTS):
             message = f"`limit` must be a number from 1 to {MAX_LISTED_REQUESTS}."
             raise ApiError(400, "invalid_limit", message, "limit")
-        now, newest = context.loop.time(), islice(reversed(context.telemetry.recent), int(limit))
-        return fresh_json({"requests": [decision(record, now) for record in newest]})
+        return fresh_json({"requests": await requests.latest.at_leader(int(limit))})
 
     @routes.get("/{request_id}")
     async def explain_request(request_id: str, request: Request) -> Response:
         access.check_viewer(dict(request.headers.raw))
-        running = (exchange.record for exchange in reversed(proxy.exchanges.values()))
-        for record in chain(running, reversed(context.telemetry.recent)):
-            if record.request_id == request_id:
-                return fresh_json(explanation(record, context.loop.time()))
+        if found := await requests.explain.at_leader(request_id):
+            return fresh_json(found)
         message = f"No request with that id is running, or among the last {s.RECENT_REQUESTS}."
         raise ApiError(404, "unknown_request", message)
 
     return routes
+
+
+class _Requests:
+    """Each process has the records of its own. The leader asks them all."""
+
+    def __init__(self, proxy: ProxyService, calls: Calls) -> None:
+        self._proxy, self._context = proxy, proxy.context
+        listing, finding = (int, list[s.Decision]), (str, s.Explanation | None)
+        self._own_latest = calls.offer("own_requests", self._list_own, listing)
+        self._own = calls.offer("own_request", self._explain_own, finding)
+        self.latest = calls.offer("requests", self._list, listing)
+        self.explain = calls.offer("request", self._explain, finding)
+
+    async def _list(self, limit: int) -> list[s.Decision]:
+        return newest(await self._own_latest.gather(limit), limit)
+
+    async def _list_own(self, limit: int) -> list[s.Decision]:
+        return own_decisions(self._context, limit)
+
+    async def _explain(self, request_id: str) -> s.Explanation | None:
+        found = filter(None, await self._own.gather(request_id))
+        return min(found, key=lambda it: (it.outcome != "running", it.seconds_ago), default=None)
+
+    async def _explain_own(self, request_id: str) -> s.Explanation | None:
+        running = (exchange.record for exchange in reversed(self._proxy.exchanges.values()))
+        for record in chain(running, reversed(self._context.telemetry.recent)):
+            if record.request_id == request_id:
+                return explanation(record, self._context.loop.time())
+        return None
+
+
+def own_decisions(context: Context, limit: int) -> list[s.Decision]:
+    now = context.loop.time()
+    return [decision(record, now) for record in islice(reversed(context.telemetry.recent), limit)]
+
+
+def newest(lists: Iterable[list[s.Decision]], limit: int) -> list[s.Decision]:
+    return sorted(chain.from_iterable(lists), key=lambda it: it.seconds_ago)[:limit]
 
 
 def fresh_json(value: object) -> Response:

@@ -12,14 +12,14 @@ from itertools import islice, takewhile
 import msgspec
 
 from pdrouter.config.settings import Settings
-from pdrouter.gateway.admin.explain import decision, milliseconds
+from pdrouter.gateway.admin.explain import milliseconds, newest, own_decisions
 from pdrouter.gateway.admin.workers import describe_workers
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.protocol import admin as s
 from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
-from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.gateway.telemetry.record import STAGES
 from pdrouter.pair_probe.findings import Verdict
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.types import Role
@@ -32,18 +32,48 @@ MAX_FLAGGED_PAIRS = 50
 SHOWN_AS = {Verdict.WRONG: "barred"}
 
 
+class Sample(msgspec.Struct, array_like=True, gc=False):
+    """An ended request."""
+
+    ended: float  # From now, so it is negative.
+    outcome: Outcome = Outcome.OK
+    prefill_pool: str | None = None
+    decode_pool: str | None = None
+    stages: tuple[float, ...] | None = None
+    tpot: float | None = None
+
+
+class Recent(msgspec.Struct):
+    """One process's traffic."""
+
+    started: float  # The process, and from now.
+    samples: list[Sample]
+    decisions: list[s.Decision]
+
+
+def own_recent(context: Context, started: float) -> Recent:
+    """`started` is when the process did, by its loop's clock."""
+    now = context.loop.time()
+    samples = [
+        Sample(r.ended - now, r.outcome, r.prefill_pool, r.decode_pool, r.stages(), r.tpot)
+        for r in islice(reversed(context.telemetry.recent), MAX_SAMPLES + 1)
+    ]
+    return Recent(started - now, samples[::-1], own_decisions(context, MAX_DECISIONS))
+
+
 def overview(
     context: Context,
     locator: Locator,
     settings: Settings,
     verdicts: Sequence[Json],
-    started: float,
+    recents: Sequence[Recent],
 ) -> s.Status:
-    """`started` is when the gateway did, by its loop's clock."""
-    now, dispatch = context.loop.time(), context.dispatch
-    records, seconds = window(context.telemetry.recent, now, started)
-    stages = [parts for record in records if (parts := record.stages()) is not None]
-    tpots = [tpot for record in records if (tpot := record.tpot) is not None]
+    """In the process that leads."""
+    dispatch = context.dispatch.dispatcher
+    samples = sorted((it for recent in recents for it in recent.samples), key=lambda it: it.ended)
+    records, seconds = window(samples, 0.0, min(recent.started for recent in recents))
+    stages = [record.stages for record in records if record.stages is not None]
+    tpots = [record.tpot for record in records if record.tpot is not None]
     return s.Status(
         version=s.STATUS_VERSION,
         ready=context.registry.can_serve_anything(),
@@ -63,22 +93,20 @@ def overview(
             for stage, times in zip(STAGES, zip(*stages, strict=True), strict=False)
         },
         pairs=pairs(verdicts),
-        decisions=[
-            decision(r, now) for r in islice(reversed(context.telemetry.recent), MAX_DECISIONS)
-        ],
+        decisions=newest((recent.decisions for recent in recents), MAX_DECISIONS),
     )
 
 
-def window(recent: Sequence[Record], now: float, started: float) -> tuple[list[Record], float]:
+def window(recent: Sequence[Sample], now: float, started: float) -> tuple[list[Sample], float]:
     """The latest records, and the seconds that they cover: fewer when traffic is heavy."""
-    newest = islice(reversed(recent), MAX_SAMPLES + 1)
-    records = list(takewhile(lambda record: record.ended > now - WINDOW_SECONDS, newest))
+    latest = islice(reversed(recent), MAX_SAMPLES + 1)
+    records = list(takewhile(lambda record: record.ended > now - WINDOW_SECONDS, latest))
     if len(records) > MAX_SAMPLES:
         started = records.pop().ended
     return records, min(WINDOW_SECONDS, max(now - started, 0.001))  # The clock ticks in ms.
 
 
-def traffic(records: Sequence[Record], seconds: float) -> s.Traffic:
+def traffic(records: Sequence[Sample], seconds: float) -> s.Traffic:
     outcomes = Counter([record.outcome for record in records])
     ok = Outcome.OK
     flows = Counter(

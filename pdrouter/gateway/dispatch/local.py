@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
@@ -22,14 +23,14 @@ class Dispatch:
     def __init__(self, settings: Settings) -> None:
         self.on_actions: Callable[[list[Action]], None] = lambda actions: None
         self._now = asyncio.get_running_loop().time
-        self._dispatcher = build_dispatcher(settings, Random(), self._now())
+        self.dispatcher = build_dispatcher(settings, Random(), self._now())
 
     def tell(self, event: Event) -> None:
-        if actions := self._dispatcher.handle(event, self._now()):
+        if actions := self.dispatcher.handle(event, self._now()):
             self.on_actions(actions)
 
     def can_place(self, job: Job, soon: bool = False) -> bool:
-        return self._dispatcher.can_place(job, self._now(), soon)
+        return self.dispatcher.can_place(job, self._now(), soon)
 
     async def keep_time(self, before: Sequence[Step], after: Sequence[Step]) -> None:
         """Ticks the dispatcher, with the gateway's own periodic steps around each tick."""
@@ -44,28 +45,32 @@ class Dispatch:
     def _tick(self) -> None:
         self.tell(Tick())
 
-    # The rest is to be read, and not changed.
+    # The rest is to be read, and not changed. The counts are of this process's requests.
 
     @property
     def workers(self) -> Mapping[str, Worker]:
-        return self._dispatcher.workers
+        return self.dispatcher.workers
 
     @property
     def active(self) -> int:
-        return self._dispatcher.active
+        return self.dispatcher.active
 
     @property
     def queued(self) -> int:
-        return self._dispatcher.queued
+        return self.dispatcher.queued
 
     @property
     def unread_handles(self) -> int:
-        return self._dispatcher.unread_handles
+        return self.dispatcher.unread_handles
+
+    @property
+    def inflight(self) -> Counter[str]:
+        return Counter({name: len(worker.legs) for name, worker in self.workers.items()})
 
     @property
     def pairs(self) -> Pairs:
-        return self._dispatcher.pairs
+        return self.dispatcher.pairs
 
     @property
     def watched(self) -> list[Leg]:
-        return self._dispatcher.watched
+        return self.dispatcher.watched

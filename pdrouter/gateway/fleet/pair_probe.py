@@ -34,9 +34,9 @@ class PairWatcher:
         self._dispatch = dispatch
         self._enabled = settings.pair_probe is PairProbe.ON
         self._loop = asyncio.get_running_loop()
-        self._prober = Prober(
-            settings.placement, CALL_SECONDS, self._loop.time, self._note_result, _log_finding
-        )
+        self._mode = settings.placement
+        self._prober = self._new_prober()
+        self._task: asyncio.Task[None] | None = None
         self._identities: dict[str, object] = {}  # What each worker was when it was probed.
         self._down: set[str] = set()
         self._unreported = 0
@@ -44,13 +44,35 @@ class PairWatcher:
         self._update_at = inf
         self._wake = asyncio.Event()
         registry.on_put.append(lambda server: self._wake.set())
+        registry.on_coming_up.append(self._expect_probe)
 
     def start(self, tasks: Tasks) -> None:
-        """Call it before the first request can arrive."""
-        if self._enabled:
-            self._tell(replace(NOTHING_PROVEN, pending=True))
-            self._registry.on_coming_up.append(self._expect_probe)
-            tasks.supervise(self._run)
+        """Call it before the first request can arrive. The last leader's verdicts stand."""
+        if not self._enabled:
+            self._tell(Pairs())
+            return
+        self._prober, self._identities, self._down = self._new_prober(), {}, set()
+        if (inherited := self._dispatch.pairs).prefill_groups is None:
+            inherited = NOTHING_PROVEN
+        else:  # Now, while the workers are still known as they were when it was given.
+            self._follow_fleet()
+            self._prober.inherit(inherited)
+        self._tell(replace(inherited, pending=True))
+        self._task = tasks.supervise(self._run)
+
+    def stop(self) -> None:
+        if self._task is not None:
+            self._prober.set_workers(())
+            self._task.cancel()
+            self._task = None
+
+    def catch_up(self) -> None:
+        """Afterwards no verdict is about a worker's earlier process."""
+        if self._task is not None:
+            self._update()
+
+    def _new_prober(self) -> Prober:
+        return Prober(self._mode, CALL_SECONDS, self._loop.time, self._note_result, _log_finding)
 
     def verdicts(self) -> list[Json]:
         """Each row names one pair, and counts in `pairs` those that share its verdict.
@@ -70,7 +92,7 @@ class PairWatcher:
         ]
 
     async def _run(self) -> None:
-        self._update_at = -inf
+        prober, self._update_at = self._prober, -inf
         try:
             while True:
                 self._wake.clear()
@@ -86,12 +108,13 @@ class PairWatcher:
             self._tell(NOTHING_PROVEN)
             raise
         finally:
-            await self._prober.close()
+            await prober.close()
 
     def _expect_probe(self) -> None:
         """So that a request which needs that worker waits, and is not refused meanwhile."""
-        self._tell(replace(self._dispatch.pairs, pending=True))
-        self._note_result()
+        if self._task is not None:
+            self._tell(replace(self._dispatch.pairs, pending=True))
+            self._note_result()
 
     def _note_result(self) -> None:
         if self._update_at == inf:

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from pdrouter.config.settings import Limits
 from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Dialect
@@ -13,7 +15,7 @@ from pdrouter.gateway.fleet.health import Monitor
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.http.client import IDLE_SECONDS
 from pdrouter.routing.events import IntentChanged, Probe, WorkerListed, WorkerReport
-from pdrouter.routing.types import Intent, Job
+from pdrouter.routing.types import Intent, Job, WorkerSpec
 from pdrouter.routing.worker import Health
 
 
@@ -25,11 +27,15 @@ class Registry:
         self.on_put: list[Callable[[Server], None]] = []  # A new server, or a changed one.
         self.on_removed: list[Callable[[Server], None]] = []
         self.on_coming_up: list[Callable[[], None]] = []  # Before routing hears of that worker.
+        self.on_reported: list[Callable[[WorkerReport], None]] = []
+        self.on_intent: list[Callable[[], None]] = []
         self.models_in_doubt = False  # If so, every server is asked for its list again.
         self._dispatch = dispatch
         self._tasks = tasks
         self._limits = limits
         self._monitors: dict[str, asyncio.Task[None]] = {}
+        self._polls = True
+        self._share = 1.0
 
     @property
     def model_cards(self) -> dict[str, Card]:
@@ -40,29 +46,48 @@ class Registry:
 
     def put_server(self, config: ServerConfig) -> None:
         """Add a server, or change the one of that name."""
-        tell = self._dispatch.tell
         if server := self.servers.get(config.name):
             server.reconfigure(config)
         else:
             server = self.servers[config.name] = Server(config, self._limits.connect_seconds)
             self.dialects[config.dialect.name] = config.dialect
             self.endpoints.update((endpoint.name, endpoint) for endpoint in server.endpoints)
-            monitor = Monitor(server, self._limits, self._report, self._has_work)
-            self._monitors[config.name] = self._tasks.supervise(monitor.run)
+            if self._polls:
+                self._poll(server)
         for spec in config.specs():
-            tell(WorkerListed(spec))
+            self._dispatch.tell(WorkerListed(self._shared(spec)))
         for listener in self.on_put:
             listener(server)
 
     def set_intent(self, server: str, intent: Intent) -> None:
         for endpoint in self.servers[server].endpoints:
             self._dispatch.tell(IntentChanged(endpoint.name, intent))
+        for listener in self.on_intent:
+            listener()
+
+    def set_polling(self, polls: bool) -> None:
+        """Only a leader polls."""
+        self._polls = polls
+        while self._monitors:
+            self._monitors.popitem()[1].cancel()
+        for server in self.servers.values() if polls else ():
+            self._poll(server)
+
+    def set_share(self, share: float) -> None:
+        """Of each worker's `max_inflight`, while another dispatcher has the rest."""
+        if share != self._share:
+            self._share = share
+            specs = (spec for server in self.servers.values() for spec in server.config.specs())
+            for spec in specs:
+                if spec.name in self._dispatch.workers:  # Or a rank that has left would return.
+                    self._dispatch.tell(WorkerListed(self._shared(spec)))
 
     def can_serve_anything(self) -> bool:
         return self._dispatch.can_place(Job(0, None, 0, split_by=frozenset(self.dialects)))
 
     def tick(self) -> None:
-        in_doubt, self.models_in_doubt = self.models_in_doubt, False
+        in_doubt = self._polls and self.models_in_doubt  # A follower passes it on.
+        self.models_in_doubt ^= in_doubt
         workers = self._dispatch.workers
         for name, server in list(self.servers.items()):
             server.models_in_doubt |= in_doubt
@@ -84,10 +109,20 @@ class Registry:
             for listener in self.on_coming_up:
                 listener()
         self._dispatch.tell(report)
+        for hearer in self.on_reported:
+            hearer(report)
+
+    def _poll(self, server: Server) -> None:
+        monitor = Monitor(server, self._limits, self._report, self._has_work)
+        self._monitors[server.config.name] = self._tasks.supervise(monitor.run)
+
+    def _shared(self, spec: WorkerSpec) -> WorkerSpec:
+        return replace(spec, max_inflight=max(1, int(spec.max_inflight * self._share)))
 
     def _remove(self, name: str) -> None:
         server = self.servers.pop(name)
-        self._monitors.pop(name).cancel()
+        if monitor := self._monitors.pop(name, None):
+            monitor.cancel()
         server.pool.close_idle(0)
         for endpoint in server.endpoints:
             del self.endpoints[endpoint.name]

@@ -89,6 +89,13 @@ class Decision(Struct):
     duration_ms: float
 
 
+class ReplicaStatus(Struct):
+    address: str | None  # None if it is not in the leader's list.
+    state: str  # `leader`, `follower`, `apart` if it may be serving by itself, or `absent`.
+    processes: int
+    differences: list[str]  # Between its fleet and the leader's.
+
+
 class Status(Struct):
     version: int
     ready: bool
@@ -106,6 +113,7 @@ class Status(Struct):
     ttft_stages_ms: dict[str, float]  # Means, so they sum to the mean time to first token.
     pairs: Pairs
     decisions: list[Decision]
+    replicas: list[ReplicaStatus] = []  # Empty for a lone process.
 
 
 class Candidate(Struct):

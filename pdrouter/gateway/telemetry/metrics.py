@@ -180,7 +180,7 @@ class Metrics(Collector):
             GaugeMetricFamily(f"pdrouter_worker_{name}", text, labels=("worker", "pool", "role"))
             for name, text in (
                 ("up", "1 while the worker takes requests."),
-                ("inflight", "This gateway's legs on the worker, running or reserved."),
+                ("inflight", "This replica's legs on the worker, running or reserved."),
                 ("breaker_open", "1 while repeated failures steer requests elsewhere."),
                 ("kv_usage", "The share of its KV memory in use, as it reports."),
                 ("cache_hit_rate", "The share of its recent prompt tokens that it had cached."),
@@ -190,12 +190,13 @@ class Metrics(Collector):
                 ("link_tokens_per_second", "Its learned speed at receiving KV."),
             )
         ]
+        inflight = self._dispatch.inflight
         for worker in self._dispatch.workers.values():
             endpoint = self._endpoints[worker.name]
             learned = worker.learned()
             values = (
                 worker.takes_work,
-                len(worker.legs),
+                inflight[worker.name],
                 worker.breaker.tripped,
                 worker.kv_usage,
                 endpoint.cache_hit_rate.value,

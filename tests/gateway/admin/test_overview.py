@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdrouter.engines.base import Api
 from pdrouter.gateway.admin import explain, overview
 from pdrouter.gateway.protocol.admin import Latency
-from pdrouter.gateway.telemetry.record import STAGES, Record
+from pdrouter.gateway.telemetry.record import STAGES
 from pdrouter.pair_probe.findings import Verdict
 from pdrouter.routing.types import Why
 from tests.gateway.admin.fleets import status_after
@@ -85,7 +84,7 @@ def test_who_sees_what(rig, path, key, code):
     ],
 )
 def test_window(ends, started, count, seconds):
-    recent = [Record("id", Api.CHAT, 0, ended=end) for end in ends]
+    recent = list(map(overview.Sample, ends))
     records, covered = overview.window(recent, 100, started)
     assert (len(records), covered) == (count, pytest.approx(seconds))
 

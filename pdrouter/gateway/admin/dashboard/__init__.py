@@ -7,11 +7,13 @@ from pathlib import PurePath
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from pdrouter.gateway.admin.explain import fresh_json
-from pdrouter.gateway.admin.overview import overview
+from pdrouter.gateway.admin.overview import Recent, overview, own_recent
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.kv_events.locator import Locator
+from pdrouter.gateway.protocol.admin import ReplicaStatus, Status
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
+from pdrouter.gateway.replicas.calls import Calls
 from pdrouter.gateway.tenants.auth import Access
 
 MEDIA_TYPES = {
@@ -39,7 +41,9 @@ def dashboard_routes(
     locator: Locator,
     membership: Membership,
     access: Access,
+    calls: Calls,
     pair_verdicts: Callable[[], Sequence[Json]],
+    replicas: Callable[[], list[ReplicaStatus]],
 ) -> APIRouter:
     routes = APIRouter()
     started = context.loop.time()
@@ -49,6 +53,18 @@ def dashboard_routes(
         if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
     }
 
+    async def own(_: None) -> Recent:
+        return own_recent(context, started)
+
+    async def whole(_: None) -> Status:
+        recents = await recent.gather(None)
+        status = overview(context, locator, membership.settings, pair_verdicts(), recents)
+        status.replicas = replicas()
+        return status
+
+    recent = calls.offer("recent", own, (None, Recent))
+    fleet_status = calls.offer("status", whole, (None, Status))
+
     def respond(asset: tuple[bytes, str] | None) -> Response:
         if asset is None:
             raise HTTPException(404)
@@ -57,7 +73,7 @@ def dashboard_routes(
     @routes.get("/admin/status")
     async def status(request: Request) -> Response:
         access.check_viewer(dict(request.headers.raw))
-        return fresh_json(overview(context, locator, membership.settings, pair_verdicts(), started))
+        return fresh_json(await fleet_status.at_leader(None))
 
     # These files say nothing about the fleet, so they need no key.
     index = assets.pop("index.html")
