@@ -26,6 +26,8 @@ _Blocks = list[list[int]]
 _NOT_FOR_PREFILL = ("min_tokens", "stream_options")
 # Beam search runs many sequences, and `prompt_embeds` adds prompts to `prompt`.
 _MANY_SEQUENCES = ("use_beam_search", "prompt_embeds")
+# Codex always lists the first. vLLM's own search goes by the name `web_search_preview`.
+_IDLE_TOOLS = ("web_search", "tool_search")
 # Every field that `split_barred_by` reads of a chat or completions request.
 _MAY_BAR_A_SPLIT = frozenset(
     {"n", "echo", "prompt_logprobs", "truncate_prompt_tokens", "truncation", *_MANY_SEQUENCES}
@@ -41,7 +43,7 @@ class Vllm(Dialect):
         if api in CHUNKED_APIS and _MAY_BAR_A_SPLIT.isdisjoint(body):
             return None
         return (
-            wire.beyond_one_sequence(api, body)
+            wire.beyond_one_sequence(api, body, _IDLE_TOOLS)
             or wire.first_set(body, *_MANY_SEQUENCES)
             or _scores_prompt(api, body)
             or _truncates_to_fit(body)

@@ -73,8 +73,11 @@ def first_set(body: Body, *keys: str) -> str | None:
     return next((key for key in keys if key in body and is_set(body, key)), None)
 
 
-def beyond_one_sequence(api: Api, body: Body) -> str | None:
-    """A field that makes the engine run more than one sequence, or read state of its own."""
+def beyond_one_sequence(api: Api, body: Body, idle_tools: tuple[str, ...] = ()) -> str | None:
+    """A field that makes the engine run more than one sequence, or read state of its own.
+
+    `idle_tools` are hosted tools that this engine never runs.
+    """
     if value_of(body, "n") not in (None, 1):
         return "n"
     if api is not Api.RESPONSES:
@@ -86,7 +89,8 @@ def beyond_one_sequence(api: Api, body: Body) -> str | None:
         tools = _TOOLS.decode(given if isinstance(given, Raw) else msgspec.json.encode(given))
     except (ValueError, RecursionError):
         return "tools"
-    return None if all(tool.type in _CLIENT_TOOLS for tool in tools or ()) else "tools"
+    harmless = _CLIENT_TOOLS + idle_tools
+    return None if all(tool.type in harmless for tool in tools or ()) else "tools"
 
 
 def dig(value: object, *path: str) -> object:

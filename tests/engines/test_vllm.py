@@ -238,6 +238,8 @@ def test_an_end_token_cannot_drop_the_handoff(name, api, guard):
         (Api.COMPLETIONS, {"truncate_prompt_tokens": -1}, False),
         (Api.RESPONSES, {"tools": [{"type": "function"}], "truncation": "disabled"}, True),
         (Api.RESPONSES, {"tools": [{"type": "code_interpreter"}]}, False),
+        (Api.RESPONSES, {"tools": [{"type": "web_search_preview"}]}, False),
+        (Api.RESPONSES, {"tools": [{"type": "namespace"}, {"type": "web_search"}]}, True),
         (Api.RESPONSES, {"truncation": "auto"}, False),
         (Api.RESPONSES, {"previous_response_id": "resp_1"}, False),
         (Api.RESPONSES, {"background": True}, False),

@@ -31,7 +31,10 @@ ADDRESS = re.compile(r"\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}(:\d+)?|(\[[\w:.%]+\]|[\
 OWN_STATUSES = (404, 405, 413, 501)
 OWN_SETTING = re.compile(r"requires --|VLLM_ENABLE_|At most \d+ \w+\(s\)|greater than max allowed")
 OWN_CONTEXT = re.compile(r"context length|maximum (model|allowed) length|max_model_len")
-DEAD_ENGINE = "EngineCore encountered an issue"
+# vLLM's 500 once its engine has died, in older and in newer releases.
+DEAD_ENGINE = re.compile(
+    r"EngineCore encountered an issue|The server had an error while processing"
+)
 
 
 class Outcome(StrEnum):
@@ -165,7 +168,7 @@ def worker_reply(
     text = f"Worker {worker!r} answered {status}: {ADDRESS.sub('[address]', message)}"
     if status in (429, 503):
         return Fault.BUSY, ApiError(status, "worker_busy", text)
-    fault = Fault.LOST if DEAD_ENGINE in message else Fault.ERROR
+    fault = Fault.LOST if DEAD_ENGINE.search(message) else Fault.ERROR
     return fault, ApiError(502, "worker_error", text)
 
 

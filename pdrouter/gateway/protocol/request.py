@@ -27,16 +27,16 @@ WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 REQUEST_ID = re.compile(REQUEST_ID_PATTERN.encode())
 BATCH = re.compile(rb'\[\s*["\[]')
 SEQUENCE_FIELDS = frozenset({"n", "best_of", "prompt"})
-RARE_FIELDS = frozenset(
-    {"metadata", "previous_response_id", "prompt_cache_key", "service_tier", "user"}
-)
+SESSION_FIELDS = ("session_id", "prompt_cache_key", "metadata", "user")  # The narrowest first.
+RARE_FIELDS = frozenset({*SESSION_FIELDS, "previous_response_id", "service_tier"})
 # The narrowest first: a sub-agent has a context of its own.
 SESSION_HEADERS = (
     b"x-claude-code-agent-id",
     b"x-claude-code-session-id",
     b"thread-id",  # Codex.
     b"x-session-id",
-    b"x-session-affinity",  # OpenCode.
+    b"x-opencode-session-id",
+    b"x-session-affinity",
     b"session-id",
     b"session_id",
     b"x-deepseek-harness-session-id",
@@ -196,8 +196,8 @@ def stored_key(response_id: bytes) -> int:
 def _read_rare_fields(request: ClientRequest) -> None:
     body, envelope = request.body, request.envelope
     if not envelope.session:
-        user_id = dig(value_of(body, "metadata"), "user_id")
-        names = (value_of(body, "prompt_cache_key"), user_id, value_of(body, "user"))
+        values = ((key, value_of(body, key)) for key in SESSION_FIELDS if key in body)
+        names = (dig(value, "user_id") if key == "metadata" else value for key, value in values)
         envelope.session = next((n for n in names if n and type(n) is str), "")[:MAX_SESSION_CHARS]
     if request.api is Api.RESPONSES and type(last := value_of(body, "previous_response_id")) is str:
         request.stored = stored_key(last.encode())

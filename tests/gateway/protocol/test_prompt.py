@@ -166,6 +166,7 @@ def test_a_prompt_of_no_known_shape_is_still_hashed(odd):
         ({b"session-id": b"s", b"thread-id": b"t"}, {"prompt_cache_key": "k"}, "t"),
         ({b"session_id": b"s", b"x-tenant-id": b"t"}, {}, "s"),
         ({b"x-session-affinity": b"s"}, {}, "s"),
+        ({}, {"session_id": "s", "prompt_cache_key": "k"}, "s"),
         ({}, {"prompt_cache_key": "k", "user": "u"}, "k"),
         ({}, {"metadata": {"user_id": "u"}}, "u"),
         ({}, {"metadata": [], "prompt_cache_key": 7, "user": "u"}, "u"),
