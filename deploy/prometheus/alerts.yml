@@ -45,7 +45,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: A pair of workers answered a probe wrongly. The dashboard names it.
+          summary: A pair of workers fails its probe. The dashboard names it.
 
       - alert: PdrouterRequestsFailing
         expr: |

@@ -77,7 +77,7 @@ FAULTS = {
     "PdrouterPairsBarred": (
         {("pdrouter_pairs_barred", ""): steady(1)},
         FLEET,
-        "A pair of workers answered a probe wrongly. The dashboard names it.",
+        "A pair of workers fails its probe. The dashboard names it.",
     ),
     "PdrouterRequestsFailing": (
         {("pdrouter_requests_total", 'outcome="failed"'): rising(991)},

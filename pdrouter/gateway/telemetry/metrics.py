@@ -116,7 +116,7 @@ class Metrics(Collector):
             ("kv_handles", "Prefills whose decode has no output yet.", dispatch.unread_handles),
             (
                 "pairs_barred",
-                "Worker pairs that answered a probe wrongly.",
+                "Worker pairs that answer wrongly, or have stopped handing KV over.",
                 dispatch.pairs.ejected_count,
             ),
         ):
