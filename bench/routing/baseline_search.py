@@ -10,16 +10,18 @@ from functools import partial
 from math import inf
 
 from bench.peer_rules.peer_rules import prefill_seconds
-from bench.routing.cases import ALL_WHOLE, THUNDERAGENT, Arrangement, Case, profile_of
+from bench.routing.cases import ALL_WHOLE, SESSIONS, THUNDERAGENT, Arrangement, Case, profile_of
 from bench.routing.peers import RULES
 from bench.routing.rates import DEEPEST_STEPS, highest_step, rate_at, step_of
 from bench.routing.trials import Trials
 from pdrouter.workloads.reuse import reusable_tokens
 
-DEFAULT_RULES = ("dynamo", "llm-d", "vllm-router", "sglang-gateway")
+DEFAULT_RULES = ("llm-d", "dynamo", "vllm-router", "sglang-gateway")
 CHEAPEST_FIRST = sorted(RULES, key=lambda rule: rule == "conductor")
-SCANNED_COUNTS = (13, 14, 15, 12, 11, 10, 8, 6, 4, 2)
-CLIMBERS = 3  # So many of the rules also try the counts beside the best.
+SCANNED_COUNTS = (12, 13, 11, 14, 10, 15, 8, 6, 3)
+FINALISTS = 3
+# The rules that take turns in the scan over the counts: those that tend to win on such traffic.
+SCOUTS = {"mooncake": ("conductor", "dynamo"), "azure": ("smg", "dynamo"), "weka": ("llm-d",)}
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,6 @@ class Entrant:
 
     def __str__(self) -> str:
         return f"{self.rule}, {self.arrangement}"
-
-
-WHOLE_SCOUTS = (Entrant("llm-d"), Entrant("lmetric"))
 
 
 class Race:
@@ -79,29 +78,25 @@ class Race:
 
 
 def best_arranged(trials: Trials[Entrant], limits: str, guess: float, hint: Entrant | None) -> Race:
-    race = Race(trials, limits, guess)
-    ends = (True,) if trials.case.fleet == "uniform" else (True, False)
-    # They take turns in the scan: one that knows the workers' speeds, and one that does not.
-    scouts = ("conductor" if trials.case.workload()[0].blocks else "smg", "dynamo")
-    scans = [
-        [
-            Entrant(scouts[place % 2], Arrangement(count, fastest))
-            for place, count in enumerate(SCANNED_COUNTS)
-        ]
+    """A guess that is a little too high is the cheapest, since then the whole scan fails."""
+    case, race = trials.case, Race(trials, limits, guess)
+    ends = (True,) if case.fleet == "uniform" else (True, False)
+    scouts = SCOUTS[case.trace.partition("-")[0]]
+    scan = [
+        Entrant(scouts[place % len(scouts)], Arrangement(count, fastest))
         for fastest in ends
+        for place, count in enumerate(SCANNED_COUNTS)
     ]
-    first = race.best_of([*([hint] if hint else []), *scans[0], *WHOLE_SCOUTS])[0]
+    ranking = race.best_of([*([hint] if hint else []), *scan])
     if race.winner is None:
-        race.start_with(first, 3)
-    for scan in scans:
-        lead = race.winner
-        on_this_end = lead and lead.arrangement.fastest == scan[0].arrangement.fastest
-        entrants = [lead, *scan] if lead and lead.arrangement.prefill and on_this_end else scan
-        arrangement = race.climb(race.best_of(entrants)[0]).arrangement
+        race.start_with(ranking[0], 3)
+    for fastest in sorted(ends, key=lambda end: end != ranking[0].arrangement.fastest):
+        splits = [e for e in ranking if e.arrangement.prefill and e.arrangement.fastest == fastest]
+        arrangement = race.climb(race.best_of(splits[:FINALISTS])[0]).arrangement
         ranked = race.best_of(Entrant(rule, arrangement) for rule in CHEAPEST_FIRST)
-        for entrant in ranked[:CLIMBERS]:
+        for entrant in ranked[: 1 if case.trace == SESSIONS else FINALISTS]:
             race.climb(entrant)
-    race.best_of(Entrant(rule) for rule in (*RULES, THUNDERAGENT))
+    race.best_of(Entrant(rule) for rule in (*CHEAPEST_FIRST, THUNDERAGENT))
     return race
 
 

@@ -24,6 +24,7 @@ KEPT = Path(__file__).with_name("baselines.jsonl")
 BEST = "best-arranged"
 WHOLE = "default-whole"
 FIRST_SHARE_OF_CAPACITY = 0.7
+AMPLE = 1.1
 SHRUNK_KV_TOKENS = 200_000
 
 
@@ -61,16 +62,21 @@ def search(case: Case, known: Known, key: str) -> list[Found]:
     trials = Trials[Entrant](case, lambda entrant: case.baseline(entrant.rule, entrant.arrangement))
     capacity = baseline_search.prefill_capacity(case)
     guess, hint = FIRST_SHARE_OF_CAPACITY * capacity, None
-    for fleet in dict.fromkeys([case.fleet, *cases.FLEETS]):
+    for fleet in dict.fromkeys([case.fleet, "two-vendor", *cases.FLEETS]):
         other = replace(case, fleet=fleet)
         if (found := known.get((other.name, BEST))) and found.rate:
-            guess = found.rate * capacity / baseline_search.prefill_capacity(other)
-            hint = Entrant.parse(found.detail) if fleet == case.fleet else None
+            if fleet == case.fleet:
+                guess, hint = found.rate, Entrant.parse(found.detail)
+            else:
+                guess = AMPLE * found.rate * capacity / baseline_search.prefill_capacity(other)
             break
     races: dict[tuple[str, str], Race] = {}
-    whole_guess = None
+    best = whole_guess = None
     for limits in cases.TPOT_SECONDS:  # The looser first.
-        best = races[limits, BEST] = baseline_search.best_arranged(trials, limits, guess, hint)
+        # None can pass the tighter limit at a rate at which all fail the looser.
+        if not (best and hint and trials.passes(hint, limits, rates.step_of(guess))):
+            best = baseline_search.best_arranged(trials, limits, guess, hint)
+        races[limits, BEST] = best
         guess, hint = best.rate or guess, best.winner
         whole_guess = whole_guess or FIRST_SHARE_OF_CAPACITY * guess
         whole = baseline_search.best_whole(trials, limits, whole_guess, DEFAULT_RULES)

@@ -68,7 +68,7 @@ def small_case(monkeypatch):
     monkeypatch.setattr(Case, "requests", lambda _, rate: at_rate(requests, rate))
     monkeypatch.setitem(cases.FLEETS, "two-vendor", {"h200": 2, "b200": 1})
     monkeypatch.setattr(baseline_search, "SCANNED_COUNTS", (1, 2))
-    return Case("two-vendor", "llama-3.1-70b", "", "server", Path())
+    return Case("two-vendor", "llama-3.1-70b", "azure", "server", Path())
 
 
 @pytest.mark.parametrize("limits", cases.TPOT_SECONDS)
