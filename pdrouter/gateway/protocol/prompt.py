@@ -4,6 +4,9 @@ One conversation gives the same pieces over chat, Responses and Messages, howeve
 spelled. What never reaches the model is left out: item ids, cache markers, a billing header.
 """
 
+import re
+from collections import deque
+from collections.abc import Iterator
 from typing import Final
 
 import msgspec
@@ -11,9 +14,13 @@ import xxhash
 from msgspec import Raw, Struct
 
 from pdrouter.engines.base import MAX_DECODED_BYTES, Body
+from pdrouter.gateway.pacer import Steps
+from pdrouter.gateway.protocol.json_text import SMALL_BYTES
 from pdrouter.routing.prefix.approximate import BYTES_PER_TOKEN
 
 MAX_BLOCKS = 16_384  # Messages and their parts. A prompt with more is taken as it is written.
+FEW_OBJECTS_BYTES = 128 * 1024
+MEDIA_HASHED_CHARS = 64 * 1024  # Of each end.
 # What media costs depends on the model, and not on its bytes. These are usual figures.
 MEDIA_TOKENS: Final = {"image": 1024, "audio": 768, "video": 8192, "file": 2048}
 MAX_MEDIA_TOKENS = 1 << 21  # Beyond any context.
@@ -70,6 +77,8 @@ class _TextMessage(Struct, gc=False, forbid_unknown_fields=True):
 _Content = str | list[_Block] | _Block | None
 _CONTENT = msgspec.json.Decoder(_Content)
 _TEXT_MESSAGES = msgspec.json.Decoder(list[_TextMessage])
+_ITEMS = msgspec.json.Decoder(list[Raw])
+_LIST = re.compile(rb"\[")
 _TEXT = msgspec.json.Decoder(str)
 _NOT_PLAIN_CHAT = frozenset(PROMPT_FIELDS) - {"messages"}
 
@@ -85,9 +94,15 @@ def pieces_of(body: Body) -> list[bytes]:
             if len(plain) <= MAX_BLOCKS:  # What `_Reader` gives, sooner.
                 return [f"<{each.role}>{each.content}".encode() for each in plain if _shows(each)]
     reader = _Reader()
-    for name in PROMPT_FIELDS:
-        if isinstance(value := body.get(name), Raw):
-            reader.read(name, value)
+    deque(reader.read(body), maxlen=0)
+    return reader.pieces
+
+
+def pieces_in_steps(body: Body) -> Steps[list[bytes]]:
+    """The same, for a large body."""
+    reader = _Reader()
+    yield
+    yield from reader.read(body)
     return reader.pieces
 
 
@@ -101,19 +116,33 @@ class _Reader:
         self._blocks_left = MAX_BLOCKS
         self._media_tokens_left = MAX_MEDIA_TOKENS
 
-    def read(self, field: str, value: Raw) -> None:
-        before = len(self.pieces)
-        try:
-            if field == "tools":
-                self._add_tools(_CONTENT.decode(value))
-            elif field != "prompt":
-                role = "system" if field in ("system", "instructions") else "user"
-                self._add(role, _CONTENT.decode(value))
+    def read(self, body: Body) -> Iterator[None]:
+        for field in PROMPT_FIELDS:
+            if isinstance(value := body.get(field), Raw):
+                before = len(self.pieces)
+                try:
+                    yield from self._read_field(field, value)
+                except ValueError:
+                    # Without the closing bracket, a longer one extends it.
+                    self.pieces[before:] = [bytes(memoryview(value)[:-1])]
+
+    def _read_field(self, field: str, value: Raw) -> Iterator[None]:
+        by_item = len(value) > SMALL_BYTES and field in ("messages", "input") and _LIST.match(value)
+        items = _ITEMS.decode(value) if by_item else [value]
+        if len(items) > MAX_BLOCKS:
+            raise ValueError("too many blocks")
+        for item in items:
+            if field == "prompt":
+                self.pieces.append(_TEXT.decode(item).encode())
+            elif len(item) > FEW_OBJECTS_BYTES and bytes(item).count(b"{") > 2 * MAX_BLOCKS:
+                raise ValueError("too many blocks")  # Decoding them would take long.
+            elif field == "tools":
+                self._add_tools(_CONTENT.decode(item))
             else:
-                self.pieces.append(_TEXT.decode(value).encode())
-        except ValueError:
-            # Without the closing bracket, a longer one extends it.
-            self.pieces[before:] = [bytes(memoryview(value)[:-1])]
+                content = _CONTENT.decode(item)
+                yield
+                self._add("system" if field in ("system", "instructions") else "user", content)
+            yield
 
     def _blocks(self, content: _Content) -> list[_Block]:
         blocks = [content] if isinstance(content, _Block) else content
@@ -178,11 +207,12 @@ class _Reader:
                 self._add("user", held.data)
                 return
             held = held.url or held.data or held.file_data or held.uuid or ""
-        if held.startswith("data:"):
-            held = held.partition(",")[2]
+        start = held.find(",") + 1 if held.startswith("data:") else 0
+        tail = held[max(start, len(held) - MEDIA_HASHED_CHARS) :]
+        ends = f"{len(held) - start} {held[start : start + MEDIA_HASHED_CHARS]}{tail}"
         tokens = min(MEDIA_TOKENS[kind], self._media_tokens_left)
         self._media_tokens_left -= tokens
-        self.pieces.append(xxhash.xxh3_64_digest(held.encode()).ljust(tokens * BYTES_PER_TOKEN))
+        self.pieces.append(xxhash.xxh3_64_digest(ends.encode()).ljust(tokens * BYTES_PER_TOKEN))
 
 
 def _compact(json: Raw | bytes) -> bytes:

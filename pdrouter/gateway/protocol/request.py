@@ -17,7 +17,7 @@ from pdrouter.gateway.pacer import Steps
 from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
 from pdrouter.gateway.protocol.errors import ApiError, unknown_model
-from pdrouter.gateway.protocol.prompt import pieces_of
+from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
 MAX_MODEL_CHARS = 1024
@@ -152,24 +152,29 @@ def parse_in_steps(
     try:
         yield from json_text.check_shape(raw, max_depth)
         try:
-            return describe(api, envelope, strip(cast(Body, json_text.fields_of(raw))))
-        except msgspec.DecodeError:
-            pass
-        # The engine is to judge it. The fields are views of `raw`, so it gets the true bytes.
-        as_sent = bytes(raw)
-        yield from json_text.mask(raw)
-        request = describe(api, envelope, strip(cast(Body, json_text.fields_of(raw))))
-        raw[:] = as_sent
+            fields, as_sent = json_text.fields_of(raw), b""
+        except msgspec.DecodeError:  # The engine is to judge it.
+            as_sent = bytes(raw)
+            yield from json_text.mask(raw)
+            fields = json_text.fields_of(raw)
     except json_text.TooDeep as error:
         raise ApiError(400, "json_too_deep", f"The JSON body {error}.") from None
     except json_text.TooMany as error:
         raise ApiError(400, "json_too_large", f"The JSON body {error}.") from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
+    body, pieces = strip(cast(Body, fields)), None
+    if len(raw) > json_text.SMALL_BYTES and api in GENERATING_APIS:
+        pieces = yield from pieces_in_steps(body)
+    request = describe(api, envelope, body, pieces)
+    if as_sent:
+        raw[:] = as_sent  # The fields are views of it.
     return request
 
 
-def describe(api: Api, envelope: Envelope, body: Body) -> ClientRequest:
+def describe(
+    api: Api, envelope: Envelope, body: Body, pieces: list[bytes] | None = None
+) -> ClientRequest:
     model = value_of(body, "model")
     if not (model is None or isinstance(model, str)):
         raise ApiError(400, "invalid_type", "`model` must be a string.", "model")
@@ -178,7 +183,7 @@ def describe(api: Api, envelope: Envelope, body: Body) -> ClientRequest:
     prefix_hashes: tuple[PrefixHash, ...] = ()
     if api in GENERATING_APIS:
         scope = msgspec.json.encode((model, body.get("cache_salt")))
-        prefix_hashes = hash_prefixes(scope, pieces_of(body))
+        prefix_hashes = hash_prefixes(scope, pieces_of(body) if pieces is None else pieces)
     streamed = value_of(body, "stream") is True
     sequences, priority = _sequences(api, body), _priority(envelope, body)
     request = ClientRequest(

@@ -89,6 +89,7 @@ def test_one_conversation_has_the_same_hashes_in_every_api_and_spelling(seed):
     found = {
         hashes(Api.MESSAGES, as_messages),
         hashes(Api.MESSAGES, as_messages, ensure_ascii=False, indent=2),
+        hashes(Api.MESSAGES, as_messages, indent=2000),  # So large that it is read in steps.
         hashes(Api.RESPONSES, as_responses),
         hashes(Api.CHAT, messages.to_chat(as_messages)),
         hashes(Api.CHAT, responses.to_chat(as_responses)),
