@@ -35,6 +35,7 @@ from pdrouter.routing.types import (
     Placement,
     Refusal,
     Slo,
+    Why,
 )
 from pdrouter.routing.worker import DOWN, SERVE, Health, Worker
 
@@ -70,6 +71,7 @@ class _Request:
     declined: frozenset[str] = frozenset()  # The workers that have refused it, or would.
     history: History | None = None  # Once it has met a fault that may be a crash.
     answering_since: float = 0.0
+    handoff_failed: bool = False
 
 
 class Dispatcher:
@@ -282,7 +284,10 @@ class Dispatcher:
 
     def _start_attempt(self, request: _Request, choice: Choice) -> None:
         request.attempt += 1
-        request.placement = placement = choice.placement
+        placement = choice.placement
+        if request.handoff_failed:
+            placement = replace(placement, why=Why.HANDOFF_FAILED)
+        request.placement = placement
         request.forecast = choice.forecast
         request.answering = False
         first = self.workers[placement.prefill or placement.decode]
@@ -376,7 +381,7 @@ class Dispatcher:
         if may_be_link and event.blames and not is_own:
             self._rest_pair(request)
         if may_be_link and event.can_retry:
-            request.job = replace(request.job, split_by=frozenset())
+            request.job, request.handoff_failed = replace(request.job, split_by=frozenset()), True
             request.avoid.add(worker.name)
             self._try_again(request)
         elif fault in (Fault.DECLINED, Fault.TOO_LONG) and event.can_retry:

@@ -49,6 +49,7 @@ class Why(StrEnum):
     PAIR_AVAILABLE = "pair_available"
     WHOLE_PREFERRED = "whole_preferred"  # By `--placement whole`, or by the role `both`.
     UNSPLITTABLE = "unsplittable"
+    HANDOFF_FAILED = "handoff_failed"  # In an earlier attempt.
     NO_PARTNER = "no_partner"  # The other role is down or doubted, or its KV does not fit.
     UNPROVEN = "unproven_pair"  # A partner fits, but the pair has not passed its probe.
     SOONER_WHOLE = "sooner_whole"  # A handoff would cost more time than it saves.

@@ -24,6 +24,7 @@ WHY_PLACED = {
     Why.PAIR_AVAILABLE: "A matching pair had room",
     Why.WHOLE_PREFERRED: "The settings prefer one worker",
     Why.UNSPLITTABLE: "This kind of request cannot be split",
+    Why.HANDOFF_FAILED: "Its handoff failed",
     Why.NO_PARTNER: "No partner was healthy with matching KV",
     Why.UNPROVEN: "No pair with this worker has passed its probe",
     Why.SOONER_WHOLE: "A handoff would have cost more time than it saved",

@@ -24,7 +24,7 @@ def test_status_tells_where_requests_went_and_why(rig):
     status = status_after(front, 4)
     rows = [(d["outcome"], d["placement"], d["reason"].split(";")[0]) for d in status["decisions"]]
     assert rows == [
-        ("ok", "whole", "No partner was healthy with matching KV"),
+        ("ok", "whole", "Its handoff failed"),
         ("rejected", "none", "No worker serves that model."),
         ("ok", "whole", "This kind of request cannot be split"),
         ("ok", "split", "A matching pair had room"),
