@@ -78,7 +78,7 @@ def search(case: Case, known: Known, key: str) -> list[Found]:
             best = baseline_search.best_arranged(trials, limits, guess, hint)
         races[limits, BEST] = best
         guess, hint = best.rate or guess, best.winner
-        whole_guess = whole_guess or FIRST_SHARE_OF_CAPACITY * guess
+        whole_guess = whole_guess or rates.STEP * guess  # Where all have failed already.
         whole = baseline_search.best_whole(trials, limits, whole_guess, DEFAULT_RULES)
         races[limits, WHOLE], whole_guess = whole, whole.rate
     progress(f"{case.name}: {trials.played:,} requests played")
