@@ -104,6 +104,12 @@ class Rig:
 
         await asyncio.gather(*(take_turns() for _ in range(at_once)))
 
+    def call_on(self, port: int) -> None:
+        """Later calls go to another router."""
+        self.port = port
+        while self._idle:
+            self._idle.pop().transport.close()
+
     async def warm_up(self, requests: int) -> None:
         calls = (self.calls.new(PROMPT_TOKENS, 4) for _ in range(requests))
         await self.ask_all(calls, OPENING_AT_ONCE)
