@@ -23,6 +23,7 @@ from pdrouter.routing.events import WorkerReport
 
 LEAST_WAIT_FOR_JOBS = 0.2  # In units of `link_seconds`.
 VISIT_SECONDS = 30.0
+MAX_BRIEF_LINKS = 3  # In a row.
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Group:
         self._starting, self._stopping = True, False
         self._visitors: set[Link] = set()  # They have dialled this process, and not joined it.
         self._search = Search(parts.peers, parts.link_seconds, lambda: self.standing)
+        self._brief_links = 0
         self._change_is_due = False
         self._listed = asyncio.Event()
         settings = parts.membership.settings
@@ -181,9 +183,11 @@ class Group:
             self.role = None
         level = logging.INFO if parting is Parting.CLOSED else logging.WARNING
         log.log(level, "no longer following %s: %s", describe(address), parting)
-        self._search.missed = follower.missed
-        if parting is Parting.SILENT:
-            self._search.shun(address, self._loop.time() - began)
+        self._search.missed, seconds = follower.missed, self._loop.time() - began
+        # A leader that cannot read this process's frames would close every link at once.
+        self._brief_links = self._brief_links + 1 if seconds < self.parts.link_seconds else 0
+        if parting is Parting.SILENT or self._brief_links >= MAX_BRIEF_LINKS:
+            self._search.shun(address, seconds)
             return parting, follower.members.keys() - {link.standing.node}
         return parting, set() if parting is Parting.BLIND else follower.members.keys()
 

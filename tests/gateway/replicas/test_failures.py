@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pdrouter.config.settings import PairProbe, Tls
 from pdrouter.gateway.replicas import leader as leading
-from pdrouter.gateway.replicas import wire
+from pdrouter.gateway.replicas import link, wire
 from pdrouter.gateway.replicas.group import Group
 from pdrouter.routing.types import Mode
 from tests.gateway.replicas.support import ADMIN, Gate, begin_stream, finish
@@ -222,6 +222,13 @@ def test_releases_with_unlike_protocols_serve_side_by_side(rig, cluster, monkeyp
     assert (
         f"it speaks protocol {wire.PROTOCOL + 1}, and this release {wire.PROTOCOL}" in caplog.text
     )
+
+
+def test_a_replica_whose_frames_the_leader_cannot_read_serves_alone(rig, cluster, monkeypatch):
+    _, follower = cluster.start(2, pool("both", rig.engine()))
+    decode = link._decode
+    monkeypatch.setattr(link, "_decode", lambda raw: decode(b"\xc1" if b"job" in raw else raw))
+    assert follower.post().status_code == 200
 
 
 def test_a_follower_leaves_a_leader_that_has_fallen_behind_and_comes_back_later(rig, cluster):

@@ -1,18 +1,24 @@
 """Who may use the link, and what it does with frames that it did not expect."""
 
 import contextlib
+import re
 import socket
 import ssl
+import subprocess
+from pathlib import Path
 
 import msgspec
 import pytest
 import trustme
 
+from pdrouter import net
 from pdrouter.config import fleet_file
 from pdrouter.config.replicas import address_of
+from pdrouter.config.settings import Kubernetes, Replicas, Tls
 from pdrouter.config.tls import peer_context
 from pdrouter.errors import UsageError
 from pdrouter.gateway.replicas import link, wire
+from tests.gateway.fleet.kubernetes.mock_api import SELECTOR, MockApi, pod, write_kubeconfig
 from tests.gateway.replicas.support import certificates
 from tests.support.processes import wait_until
 from tests.support.rig import pool
@@ -73,6 +79,32 @@ def test_renewed_certificates_are_taken_up_with_no_restart(rig, cluster, tmp_pat
     certificates(tmp_path, trustme.CA())
     cluster.add(1)
     assert cluster.wait_joined(0, 1) == 0
+
+
+def test_the_manuals_certificate_serves(rig, cluster, tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/replicas.md").read_text()
+    (line,) = re.findall(r"^openssl .*?link\.crt$", manual, re.S | re.M)
+    subprocess.run(["sh", "-c", line], cwd=tmp_path, check=True, capture_output=True)
+    cluster.tls = Tls(*(str(tmp_path / f"link.{end}") for end in ("crt", "key", "crt")))
+    cluster.start(2, pool("both", rig.engine()))
+    assert cluster.fronts[1].post().status_code == 200
+
+
+def test_replicas_find_each_other_by_a_pod_selector(rig, tmp_path):
+    with contextlib.closing(MockApi()) as api:
+        cluster = Kubernetes(
+            SELECTOR, kubeconfig=write_kubeconfig(tmp_path / "k", api.url, api.token)
+        )
+        tls, port, workers = certificates(tmp_path), net.free_port(), pool("both", rig.engine())
+        fronts = []
+        for host in ("127.0.0.2", "127.0.0.3"):
+            api.put(pod(f"gateway-{host}", host, pool=None, ready=False))
+            replicas = Replicas(tls, selector=SELECTOR, host=host, port=port)
+            fronts.append(rig.gateway(workers, replicas=replicas, kubernetes=cluster))
+        wait_until(lambda: [front.metric("leader") for front in fronts] == [1, 0], 60)
+        wait_until(lambda: fronts[0].metric("replicas_listed") == 2)
+        wait_until(lambda: fronts[0].metric("replicas_joined") == 2)
+        assert fronts[1].post().status_code == 200
 
 
 def test_a_follower_that_speaks_the_first_protocol_with_new_fields_is_served(front, cluster):
