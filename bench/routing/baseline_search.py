@@ -1,7 +1,7 @@
 """The best that the peers' rules can do on one fleet, model and trace, under each TPOT limit.
 
-Every trial has the full length, but ends once its verdict is known. An entrant is tried one step
-above the best rate so far, so most fail early, and how far each got says which to try next.
+Every trial has the full length, but ends once its verdict is known. An entrant is tried above
+the best rate so far, so most fail early, and how far each got says which to try next.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,6 +20,7 @@ DEFAULT_RULES = ("llm-d", "dynamo", "vllm-router", "sglang-gateway")
 CHEAPEST_FIRST = sorted(RULES, key=lambda rule: rule == "conductor")
 SCANNED_COUNTS = (12, 13, 11, 14, 10, 15, 8, 6, 3)
 FINALISTS = 3
+LEAP = 12  # Steps, past an entrant that passes in the scan.
 # The rules that take turns in the scan over the counts: those that tend to win on such traffic.
 SCOUTS = {"mooncake": ("conductor", "dynamo"), "azure": ("smg", "dynamo"), "weka": ("llm-d",)}
 
@@ -49,12 +50,23 @@ class Race:
     def rate(self) -> float:
         return 0.0 if self.winner is None else rate_at(self._bar - 1)
 
-    def start_with(self, entrant: Entrant, stride: int) -> None:
+    def _lead_with(self, entrant: Entrant, stride: int) -> None:
         step = highest_step(partial(self._trials.passes, entrant, self._limits), self._bar, stride)
         if step is None:
             self._bar -= DEEPEST_STEPS
         else:
             self.winner, self._bar = entrant, step + 1
+
+    def scan(self, entrants: Iterable[Entrant]) -> list[Entrant]:
+        """Ranks them by where they fail, and finds the rate of the first alone."""
+        failures = {}
+        for entrant in entrants:
+            while (reach := self._reach(entrant)) == inf:
+                self._bar += LEAP
+            failures[entrant] = self._bar, reach
+        ranking = sorted(failures, key=failures.__getitem__, reverse=True)
+        self._lead_with(ranking[0], 3)
+        return ranking
 
     def best_of(self, entrants: Iterable[Entrant]) -> list[Entrant]:
         """Tries them all, and ranks them."""
@@ -69,12 +81,14 @@ class Race:
         return start if best == start else self.climb(best)
 
     def _try(self, entrant: Entrant) -> float:
-        reach = self._trials.failed_below(entrant, self._limits, self._bar)
-        if reach is None:
-            reach = self._trials.reach(entrant, self._limits, self._bar)
+        reach = self._reach(entrant)
         if reach == inf:
-            self.start_with(entrant, 1 if self.winner else 4)
+            self._lead_with(entrant, 1 if self.winner else 4)
         return reach
+
+    def _reach(self, entrant: Entrant) -> float:
+        known = self._trials.failed_below(entrant, self._limits, self._bar)
+        return known or self._trials.reach(entrant, self._limits, self._bar)
 
 
 def best_arranged(trials: Trials[Entrant], limits: str, guess: float, hint: Entrant | None) -> Race:
@@ -87,9 +101,7 @@ def best_arranged(trials: Trials[Entrant], limits: str, guess: float, hint: Entr
         for fastest in ends
         for place, count in enumerate(SCANNED_COUNTS)
     ]
-    ranking = race.best_of([*([hint] if hint else []), *scan])
-    if race.winner is None:
-        race.start_with(ranking[0], 3)
+    ranking = race.scan([*([hint] if hint else []), *scan])
     for fastest in sorted(ends, key=lambda end: end != ranking[0].arrangement.fastest):
         splits = [e for e in ranking if e.arrangement.prefill and e.arrangement.fastest == fastest]
         arrangement = race.climb(race.best_of(splits[:FINALISTS])[0]).arrangement
@@ -102,10 +114,7 @@ def best_arranged(trials: Trials[Entrant], limits: str, guess: float, hint: Entr
 
 def best_whole(trials: Trials[Entrant], limits: str, guess: float, rules: Sequence[str]) -> Race:
     race, entrants = Race(trials, limits, guess), [Entrant(rule) for rule in rules]
-    first = race.best_of(entrants)[0]
-    if race.winner is None:
-        race.start_with(first, 8)
-        race.best_of(entrants)
+    race.best_of(race.scan(entrants))
     return race
 
 
