@@ -29,6 +29,7 @@ class _Open:
     placement: Placement | None = None  # None between attempts.
     running: tuple[Leg, ...] = ()
     unread: Leg | None = None
+    started: float = 0.0  # The attempt.
     send_by: float = 0.0
     answering: bool = False
     failed: m.Failed | None = None  # What ended the last attempt.
@@ -147,6 +148,7 @@ class OpenJobs:
         if leg.attempt > entry.attempt:
             self._end_attempt(entry, NOBODY, due)
             entry.attempt, entry.placement, entry.failed = leg.attempt, placement, None
+            entry.started = now
             self._recent.append((placement, entry.job))
         elif leg in entry.running:
             return None
@@ -181,7 +183,8 @@ class OpenJobs:
             entry.failed = event
         elif not entry.answering:
             lease_seconds = self._workers[leg.worker].spec.lease_seconds
-            entry.unread, entry.send_by = leg, now + lease_seconds * USABLE_SHARE_OF_LEASE
+            entry.unread = leg
+            entry.send_by = max(now, entry.started) + lease_seconds * USABLE_SHARE_OF_LEASE
 
     def _end(self, job: int, due: list[m.Action]) -> bool:
         if (entry := self._jobs.pop(job, None)) is not None:

@@ -29,6 +29,7 @@ class Server:
         self.models_in_doubt = True  # If so, the next probe lists them again.
         self.problem: str | None = None  # Why its last probe failed.
         self.started: float | None = None  # When its process did, if it tells.
+        self.losses = 0  # Times that the network was found to have lost its connections.
         self.endpoints = [
             WorkerEndpoint(spec.name, quote(spec.name).encode(), self, self._peer(rank, {}))
             for rank, spec in enumerate(config.specs())

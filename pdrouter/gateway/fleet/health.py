@@ -113,6 +113,7 @@ class Monitor:
         finally:
             if overdue.cancel():
                 self._server.pool.drop_silent(before)
+                self._server.losses += 1
 
     async def _discover(self) -> None:
         """Every time, because a restart between two probes changes the answer."""

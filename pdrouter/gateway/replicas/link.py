@@ -35,14 +35,20 @@ class Link(asyncio.Protocol):
         self.is_open = False
         self.quiet_seconds = 0.0  # Its owner counts them, and a read resets them.
         self._on_open = on_open
+        self._call_soon = asyncio.get_running_loop().call_soon
         self._unread = bytearray()
+        self._unsent: list[bytes] = []
+        self._reading = False
         self._asked: dict[int, asyncio.Future[Answer | None]] = {}
         self._numbers = count()
 
     def send(self, frame: Frame) -> None:
-        if self.is_open and not self._transport.is_closing():
+        """The frames of one turn of the loop go together, since a TLS record is dear."""
+        if self.is_open:
             body = _encode(frame)
-            self._transport.write(len(body).to_bytes(LENGTH_BYTES) + body)
+            if not (self._unsent or self._reading):
+                self._call_soon(self._flush)
+            self._unsent += (len(body).to_bytes(LENGTH_BYTES), body)
 
     async def ask(self, name: str, body: bytes) -> msgspec.Raw:
         """Raises ApiError."""
@@ -82,7 +88,7 @@ class Link(asyncio.Protocol):
         self.close()
 
     def data_received(self, data: bytes) -> None:
-        self.quiet_seconds = 0.0
+        self.quiet_seconds, self._reading = 0.0, True
         unread, at = self._unread, 0
         unread += data
         try:
@@ -101,6 +107,13 @@ class Link(asyncio.Protocol):
             log.exception("a link is closed: a frame broke the gateway")
             self.close()
         del unread[:at]
+        self._reading = False
+        self._flush()
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and self.is_open and not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
 
     def _take(self, frame: Frame) -> None:
         if type(frame) is Answer:

@@ -3,6 +3,7 @@
 So a follower answers `/ready`, `/v1/models` and `/metrics` itself, and can lead at any moment.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import inf
@@ -32,6 +33,7 @@ def state_of(
         config.dialect.name,
         [_worker_state(workers[endpoint.name], endpoint) for endpoint in server.endpoints],
         reached,
+        server.losses,
         server.problem,
         server.started,
         msgspec.json.encode(server.model_cards) if with_cards else None,
@@ -65,6 +67,8 @@ class Mirror:
         if state.whole:
             self._theirs, self._cards = {}, {}
         for server in state.servers:
+            if (before := self._theirs.get(server.url)) and server.losses > before.losses:
+                self._parts.tasks.spawn(self._drop_dead_connections(server.url))
             self._theirs[server.url] = server
             if server.cards is not None:
                 self._cards[server.url] = msgspec.json.decode(server.cards)
@@ -88,6 +92,13 @@ class Mirror:
     def is_reached_there(self, server: Server) -> bool:
         theirs = self._counterpart(server)
         return theirs is not None and theirs.reached
+
+    async def _drop_dead_connections(self, url: str) -> None:
+        """The network has lost the leader's, so those that stay silent here are lost too."""
+        pools = [(server.pool, server.pool.progress()) for server in self._ours.get(url, ())]
+        await asyncio.sleep(self._parts.membership.settings.limits.probe_timeout_seconds / 2)
+        for pool, before in pools:
+            pool.drop_silent(before)
 
     def _counterpart(self, server: Server) -> ServerState | None:
         theirs, shape = self._theirs.get(server.config.url), len(server.endpoints)

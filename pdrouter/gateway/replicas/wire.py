@@ -92,6 +92,7 @@ class ServerState(Struct, frozen=True):
     dialect: str
     workers: list[WorkerState]
     reached: bool  # Not if its last poll got no answer at all.
+    losses: int
     problem: str | None
     started: float | None  # As the worker tells it. It is only compared with itself.
     cards: bytes | None = None  # As JSON, if they have changed.

@@ -1,6 +1,7 @@
 """Replicas that die, freeze, fall behind or are cut off."""
 
 import ssl
+import time
 
 import pytest
 import trustme
@@ -75,6 +76,34 @@ def test_a_handle_whose_lease_ran_out_during_a_handover_is_not_used(rig, cluster
     finish(sock)
     assert len(prefill.served) > len(decode.served)
     cluster.assert_idle()
+
+
+def test_a_follower_that_was_paused_uses_no_handle_from_before_it_woke(rig, cluster):
+    prefill, decode = rig.engine(), rig.engine()
+    _, follower = cluster.start(
+        2, pool("prefill", prefill, lease_seconds=1.5), pool("decode", decode)
+    )
+
+    def answer_then_pause_the_gateways(call):
+        call._prefill()
+        time.sleep(1.6)  # The mock shares their event loop.
+        rig.link.leases.clear()
+
+    prefill.once(answer_then_pause_the_gateways)
+    assert follower.post().status_code == 200
+    assert (len(decode.served), follower.metric("handovers_total")) == (1, 0)
+    cluster.assert_idle()
+
+
+def test_a_follower_gives_up_connections_that_the_network_lost(rig, cluster):
+    engine, limits = rig.engine(), {"probe_timeout_seconds": 0.6, "between_tokens_seconds": 600}
+    _, follower = cluster.start(2, pool("both", engine), limits=limits)
+    engine.once(lambda call: call.serve(3, "hang"))
+    sock = begin_stream(follower)
+    engine.health, probes = None, engine.probes
+    wait_until(lambda: engine.probes > probes)
+    engine.health = 200
+    finish(sock)
 
 
 def test_the_jobs_of_a_follower_that_dies_free_their_room(rig, cluster):
