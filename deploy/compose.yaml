@@ -1,4 +1,4 @@
-# A gateway, two emulated workers, Prometheus and Grafana, published on this machine's loopback:
+# Two gateways behind nginx, two emulated workers, Prometheus and Grafana, published on loopback:
 #   docker compose -f deploy/compose.yaml up --build
 name: pdrouter
 
@@ -12,18 +12,52 @@ x-pdrouter: &pdrouter
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
 
+x-gateway: &gateway
+  <<: *pdrouter
+  command: serve --config /etc/pdrouter/fleet.yaml --host 0.0.0.0 --log-format json --access-log
+  environment: [PDROUTER_API_KEY, PDROUTER_ADMIN_KEY, PDROUTER_WORKER_API_KEY]
+  volumes: ["./compose-fleet.yaml:/etc/pdrouter/fleet.yaml:ro", "link:/link:ro"]
+  tmpfs: [/tmp] # For --processes.
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready')"]
+    interval: 10s
+  stop_grace_period: 310s # Past the gateway's drain delay and drain time.
+  depends_on: # So it stops before the workers.
+    certificate: {condition: service_completed_successfully}
+    prefill: {condition: service_started}
+    decode: {condition: service_started}
+
 services:
+  gateway-1: *gateway
+  gateway-2: *gateway
+
+  # The load balancer. It looks the gateways' addresses up only when it starts.
   gateway:
-    <<: *pdrouter
-    command: serve --config /etc/pdrouter/fleet.yaml --host 0.0.0.0 --log-format json --access-log
-    environment: [PDROUTER_API_KEY, PDROUTER_ADMIN_KEY, PDROUTER_WORKER_API_KEY]
+    image: nginx:1.28-alpine
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["./compose-fleet.yaml:/etc/pdrouter/fleet.yaml:ro"]
-    healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready')"]
-      interval: 10s
-    stop_grace_period: 310s # Past the gateway's drain delay and drain time.
-    depends_on: [prefill, decode] # So it stops first.
+    volumes: ["./nginx.conf:/etc/nginx/conf.d/default.conf:ro"]
+    restart: unless-stopped
+    stop_grace_period: 310s
+    depends_on:
+      gateway-1: {condition: service_started, restart: true}
+      gateway-2: {condition: service_started, restart: true}
+
+  # Makes the certificate of the link between the gateways, once. Only their group reads its key.
+  certificate:
+    <<: *pdrouter
+    user: "0:65532"
+    restart: "no"
+    network_mode: none
+    volumes: ["link:/link"]
+    working_dir: /link
+    entrypoint: [sh, -ec]
+    command:
+      - >-
+        test -s link.crt ||
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650
+        -subj /CN=pdrouter -addext basicConstraints=critical,CA:FALSE
+        -keyout link.key -out link.crt;
+        chmod 640 link.key
 
   prefill:
     <<: *pdrouter
@@ -53,4 +87,5 @@ services:
     depends_on: [prometheus]
 
 volumes:
+  link:
   prometheus:

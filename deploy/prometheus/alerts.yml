@@ -18,6 +18,14 @@ groups:
         annotations:
           summary: Gateway {{ $labels.instance }} does not answer scrapes.
 
+      # However replicas are parted, one side has at most half of them.
+      - alert: PdrouterReplicaCutOff
+        expr: 2 * pdrouter_replicas_joined <= pdrouter_replicas_listed
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateway {{ $labels.instance }} routes apart from half or more of its replicas.
+
       - alert: PdrouterPoolDown
         expr: max by (namespace, job, pool) (pdrouter_pool_workers_up) == 0
         for: 1m
@@ -105,10 +113,10 @@ groups:
         annotations:
           summary: The p99 time per output token is {{ $value | humanizeDuration }}.
 
-      # A gateway runs on one core.
+      # Each of a gateway's processes runs on one core.
       - alert: PdrouterGatewayBusy
-        expr: rate(process_cpu_seconds_total[5m]) > 0.8 and on (job, instance) pdrouter_requests_active
+        expr: rate(process_cpu_seconds_total[5m]) / pdrouter_processes > 0.8
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Gateway {{ $labels.instance }} is near the limit of its core. Add a replica.
+          summary: Gateway {{ $labels.instance }} is near the limit of its cores. Add processes.

@@ -8,4 +8,4 @@ rule_files:
 scrape_configs:
   - job_name: pdrouter
     static_configs:
-      - targets: ["gateway:8000"]
+      - targets: ["gateway-1:8000", "gateway-2:8000"] # Each replica, never their load balancer.

@@ -19,6 +19,7 @@ NOTHING = "-"
 def render(status: Status, url: str) -> str:
     sections = (
         _summary(status, url),
+        _replicas(status),
         _pools(status),
         _workers(status),
         _speeds(status),
@@ -90,6 +91,20 @@ def _summary(status: Status, url: str) -> list[str]:
         f"Last {traffic.seconds:.3g} s: {traffic.requests_per_s:.2f} requests/s"
         + (f" ({outcomes})" if outcomes else ""),
     ]
+
+
+def _replicas(status: Status) -> list[str]:
+    named = [(replica.address or "(not listed)", replica) for replica in status.replicas]
+    rows = ((name, it.state, str(it.processes or NOTHING)) for name, it in named)
+    lines = table(("REPLICA", "STATE", "PROCESSES"), rows)
+    differences = [f"{name} differs: {what}" for name, it in named for what in it.differences]
+    if differences:
+        differences.append(
+            "Give every replica the same fleet file. Until then, the leader's holds."
+        )
+    if any(replica.state == "apart" for replica in status.replicas):
+        differences.append("A replica that is apart may be routing alone. Its log says why.")
+    return lines + differences
 
 
 def _pools(status: Status) -> list[str]:

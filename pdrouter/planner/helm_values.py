@@ -7,6 +7,7 @@ import yaml
 from pdrouter.planner.arrangement import WorkerGroup
 from pdrouter.planner.fleet_text import routing_of
 from pdrouter.planner.inventory import CPU_VENDOR
+from pdrouter.planner.schema import Gateways
 from pdrouter.planner.serving import Engine, Serving
 from pdrouter.planner.trials import PlanInput
 
@@ -18,7 +19,7 @@ LEAST_DRAIN_SECONDS = 120
 MOST_DRAIN_SECONDS = 3600
 
 
-def helm_values(serving: Serving, inputs: PlanInput, gateways: int) -> str:
+def helm_values(serving: Serving, inputs: PlanInput, gateways: Gateways) -> str:
     arrangement, limits = serving.arrangement, inputs.limits
     answer = max((request.output_tokens for request in inputs.requests), default=0)
     longest = ceil(((limits.ttft_ms or 0) + answer * (limits.tpot_ms or 0)) / 1000)
@@ -28,7 +29,8 @@ def helm_values(serving: Serving, inputs: PlanInput, gateways: int) -> str:
         kv["leaseSeconds"] = serving.lease_seconds
     values = {
         "gateway": {
-            "replicas": gateways,
+            "replicas": gateways.replicas,
+            "processes": gateways.processes_per_replica,
             "drainSeconds": drain,
             "settings": routing_of(arrangement, inputs),
         },

@@ -109,9 +109,15 @@ def _layout(report: Report) -> Section:
     ]
     if gateways := report.gateways:
         words.append(
-            f"Run {gateways.processes} gateway processes, one of them spare. In all, they need "
+            f"Run {gateways.replicas} gateway replicas with --processes "
+            f"{gateways.processes_per_replica}, one of them spare. In all, they need "
             f"{math.ceil(10 * gateways.cores) / 10:g} processor cores for this load."
         )
+        if gateways.dispatchers > 1:
+            words.append(
+                "That is more requests than one dispatcher should decide. Divide the workers and "
+                f"the gateways into {gateways.dispatchers} fleets, each with a spare replica."
+            )
     rows = [
         (
             pool.kind or pool.name,

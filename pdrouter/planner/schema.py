@@ -43,7 +43,13 @@ class TracePace(Struct, frozen=True):
 
 class Gateways(Struct, frozen=True):
     cores: float  # That relaying the best arrangement's load keeps busy.
-    processes: int  # With one to spare. Each is a replica.
+    processes: int  # In all replicas, of which one is spare.
+    processes_per_replica: int = 1
+    dispatchers: int = 1  # Above 1, the fleet must be divided into so many.
+
+    @property
+    def replicas(self) -> int:
+        return self.processes // self.processes_per_replica
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -62,7 +62,7 @@ def report_of(
         gateways=gateways,
         notes=[*notes, *_caveats(serving)],
         fleet_file=fleet_text(serving, inputs),
-        helm_values=helm_values(serving, inputs, gateways.processes),
+        helm_values=helm_values(serving, inputs, gateways),
         launch=launch_lines(serving),
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -9,6 +10,7 @@ from pdrouter.cli import drain as command
 from pdrouter.cli.main import build_parser
 from pdrouter.errors import UsageError
 from tests.gateway.admin.fleets import named_pool
+from tests.gateway.replicas.support import Cluster, Gate, begin_stream, finish
 from tests.support.processes import wait_until
 from tests.support.rig import pool
 
@@ -39,8 +41,8 @@ def busy(rig):
     with ThreadPoolExecutor(1) as threads:
         answer = threads.submit(front.post)
         wait_until(lambda: front.workers()["both-0"]["inflight"])
-        yield front, (finish := lambda: rig.loop.call_soon_threadsafe(go_on.set))
-        finish()
+        yield front, (end := lambda: rig.loop.call_soon_threadsafe(go_on.set))
+        end()
         assert answer.result().status_code == 200
 
 
@@ -56,15 +58,28 @@ def test_a_drained_worker_gets_no_request_until_the_drain_is_undone(rig, drain, 
 
 @pytest.mark.parametrize(("ending", "status", "words"), [(0, 0, "is idle"), (1, 1, "was undone")])
 def test_it_waits_for_the_last_request(busy, drain, monkeypatch, ending, status, words):
-    (front, finish), said = busy, []
+    (front, end), said = busy, []
     monkeypatch.setattr(command, "_say", said.append)
     with ThreadPoolExecutor(1) as threads:
         waiting = threads.submit(drain, front, "both-0", "--wait", "--timeout=60")
         wait_until(lambda: "Waiting for its requests (1) and unread KV (0)." in said)
         assert not waiting.done()
-        (finish, lambda: drain(front, "both-0", "--undo"))[ending]()
+        (end, lambda: drain(front, "both-0", "--undo"))[ending]()
         assert waiting.result() == status
     assert any(words in line for line in said)
+
+
+def test_through_one_follower_it_waits_for_a_stream_on_another(rig, drain, tmp_path):
+    engine = rig.engine()
+    with closing(Cluster(rig, tmp_path)) as cluster:
+        _, second, third = cluster.start(3, pool("both", engine))
+        gate = Gate(rig, engine, midway=True)
+        stream = begin_stream(third)
+        assert drain(second, "both-0", "--wait", "--timeout=0") == 1
+        assert third.post().status_code == 503
+        gate.open()
+        finish(stream)
+        assert drain(second, "both-0", "--wait", "--timeout=60") == 0
 
 
 def test_a_wait_that_runs_out_fails_and_leaves_the_drain(busy, drain):

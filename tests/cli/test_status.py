@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import subprocess
+from contextlib import closing
 
 import pytest
 import trustme
@@ -15,6 +17,7 @@ from pdrouter.config.settings import Targets, Tls
 from pdrouter.errors import UsageError
 from pdrouter.output.columns import printable
 from tests.gateway.admin.fleets import named_pool, status_after
+from tests.gateway.replicas.support import Cluster
 from tests.pair_probe.gateways import probing, wait_for
 from tests.pair_probe.support import spoil
 from tests.support.processes import PDROUTER
@@ -61,6 +64,20 @@ def test_it_says_why_pairs_are_not_used(rig, status):
     assert "prefill-0 -> decode-0 barred split answers differ" in text
     assert text.count("Remedy: Give both the same weights") == 1
     assert "Pair probes: 4 wrong" in text
+
+
+def test_a_follower_shows_the_replicas_and_explains_anothers_request(rig, status, tmp_path):
+    with closing(Cluster(rig, tmp_path)) as cluster:
+        cluster.plan(4, pool("both", rig.engine()))
+        _, second, third = cluster.add(0), cluster.add(1), cluster.add(2, policy="round-robin")
+        cluster.wait_joined(0, 1, 2)
+        text = " ".join(status(second.url, "--api-key=root").split())
+        rows = re.findall(r"(127\S+) (leader 1|follower 1|absent -)", text)
+        assert [state for _, state in rows] == ["leader 1", "follower 1", "follower 1", "absent -"]
+        assert re.findall(r"(\S+) differs: `policy` is", text) == [rows[2][0]]
+        request_id = third.post().headers["x-request-id"]
+        told = status(second.url, "--api-key=root", "--request", request_id)
+        assert "Placement: both-0 whole" in told
 
 
 @pytest.mark.parametrize("form", ["{}/", "{}/v1", "{}/dashboard", " {} "])

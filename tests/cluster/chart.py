@@ -1,5 +1,6 @@
 """Runs Helm on the chart, and reads what it renders."""
 
+import base64
 import json
 import os
 import re
@@ -63,3 +64,39 @@ def launch(container, pod_ip, read_secret=lambda name, key: f"{name}/{key}"):
         else:
             env[variable["name"]] = expand(variable["value"])
     return [expand(word) for word in container["args"]], env
+
+
+def mount(spec, read, folder):
+    """Writes a pod's ConfigMaps and Secrets into `folder`. Gives what turns its paths to there."""
+    files, volumes = {}, {volume["name"]: volume for volume in spec["volumes"]}
+    paths = []
+    for place in spec["containers"][0]["volumeMounts"]:
+        volume = volumes[place["name"]]
+        if "configMap" in volume:
+            files |= read("ConfigMap", volume["configMap"]["name"])
+        elif "secret" in volume:
+            entries = read("Secret", volume["secret"]["secretName"]).items()
+            files |= {name: base64.b64decode(text).decode() for name, text in entries}
+        else:
+            continue
+        paths.append(place["mountPath"])
+
+    def local(text):
+        for path in paths:
+            text = text.replace(f"{path}/", f"{folder}/")
+        return text
+
+    for name, text in files.items():
+        (folder / name).write_text(local(text))
+    return local
+
+
+def mount_gateway(objects, folder):
+    """The rendered gateway's arguments and environment, with its files in `folder`."""
+
+    def read(kind, name):
+        return objects[kind, name.removeprefix(f"{RELEASE}-")]["data"]
+
+    spec = pod_templates(objects)["gateway"]["spec"]
+    args, env = launch(spec["containers"][0], "")
+    return list(map(mount(spec, read, folder), args)), env

@@ -1,6 +1,6 @@
-"""Stands in for a node: runs each pod's `pdrouter` command as a process on a 127.0.0.x address.
+"""Stands in for a node: runs each pod's `pdrouter` command as a process on a loopback address.
 
-It follows a pod's arguments, environment, ConfigMap, probes until it is ready, preStop sleep and
+It follows a pod's arguments, environment, files, probes until it is ready, preStop sleep and
 grace period. It knows nothing of images, resources or security contexts.
 """
 
@@ -15,7 +15,7 @@ from itertools import count
 
 import httpx
 
-from tests.cluster.chart import launch
+from tests.cluster.chart import launch, mount
 
 POLL_SECONDS = 0.1
 
@@ -27,7 +27,9 @@ class Kubelet:
         self.pods = {}
         self.endpoints = []  # The Service's ready addresses, as the node's proxy knows them.
         self.done = threading.Event()
-        self._addresses = (f"127.0.0.{number}" for number in count(2))
+        # An EndpointSlice cannot hold 127.x. In the tests' own network, these are loopback too.
+        subprocess.run(["ip", "address", "replace", "192.0.2.1/24", "dev", "lo"], check=True)
+        self._addresses = (f"192.0.2.{number}" for number in count(2))
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
 
@@ -47,9 +49,8 @@ class Kubelet:
 
     def _sync_endpoints(self):
         path = f"/apis/discovery.k8s.io/v1/namespaces/{self.namespace}/endpointslices"
-        by_address = {pod.published_ip: pod.ip for pod in self.pods.values()}
         self.endpoints = [
-            f"http://{by_address[endpoint['addresses'][0]]}:{group['ports'][0]['port']}"
+            f"http://{endpoint['addresses'][0]}:{group['ports'][0]['port']}"
             for group in self.plane.items(path)
             for endpoint in group["endpoints"] or ()
             if endpoint["conditions"]["ready"]
@@ -72,8 +73,6 @@ class RunningPod:
     def __init__(self, kubelet, pod, ip):
         self.name, self.ip = pod["metadata"]["name"], ip
         self.component = pod["metadata"]["labels"]["app.kubernetes.io/component"]
-        # An EndpointSlice cannot hold a loopback address. This one is only a name, never called.
-        self.published_ip = ip.replace("127.0.0", "192.0.2") if self.component == "gateway" else ip
         self.ready_at = self.exit_status = None
         self.deleted = threading.Event()
         self._kubelet, self._plane, self._spec = kubelet, kubelet.plane, pod["spec"]
@@ -92,6 +91,7 @@ class RunningPod:
     def _live(self):
         binding = {"metadata": {"name": self.name}, "target": {"name": "node-1"}}
         self._plane.post(f"{self._path}/binding", binding)
+        self._report(ready=False)
         process = self._start()
         try:
             probes = [
@@ -99,7 +99,7 @@ class RunningPod:
             ]
             while not self.deleted.wait(POLL_SECONDS):
                 if all(map(self._passes, probes)):
-                    self._report_ready()
+                    self._report(ready=True)
                     self.deleted.wait()
             if not self._kubelet.done.is_set():
                 self._terminate(process)
@@ -110,40 +110,39 @@ class RunningPod:
     def _start(self):
         self._folder.mkdir()
         args, env = launch(self._container, self.ip, self._read_secret)
-        for mount in self._container["volumeMounts"]:
-            volume = next(it for it in self._spec["volumes"] if it["name"] == mount["name"])
-            if "configMap" in volume:
-                for name, text in self._read("configmaps", volume["configMap"]["name"]).items():
-                    (self._folder / name).write_text(text)
-                args = [word.replace(mount["mountPath"], str(self._folder)) for word in args]
-            elif "projected" in volume:
-                token = self._plane.token(self._kubelet.namespace, self._spec["serviceAccountName"])
-                self._plane.write_kubeconfig(self._kubelet.folder / "kubeconfig", token)
+        args = map(mount(self._spec, self._read, self._folder), args)
+        if any("projected" in volume for volume in self._spec["volumes"]):
+            token = self._plane.token(self._kubelet.namespace, self._spec["serviceAccountName"])
+            self._plane.write_kubeconfig(self._kubelet.folder / "kubeconfig", token)
         # Pods share one network here, so each listens on its own address alone.
         command = [sys.executable, "-m", *self._container["command"], *args, f"--host={self.ip}"]
         with (self._folder / "log").open("wb") as log:
             return subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
 
+    def mount_again(self):
+        """As a kubelet does, some time after a Secret has changed."""
+        mount(self._spec, self._read, self._folder)
+
     def _read(self, kind, name):
-        return self._plane.call("GET", f"{self._kubelet.api}/{kind}/{name}")["data"]
+        return self._plane.call("GET", f"{self._kubelet.api}/{kind.lower()}s/{name}")["data"]
 
     def _read_secret(self, name, key):
-        return base64.b64decode(self._read("secrets", name)[key]).decode()
+        return base64.b64decode(self._read("Secret", name)[key]).decode()
 
     def _passes(self, probe):
         with contextlib.suppress(httpx.TransportError):
             url = f"http://{self.ip}:{self._ports[probe['port']]}{probe['path']}"
             return httpx.get(url, verify=False).is_success
 
-    def _report_ready(self):
+    def _report(self, ready):
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         status = {
             "phase": "Running",
-            "podIP": self.published_ip,
-            "podIPs": [{"ip": self.published_ip}],
-            "conditions": [{"type": "Ready", "status": "True", "lastTransitionTime": now}],
+            "podIP": self.ip,
+            "podIPs": [{"ip": self.ip}],
+            "conditions": [{"type": "Ready", "status": str(ready), "lastTransitionTime": now}],
         }
-        self.ready_at = time.monotonic()
+        self.ready_at = time.monotonic() if ready else None
         self._plane.patch(f"{self._path}/status", {"status": status})
 
     def _terminate(self, process):

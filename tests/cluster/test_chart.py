@@ -20,6 +20,7 @@ from tests.cluster.chart import (
     HelmError,
     helm,
     launch,
+    mount_gateway,
     pod_templates,
     render,
 )
@@ -53,10 +54,6 @@ def native_pair(block_size):
     return {"poolDefaults": defaults} | decode(attentionBackend="ROCM_AITER_FA")
 
 
-def fleet_text(objects):
-    return objects["ConfigMap", "gateway"]["data"]["fleet.yaml"]
-
-
 def matches(selector, template):
     return selector["matchLabels"].items() <= template["metadata"]["labels"].items()
 
@@ -70,11 +67,9 @@ def test_helm_finds_no_fault(example):
 def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(example, tmp_path):
     kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", f"http://127.0.0.1:{free_port()}", "t")
     objects = render(example, {"gateway": {"settings": {"kubernetes": {"kubeconfig": kubeconfig}}}})
-    (tmp_path / "fleet.yaml").write_text(fleet_text(objects))
     templates = pod_templates(objects)
     spec = templates.pop("gateway")["spec"]
-    args, env = launch(spec["containers"][0], "127.0.0.1")
-    args = [word.replace("/etc/pdrouter", str(tmp_path)) for word in args]
+    args, env = mount_gateway(objects, tmp_path)
     with Server("serve", *args, "--host=127.0.0.1", env=env) as gateway:
         assert httpx.get(f"{gateway.url}/ready").status_code == 503
         assert [json.loads(line) for line in gateway.log.splitlines()]
@@ -141,6 +136,7 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
         (decode(extraArgs=[EAGLE]), 'draft is "none" and "eagle3"'),
         (decode(extraArgs=["-sc.method", "deepseek_mtp"]), 'draft is "none" and "mtp"'),
         (decode(extraArgs=["--disable-hybrid-kv-cache-manager"]), 'is "false" and "true"'),
+        (decode(revision="0a1b"), '`revision` is "" and "0a1b"'),
         (decode(parsers={"tools": "a b"}), "/parsers/tools"),
         (decode(model="openai/gpt-oss-20b"), "no other pool"),
         (decode(engine="builtin"), "no other pool"),
@@ -205,7 +201,7 @@ def test_h200_and_amd_pair_on_their_own_kernels():
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_gateway_listens_where_workers_publish_kv_events(example, tmp_path):
     objects = render(example, {"poolDefaults": {"kvEvents": EVENTS}})
-    (tmp_path / "fleet.yaml").write_text(fleet_text(objects))
+    mount_gateway(objects, tmp_path)
     admitted = objects["NetworkPolicy", "worker"]["spec"]["ingress"][0]["ports"]
     for pool in fleet_file.load(tmp_path / "fleet.yaml").pools:
         events = pool.kv_events
@@ -225,11 +221,10 @@ def started(tmp_path, monkeypatch):
         containers = {
             name: it["spec"]["containers"][0] for name, it in pod_templates(objects).items()
         }
-        args, env = launch(containers.pop("gateway"), "")
-        (tmp_path / "fleet.yaml").write_text(fleet_text(objects))
+        del containers["gateway"]
+        args, env = mount_gateway(objects, tmp_path)
         for name, value in env.items():
             monkeypatch.setenv(name, value)
-        args = [word.replace("/etc/pdrouter", str(tmp_path)) for word in args]
         return settings_from(build_parser("serve").parse_args(["serve", *args])), containers
 
     return started
@@ -382,7 +377,43 @@ def test_workers_admit_only_gateways_and_each_other():
     assert selected(policy["podSelector"]) == {"h200", "mi350x"}
     peers = [selected(peer["podSelector"]) for rule in policy["ingress"] for peer in rule["from"]]
     assert peers == [{"gateway"}, {"h200", "mi350x"}]
-    assert "ingress" not in objects["NetworkPolicy", "gateway"]["spec"]
+    (only,) = objects["NetworkPolicy", "gateway"]["spec"]["ingress"]
+    assert [selected(peer["podSelector"]) for peer in only["from"]] == [{"gateway"}]
+    assert only["ports"] == [{"port": "link"}]
+
+
+def test_replicas_look_for_gateway_pods_on_the_port_that_they_open(started):
+    objects = render(MIXED)
+    replicas, templates = started(objects)[0].replicas, pod_templates(objects)
+    selector = {"matchLabels": dict(pair.split("=") for pair in replicas.selector.split(","))}
+    assert [name for name, it in templates.items() if matches(selector, it)] == ["gateway"]
+    ports = templates["gateway"]["spec"]["containers"][0]["ports"]
+    assert {"name": "link", "containerPort": replicas.port} in ports
+
+
+def test_an_operators_secret_takes_the_place_of_the_charts_certificate():
+    objects = render(MIXED, {"gateway": {"linkSecret": "from-cert-manager"}})
+    assert ("Secret", "link") not in objects
+    assert "'secretName': 'from-cert-manager'" in str(objects["Deployment", "gateway"])
+
+
+@pytest.mark.parametrize(
+    ("gateway", "requests", "limit"),
+    [
+        ({}, {"cpu": 1, "memory": "512Mi"}, "4Gi"),
+        ({"processes": 4}, {"cpu": 4, "memory": "2048Mi"}, "16Gi"),
+        (
+            {"processes": 2, "resources": {"requests": {"cpu": "1500m"}}},
+            {"cpu": "1500m", "memory": "1024Mi"},
+            "8Gi",
+        ),
+    ],
+)
+def test_a_gateways_resources_follow_its_processes(gateway, requests, limit):
+    (container,) = pod_templates(render(None, {"gateway": gateway}))["gateway"]["spec"][
+        "containers"
+    ]
+    assert container["resources"] == {"requests": requests, "limits": {"memory": limit}}
 
 
 @pytest.mark.parametrize(
@@ -401,7 +432,12 @@ def test_autoscalers_own_the_replicas_and_read_gauges_that_the_gateway_has(kind,
 
 def test_the_pages_values_render():
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
-    overlays = [it for it in map(yaml.safe_load, blocks) if it.keys() & {"keys", "poolDefaults"}]
+    overlays = [
+        it
+        for text in blocks
+        for it in yaml.safe_load_all(text)
+        if it.keys() & {"keys", "poolDefaults"}
+    ]
     assert overlays
     plain = render(MIXED)
     key = {name: it for name, it in plain.items() if name[0] == "Secret"}  # New each time.
@@ -412,4 +448,4 @@ def test_the_pages_values_render():
 def test_compose_accepts_its_file():
     command = [TOOLS / "docker-compose", "--file", ROOT / "deploy/compose.yaml", "config"]
     services = yaml.safe_load(subprocess.check_output(command))["services"]
-    assert services["gateway"]["build"]["context"] == str(ROOT)
+    assert services["gateway-2"]["build"]["context"] == str(ROOT)

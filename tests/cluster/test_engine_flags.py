@@ -39,6 +39,7 @@ CASES = {
     "h200-mi350x": ("h200-mi350x", KEYS),
     "whole-request": ("whole-request", {}),
     "cpu-only": ("cpu-only", {}),
+    "pinned": ("whole-request", {"poolDefaults": {"revision": "0a1b"}}),
     "native-attention": ("h200-mi350x", {"poolDefaults": NATIVE}),
     "with-both": ("h200-mi350x", {"pools": SPARE}),
     "vllm-kvtransfer": ("h200-mi350x", {"poolDefaults": {"kv": OURS}}),
@@ -159,6 +160,10 @@ def test_the_engine_accepts_the_flags_and_knows_the_variables(fleets, name):
         assert pool.args, pool.words
         known = pool.args.get("variables") or re.findall(r"SGLANG_\w+", sglang_source)
         assert {name for name in pool.env if name.startswith(pool.engine.upper())} <= set(known)
+
+
+def test_both_engines_load_the_revision(fleets):
+    assert [pool.args["revision"] for pool in fleets["pinned"]] == ["0a1b", "0a1b"]
 
 
 def test_the_parsers_can_refuse(fleets):

@@ -8,10 +8,11 @@ import yaml
 from pdrouter.config import fleet_file
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.helm_values import helm_values
+from pdrouter.planner.schema import Gateways
 from pdrouter.planner.serving import Engine
 from pdrouter.planner.slots import slots_of
 from pdrouter.routing.types import Mode
-from tests.cluster.chart import launch, pod_templates, render
+from tests.cluster.chart import launch, mount_gateway, pod_templates, render
 from tests.planner.support import INPUTS, commands, served
 
 DENSE, MLA = "llama-3.1-70b", "deepseek-r1"
@@ -51,9 +52,12 @@ def told(words, env):
 )
 def test_the_chart_and_the_script_start_one_fleet(model, layout, placement, engine, tmp_path):
     serving = served(model, layout, placement, engine)
-    (values := tmp_path / "values.yaml").write_text(helm_values(serving, INPUTS, 3))
+    (values := tmp_path / "values.yaml").write_text(
+        helm_values(serving, INPUTS, Gateways(1.7, 6, 2))
+    )
     objects = render(values)
     assert objects["Deployment", "gateway"]["spec"]["replicas"] == 3
+    assert "--processes=2" in pod_templates(objects)["gateway"]["spec"]["containers"][0]["args"]
     hosts = list(dict.fromkeys(slot.host for slot in slots_of(serving.arrangement)))
     slots = sorted(slots_of(serving.arrangement), key=lambda slot: hosts.index(slot.host))
     for slot, (env, words) in zip(slots, commands(serving), strict=True):
@@ -63,13 +67,14 @@ def test_the_chart_and_the_script_start_one_fleet(model, layout, placement, engi
         gpus = [it for key, it in container["resources"]["limits"].items() if key.endswith("/gpu")]
         assert gpus == ([] if "xeon" in layout else [len(slot.gpus)])
 
-    def routing(text):
-        (tmp_path / "fleet.yaml").write_text(text)
-        fleet = fleet_file.load(tmp_path / "fleet.yaml")
+    def routing(path):
+        fleet = fleet_file.load(path)
         pools = {pool.name: (pool.role, pool.engine, pool.lease_seconds) for pool in fleet.pools}
         return fleet.placement, fleet.policy, fleet.targets, pools
 
     in_chart = objects["ConfigMap", "gateway"]["data"]["fleet.yaml"]
-    assert routing(in_chart) == routing(fleet_text(serving, INPUTS))
+    (planned := tmp_path / "planned.yaml").write_text(fleet_text(serving, INPUTS))
+    mount_gateway(objects, tmp_path)
+    assert routing(tmp_path / "fleet.yaml") == routing(planned)
     if "mi300x" in layout and engine is Engine.VLLM:  # Only this keeps the two FP8s apart.
         assert len({pool["kv"]["dtype"] for pool in yaml.safe_load(in_chart)["pools"]}) == 2

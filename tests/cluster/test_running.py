@@ -1,6 +1,7 @@
 """The chart's emulated example, running: real controllers, gateways and workers."""
 
 import base64
+import subprocess
 import time
 
 import httpx
@@ -9,9 +10,9 @@ import pytest
 from tests.cluster.chart import RELEASE
 from tests.cluster.kubelet import Kubelet
 from tests.deploy.traffic import Traffic, repairs_in
-from tests.support.processes import wait_until
+from tests.support.processes import PDROUTER, metric, wait_until
 
-KEY = "a-client-key"
+KEY, ADMIN_KEY = "a-client-key", "an-admin-key"
 PROMPT_SECONDS = 2
 
 
@@ -19,13 +20,14 @@ class Release:
     def __init__(self, plane, folder):
         self.plane, self.namespace = plane, plane.namespace()
         self.api = f"/api/v1/namespaces/{self.namespace}"
-        plane.post(f"{self.api}/secrets", {"metadata": {"name": "keys"}, "stringData": {"k": KEY}})
+        keys = {"k": KEY, "a": ADMIN_KEY}
+        plane.post(f"{self.api}/secrets", {"metadata": {"name": "keys"}, "stringData": keys})
         self.values = {
             "gateway": {
                 "drainDelaySeconds": 2,
                 "settings": {"kubernetes": {"kubeconfig": str(folder / "kubeconfig")}},
             },
-            "keys": {"client": {"name": "keys", "key": "k"}},
+            "keys": {"client": {"name": "keys", "key": "k"}, "admin": {"name": "keys", "key": "a"}},
             "poolDefaults": {"drainSeconds": 4, "rollout": {"minReadySeconds": 1}},
         }
         self.http = httpx.Client(headers={"authorization": f"Bearer {KEY}"}, timeout=30)
@@ -47,16 +49,26 @@ class Release:
             workers = self.http.get(f"{gateway.url}/admin/workers").json()["workers"]
             yield {worker["name"] for worker in workers if worker["state"] == "healthy"}
 
-    def settle(self, workers=4, without=()):
+    def settle(self, workers=4, without=(), draining=()):
         def is_settled():
             live = self.node.live("worker").keys()
             pods = {pod["metadata"]["name"] for pod in self.plane.items(f"{self.api}/pods")}
             counts = len(pods), len(live), len(self.node.endpoints)
             if counts != (workers + 2, workers, 2) or pods & set(without):
                 return False
-            return list(self.views()) == [live, live]
+            joined = [metric(url, "pdrouter_replicas_joined") for url in self.node.endpoints]
+            return list(self.views()) == [live - set(draining)] * 2 and joined == [2, 2]
 
         wait_until(lambda: time.sleep(0.1) or is_settled(), 120, "the pods to settle")
+
+    def secret(self, name):
+        return self.plane.call("GET", f"{self.api}/secrets/{RELEASE}-{name}")["data"]
+
+    def run(self, *words, url):
+        command = [*PDROUTER, *words, "--url", url]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def traffic(self):
         return Traffic(lambda: self.node.endpoints, "emulated", tokens=100, clients=8, key=KEY)
@@ -87,16 +99,42 @@ def test_the_gateway_knows_its_pods_and_requires_the_secrets_key(release):
 
 
 def test_workers_require_the_charts_key_which_an_upgrade_keeps(release):
-    def key():
-        return release.plane.call("GET", f"{release.api}/secrets/{RELEASE}-worker-key")["data"]
-
-    before = key()
+    before, certificate = release.secret("worker-key"), release.secret("link")
     release.upgrade()
-    assert key() == before
+    assert (release.secret("worker-key"), release.secret("link")) == (before, certificate)
     own = {"authorization": f"Bearer {base64.b64decode(before['key']).decode()}"}
     for worker in release.node.live("worker").values():
         url = f"{worker.url}/v1/models"
         assert [httpx.get(url, headers=shown).status_code for shown in ({}, own)] == [401, 200]
+
+
+def test_every_replica_lists_the_gateway_pods_oldest_first_with_one_leader(release):
+    release.delete(replaced := min(release.node.live("gateway")))
+    release.settle(without=[replaced])
+    old, new = release.node.live("gateway").values()  # In the order in which they came.
+    for pod in (old, new):
+        replicas = release.http.get(f"{pod.url}/admin/status").json()["replicas"]
+        assert [(it["address"], it["state"]) for it in replicas] == [
+            (f"{old.ip}:8700", "leader"),
+            (f"{new.ip}:8700", "follower"),
+        ]
+
+
+def test_a_drain_outlives_each_gateway_and_a_new_certificate(release):
+    worker, before = min(release.node.live("worker")), release.secret("link")
+    drain = ("drain", worker, "--admin-key", ADMIN_KEY)
+    release.run(*drain, "--wait", url=release.node.endpoints[0])
+    release.plane.call("DELETE", f"{release.api}/secrets/{RELEASE}-link")
+    release.upgrade()
+    assert release.secret("link") != before
+    old = release.node.live("gateway")
+    for pod in old.values():
+        pod.mount_again()
+    for name in old:
+        release.delete(name)
+        release.settle(without=[name], draining=[worker])
+    release.run(*drain, "--undo", url=release.node.endpoints[1])
+    release.settle()
 
 
 def test_pods_join_and_leave_within_two_seconds(release):

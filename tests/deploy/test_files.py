@@ -3,6 +3,7 @@
 import configparser
 import re
 import shlex
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -40,16 +41,32 @@ def test_the_image_gets_every_file_that_the_wheel_needs():
     assert re.search(r"EXTRAS=(\w+)", DOCKERFILE)[1] in project["project"]["optional-dependencies"]
 
 
-def test_the_compose_gateway_names_the_compose_workers():
-    fleet = fleet_file.load(DEPLOY / "compose-fleet.yaml")
+@pytest.fixture
+def compose_fleet(tmp_path):
+    """The Compose fleet, with the certificate that its own service makes."""
+    maker = SERVICES["certificate"]
+    for _ in range(2):
+        made = {file: file.read_bytes() for file in tmp_path.iterdir()}
+        subprocess.run([*maker["entrypoint"], *maker["command"]], cwd=tmp_path, check=True)
+    assert made == {file: file.read_bytes() for file in tmp_path.iterdir()}
+    text = (DEPLOY / "compose-fleet.yaml").read_text()
+    (file := tmp_path / "fleet.yaml").write_text(text.replace("/link/", f"{tmp_path}/"))
+    return fleet_file.load(file)
+
+
+def test_compose_names_the_same_gateways_and_workers_everywhere(compose_fleet):
+    fleet, gateways = compose_fleet, compose_fleet.replicas.addresses
     workers = {name: parsed(SERVICES[name]["command"]) for name in ("prefill", "decode")}
     assert {(entry.url, pool.role) for pool, entry in members_of(fleet)} == {
         (f"http://{name}:{worker.port}", worker.role) for name, worker in workers.items()
     }
     assert all(worker.advertise_host == name for name, worker in workers.items())
-    gateway = SERVICES["gateway"]
-    assert f"./compose-fleet.yaml:{parsed(gateway['command']).config}:ro" in gateway["volumes"]
-    assert int(gateway["stop_grace_period"].removesuffix("s")) > time_to_stop(fleet)
+    for gateway in map(SERVICES.get, gateways):
+        config = parsed(gateway["command"]).config
+        assert gateway["volumes"] == [f"./compose-fleet.yaml:{config}:ro", "link:/link:ro"]
+        assert int(gateway["stop_grace_period"].removesuffix("s")) > time_to_stop(fleet)
+    for path in ("nginx.conf", "prometheus/prometheus.yml"):
+        assert re.findall(r"([\w-]+):8000", (DEPLOY / path).read_text()) == gateways
 
 
 def test_compose_mounts_files_that_exist_and_publishes_only_on_loopback():
@@ -75,7 +92,7 @@ def test_the_unit_does_not_start_without_its_keys():
 
 
 def test_compose_gives_the_worker_key_to_both_ends():
-    for name in ("gateway", "prefill", "decode"):
+    for name in ("gateway-1", "gateway-2", "prefill", "decode"):
         assert "PDROUTER_WORKER_API_KEY" in SERVICES[name]["environment"]
 
 

@@ -33,7 +33,10 @@ def histogram(name, limit, slow):
 # Each is just short of its rule's threshold.
 HEALTHY = {
     ("up", ""): steady(1),
-    ("process_cpu_seconds_total", ""): rising(45),
+    ("process_cpu_seconds_total", ""): rising(90),
+    ("pdrouter_processes", ""): steady(2),
+    ("pdrouter_replicas_listed", ""): steady(3),
+    ("pdrouter_replicas_joined", ""): steady(2),
     ("pdrouter_requests_active", ""): steady(3),
     ("pdrouter_requests_queued", ""): "0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 9 9 9",
     ("pdrouter_pairs_barred", ""): steady(0),
@@ -58,6 +61,11 @@ FAULTS = {
         {("up", ""): f"1 {steady(0)}"},
         GATEWAY,
         "Gateway g:8000 does not answer scrapes.",
+    ),
+    "PdrouterReplicaCutOff": (
+        {("pdrouter_replicas_listed", ""): steady(2), ("pdrouter_replicas_joined", ""): steady(1)},
+        GATEWAY,
+        "Gateway g:8000 routes apart from half or more of its replicas.",
     ),
     "PdrouterPoolDown": (
         {("pdrouter_pool_workers_up", 'pool="h200"'): steady(0)},
@@ -115,9 +123,9 @@ FAULTS = {
         "The p99 time per output token is 120ms.",
     ),
     "PdrouterGatewayBusy": (
-        {("process_cpu_seconds_total", ""): rising(50)},
+        {("process_cpu_seconds_total", ""): rising(100)},
         GATEWAY,
-        "Gateway g:8000 is near the limit of its core. Add a replica.",
+        "Gateway g:8000 is near the limit of its cores. Add processes.",
     ),
 }
 

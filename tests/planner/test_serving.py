@@ -10,6 +10,7 @@ from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.gateways import gateways_for
 from pdrouter.planner.helm_values import helm_values
 from pdrouter.planner.parsers import VLLM_FAMILIES, Parsers
+from pdrouter.planner.schema import Gateways
 from pdrouter.planner.serving import Engine
 from pdrouter.routing.types import Mode
 from pdrouter.simulate.fleet import build_fleet
@@ -145,7 +146,7 @@ def test_a_context_that_kv_memory_cannot_hold_is_shortened(folder):
 def test_spread_experts_reach_the_engine_the_chart_and_the_simulator(engine, wanted, tmp_path):
     serving = served(MLA, "b200 both EP8", Mode.WHOLE, engine)
     assert flags_of(next(commands(serving))[1]).items() >= wanted.items()
-    pool = yaml.safe_load(helm_values(serving, INPUTS, 2))["pools"]["b200"]
+    pool = yaml.safe_load(helm_values(serving, INPUTS, Gateways(0.1, 2)))["pools"]["b200"]
     assert pool["resources"]["nvidia.com/gpu"] == 8
     (tmp_path / "fleet.yaml").write_text(fleet_text(serving, INPUTS))
     (machine,) = build_fleet(fleet_file.load(tmp_path / "fleet.yaml")).setup.machines
@@ -155,5 +156,19 @@ def test_spread_experts_reach_the_engine_the_chart_and_the_simulator(engine, wan
 
 def test_gateways_are_counted_as_the_manual_counts_them():
     gateways = gateways_for(73_000 / 500, 5000, 500)
-    assert (round(gateways.cores, 1), gateways.processes) == (1.7, 5)
-    assert gateways_for(0.1, 10, 10).processes == 2
+    assert (round(gateways.cores, 1), gateways.replicas, gateways.processes_per_replica) == (
+        1.7,
+        3,
+        2,
+    )
+
+
+@pytest.mark.parametrize("rate", [0.01, 50, 200, 700, 5000, 100_000])
+def test_the_load_fits_with_a_replica_lost(rate):
+    gateways = gateways_for(rate, 1000, 300)
+    each = gateways.processes_per_replica
+    assert 1 <= each <= 8
+    assert (
+        (gateways.replicas - 1) * each >= 2 * gateways.cores > (gateways.replicas - 1) * (each - 1)
+    )
+    assert (gateways.dispatchers > 1) == (rate >= 5000)

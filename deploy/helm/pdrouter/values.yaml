@@ -2,7 +2,11 @@ gateway:
   image:
     repository: pdrouter # Build deploy/Dockerfile and push it where your cluster can pull.
     tag: "" # The chart's appVersion, unless given.
-  replicas: 2
+  replicas: 2 # They route as one.
+  processes: 1 # That relay tokens in each replica. One uses up to a core.
+  # A Secret with tls.crt, tls.key and ca.crt, for the link between replicas. Whoever has a
+  # certificate from that authority can join them. Unless given, the chart makes one and keeps it.
+  linkSecret: ""
   # Once told to stop, a gateway serves on for the delay while the Service forgets it, and then
   # gives running answers the drain time.
   drainDelaySeconds: 10
@@ -15,10 +19,9 @@ gateway:
     type: ClusterIP
     port: 8000
     annotations: {}
-  # One gateway uses one core. A CPU limit would only stall tokens.
-  resources:
-    requests: {cpu: 1, memory: 512Mi}
-    limits: {memory: 4Gi}
+  # Laid over a request of a core and 512Mi, and a limit of 4Gi, for each process. A CPU limit would
+  # only stall tokens.
+  resources: {}
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}
@@ -42,6 +45,7 @@ poolDefaults:
     repository: "" # The engine's own image for the accelerator, unless given.
     tag: "" # v<version>, unless given.
   model: "" # A Hugging Face name, or a path in the pod.
+  revision: "" # A commit of that name. Otherwise pods that start after a push get other weights.
   servedModelName: "" # What clients ask for. The model, unless given.
   role: both # Or prefill, or decode.
   replicas: 1

@@ -74,6 +74,7 @@
 {{- $checked := "^--(host|port|model|model-path|served-model-name|block-size|page-size|kv-cache-dtype|attention-backend|kv-transfer-config|tensor-parallel-size|tp-size|disaggregation-mode)($|[=.])|^--?tp($|=)" }}
 {{- if gt (int .dataParallel) 1 }}{{ $checked = print $checked "|^(--data-parallel-size|--dp-size|--?dp)($|=)" }}{{ end }}
 {{- if .kvEvents.enabled }}{{ $checked = print $checked "|^--kv-(events|replay)-" }}{{ end }}
+{{- if .revision }}{{ $checked = print $checked "|^--revision($|=)" }}{{ end }}
 {{- if .kv.leaseSeconds }}{{ $checked = print $checked "|^--lease-seconds" }}{{ end }}
 {{- range .extraArgs }}
   {{- if regexMatch $checked (toString . | replace "_" "-") }}
@@ -98,6 +99,11 @@
   {{- if ne (toString (get $from.kv .)) (toString (get $to.kv .)) }}
     {{- fail (printf "%s: `kv.%s` is %v and %v. Make them equal." $pair . (get $from.kv .) (get $to.kv .)) }}
   {{- end }}
+{{- end }}
+{{- /* No engine compares this, and the KV of other weights decodes without an error. */}}
+{{- $revisions := list ($from.revision | default "") ($to.revision | default "") }}
+{{- if rest (uniq $revisions) }}
+  {{- fail (printf "%s: `revision` is %q and %q. Make them equal." $pair (first $revisions) (last $revisions)) }}
 {{- end }}
 {{- if and (mod $from.tensorParallel $to.tensorParallel) (mod $to.tensorParallel $from.tensorParallel) }}
   {{- fail (printf "%s: one `tensorParallel` must divide the other." $pair) }}

@@ -1,5 +1,10 @@
 {{- define "pdrouter.port" -}}8000{{- end }}
 
+{{/* Where the gateway's replicas meet, and the Secret and folder of their certificate. */}}
+{{- define "pdrouter.linkPort" -}}8700{{- end }}
+{{- define "pdrouter.linkSecret" -}}{{ .Values.gateway.linkSecret | default (print .Release.Name "-link") }}{{- end }}
+{{- define "pdrouter.linkFolder" -}}/etc/pdrouter-link{{- end }}
+
 {{/* Where SGLang's and Mooncake's prefill servers meet their peers. Both default to it. */}}
 {{- define "pdrouter.bootstrapPort" -}}8998{{- end }}
 

@@ -27,10 +27,13 @@
   {{- $pools = append $pools $entry }}
 {{- end }}
 {{- $gateway := .Values.gateway }}
-{{- $selector := printf "app.kubernetes.io/name=pdrouter,app.kubernetes.io/instance=%s,pdrouter/pool" .Release.Name }}
-{{- $defaults := dict "placement" $placement "kubernetes" (dict "selector" $selector "namespace" .Release.Namespace) }}
+{{- $release := print "app.kubernetes.io/name=pdrouter,app.kubernetes.io/instance=" .Release.Name }}
+{{- $defaults := dict "placement" $placement "kubernetes" (dict "selector" (print $release ",pdrouter/pool") "namespace" .Release.Namespace) }}
 {{- $limits := dict "drain_delay_seconds" $gateway.drainDelaySeconds "drain_seconds" $gateway.drainSeconds }}
-{{- $fixed := dict "version" 1 "pools" $pools "limits" $limits }}
+{{- $folder := include "pdrouter.linkFolder" . }}
+{{- $tls := dict "cert_file" (print $folder "/tls.crt") "key_file" (print $folder "/tls.key") "ca_file" (print $folder "/ca.crt") }}
+{{- $replicas := dict "selector" (print $release ",app.kubernetes.io/component=gateway") "port" (include "pdrouter.linkPort" . | int) "tls" $tls }}
+{{- $fixed := dict "version" 1 "replicas" $replicas "pools" $pools "limits" $limits }}
 {{- /* pdrouter.checkAccess has judged this. */}}
 {{- if and (not .Values.keys.client) (include "pdrouter.workerKey" . | fromJson) }}
   {{- $_ := set $fixed "allow_anonymous" true }}

@@ -1,6 +1,7 @@
 {{- include "pdrouter.checkAccess" . }}
 {{- $gateway := .Values.gateway }}
 {{- $port := include "pdrouter.port" . }}
+{{- $processes := $gateway.processes | default 1 | int }}
 {{- $fleet := include "pdrouter.fleet" . }}
 {{- /* A gateway is not ready until its pools have loaded their model. */}}
 {{- $startupSeconds := add .Values.poolDefaults.startupSeconds 600 }}
@@ -51,6 +52,7 @@ spec:
             - --config=/etc/pdrouter/fleet.yaml
             - {{ print "--host=" .Values.listenAddress | quote }}
             - --port={{ $port }}
+            - --processes={{ $processes }}
             - --log-format=json
             - --access-log
           {{- $keys := .Values.keys }}
@@ -59,6 +61,7 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: {{ $port }}}
+            - {name: link, containerPort: {{ include "pdrouter.linkPort" . }}}
           # Once it has been ready, a gateway stays in the Service with no worker. Otherwise all
           # would leave at once, and with them the 503, the dashboard and /admin.
           startupProbe:
@@ -75,16 +78,24 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
             terminationGracePeriodSeconds: 10 # A hung gateway drains nothing.
-          resources: {{ toJson $gateway.resources }}
+          {{- $requests := dict "cpu" $processes "memory" (printf "%dMi" (mul 512 $processes)) }}
+          {{- $resources := dict "requests" $requests "limits" (dict "memory" (printf "%dGi" (mul 4 $processes))) }}
+          resources: {{ mergeOverwrite $resources ($gateway.resources | default dict) | toJson }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: fleet, mountPath: /etc/pdrouter, readOnly: true}
+            - {name: link, mountPath: {{ include "pdrouter.linkFolder" . }}, readOnly: true}
+            - {name: sockets, mountPath: /tmp}
       volumes:
         - name: fleet
           configMap: {name: {{ .Release.Name }}-gateway}
+        - name: link
+          secret: {secretName: {{ include "pdrouter.linkSecret" . | quote }}, defaultMode: 288} # 0440
+        - name: sockets # Between a replica's processes.
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
 ---
 apiVersion: v1
 kind: Service

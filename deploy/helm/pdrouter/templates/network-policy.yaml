@@ -9,12 +9,16 @@ spec:
   podSelector:
     matchLabels: {{- include "pdrouter.gatewayLabels" . | nindent 6 }}
   policyTypes: [Ingress]
-  {{- /* A rule with no peers would admit everyone. */}}
-  {{- with concat $policy.clients $policy.monitoring }}
   ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{- include "pdrouter.gatewayLabels" . | nindent 14 }}
+      ports: [{port: link}]
+    {{- /* A rule with no peers would admit everyone. */}}
+    {{- with concat $policy.clients $policy.monitoring }}
     - from: {{ toJson . }}
       ports: [{port: http}]
-  {{- end }}
+    {{- end }}
 ---
 # An engine connects to whatever KV address a request names, so only the gateway may send them.
 apiVersion: networking.k8s.io/v1

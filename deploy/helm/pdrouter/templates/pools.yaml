@@ -55,6 +55,7 @@ spec:
           image: "{{ $pool.image.repository | default $engine.repository }}:{{ $pool.image.tag | default $engine.tag }}"
           command: {{ toJson $engine.command }}
           {{- $shared := list (print "--served-model-name=" $pool.servedModelName) (print "--host=" $.Values.listenAddress) (print "--port=" $port) }}
+          {{- with $pool.revision }}{{ $shared = append $shared (print "--revision=" .) }}{{ end }}
           args: {{- concat $engine.args ($engine.keyArgs | default list) $shared $pool.extraArgs | toYaml | nindent 12 }}
           env:
             - name: POD_IP
