@@ -1,6 +1,6 @@
 """Streams answers through each router while its workers are killed, frozen, restarted and cut off.
 
-    python -m bench.faults [--requests N] [--faults N] [--seed N] [--peer PATH] [--json]
+    python -m bench.faults [--requests N] [--faults N] [--kinds KIND ...] [--peer PATH] [--json]
 
 Each router gets a fresh fleet of emulated workers, the same requests at the same times, the same
 faults and the same client time limit. Clients never retry. The routers have their default settings.
@@ -8,9 +8,10 @@ A fault strikes a worker that holds live requests, and waits while it would leav
 alive, so its victim and its exact time depend on the router. Cuts are made between the router and a
 worker; the KV links between workers stay up.
 
-An answer is right if its text, its single id, its finish reason and its usage all are. The exit
-status is 1 unless all of pdrouter's are right, its counts and leases end at zero, and at least five
-faults in six struck live requests.
+The streams are an equal mix of six kinds. One is right if the official client reads it as it reads
+an undisturbed worker's: the same reasoning, text, calls, finish reason and usage, validly framed.
+The exit status is 1 unless all of pdrouter's are right, its counts and leases end at zero, and at
+least five faults in six struck live requests.
 """
 
 import argparse
@@ -22,11 +23,21 @@ from dataclasses import asdict, dataclass
 
 from bench.harness import command, gauges, routers
 from bench.harness.command import Report, percentile
-from bench.harness.fleet import STEP_MS, Fleet, Kind, emulated_fleet, schedule
-from bench.harness.processes import BenchError, allow_open_files
-from bench.harness.questions import Judgement, Question, Verdict, ask, questions
+from bench.harness.fleet import MODEL, STEP_MS, Fleet, Kind, emulated_fleet, schedule
+from bench.harness.processes import BenchError, allow_open_files, pdrouter_at
+from bench.harness.questions import (
+    DISTINCT,
+    KINDS,
+    Judgement,
+    Question,
+    Verdict,
+    ask,
+    judge,
+    questions,
+)
 from bench.harness.routers import Launcher, Router
 from pdrouter.cli.arguments import positive_float, positive_int
+from pdrouter.net import free_port
 from pdrouter.routing.types import Role
 
 REST_SECONDS = 40  # Longer than a lease.
@@ -37,17 +48,19 @@ MOST_LAG_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Result:
-    request: str
+    question: Question
     sent_at: float
     seconds: float
-    judgement: Judgement
+    reply: bytes | Judgement
 
 
 async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
     if Router.NONE in args.routers:
         raise BenchError("the fault run needs a router. Leave `none` out of --routers.")
     allow_open_files(OPEN_FILES)
-    runs = {router: await _run(router, args, launcher) for router in args.routers}
+    asked = questions(args.seed, args.requests, args.kinds)
+    calm = await _undisturbed(asked[:DISTINCT], args.client_seconds)
+    runs = {router: await _run(router, asked, calm, args, launcher) for router in args.routers}
     probes = "their default health checks"
     if args.probe_seconds:
         probes = f"a health check every {args.probe_seconds} s"
@@ -55,7 +68,8 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
         "basis": (
             f"Emulated: {args.prefill} prefill and {args.decode} decode workers at {STEP_MS} ms a "
             f"step; {args.requests:,} requests at {args.rate:g} a second; {args.faults} faults; "
-            f"seed {args.seed}. Clients wait {args.client_seconds:g} s. Routers have {probes}."
+            f"seed {args.seed}. Kinds: {', '.join(args.kinds)}. "
+            f"Clients wait {args.client_seconds:g} s. Routers have {probes}."
         ),
         "routers": runs,
         "passed": Router.PDROUTER not in runs or passes(runs[Router.PDROUTER], args.faults),
@@ -70,7 +84,25 @@ def passes(run: Report, faults: int) -> bool:
     )
 
 
-async def _run(router: Router, args: argparse.Namespace, launcher: Launcher) -> Report:
+async def _undisturbed(asked: list[Question], seconds: float) -> list[bytes]:
+    """From one worker, with no router."""
+    port, streams = free_port(), []
+    worker = "worker", "--emulate=instant", f"--served-model-name={MODEL}"
+    async with pdrouter_at(routers.url_of(port, ""), *worker):
+        for question in asked:
+            if not isinstance(reply := await ask(port, question, seconds), bytes):
+                raise BenchError(f"an undisturbed worker failed {question.name}: {reply}")
+            streams.append(reply)
+    return streams
+
+
+async def _run(
+    router: Router,
+    asked: list[Question],
+    calm: list[bytes],
+    args: argparse.Namespace,
+    launcher: Launcher,
+) -> Report:
     command.progress(f"{router}: about {args.requests / args.rate:.0f} s of requests")
     flags = _probe_flags(router, args.probe_seconds, launcher)
     async with (
@@ -78,7 +110,7 @@ async def _run(router: Router, args: argparse.Namespace, launcher: Launcher) -> 
         launcher.start(router, fleet.ports(Role.PREFILL), fleet.ports(Role.DECODE), *flags) as up,
     ):
         child, port = up
-        results = await _drive(fleet, port, args)
+        results = await _drive(fleet, port, asked, args)
         late = [result.sent_at - number / args.rate for number, result in enumerate(results)]
         child.check_alive()
         ended = time.monotonic()
@@ -89,7 +121,7 @@ async def _run(router: Router, args: argparse.Namespace, launcher: Launcher) -> 
         if router is Router.PDROUTER:
             continued = (await gauges.scrape(port))["pdrouter_streams_continued_total"]
             run["streams_continued"] = int(continued)
-        return {**run, **_summarize(results), "strikes": list(map(asdict, fleet.strikes))}
+    return {**run, **_summarize(results, calm), "strikes": list(map(asdict, fleet.strikes))}
 
 
 def _probe_flags(router: Router, seconds: int | None, launcher: Launcher) -> list[str]:
@@ -100,14 +132,16 @@ def _probe_flags(router: Router, seconds: int | None, launcher: Launcher) -> lis
     return launcher.limit_flags(probe_interval_seconds=seconds)
 
 
-async def _drive(fleet: Fleet, port: int, args: argparse.Namespace) -> list[Result]:
-    asked, span = questions(args.seed, args.requests), args.requests / args.rate
+async def _drive(
+    fleet: Fleet, port: int, asked: list[Question], args: argparse.Namespace
+) -> list[Result]:
+    span = args.requests / args.rate
     start, results = time.monotonic(), []
 
     async def send(question: Question) -> None:
         sent = time.monotonic()
-        judgement = await ask(port, question, args.client_seconds)
-        results.append(Result(question.name, sent - start, time.monotonic() - sent, judgement))
+        reply = await ask(port, question, args.client_seconds)
+        results.append(Result(question, sent - start, time.monotonic() - sent, reply))
 
     async with asyncio.TaskGroup() as tasks:
         for fault in schedule(args.seed, args.faults, span):
@@ -118,18 +152,31 @@ async def _drive(fleet: Fleet, port: int, args: argparse.Namespace) -> list[Resu
     return sorted(results, key=lambda result: result.sent_at)
 
 
-def _summarize(results: list[Result]) -> Report:
+def _summarize(results: list[Result], calm: list[bytes]) -> Report:
+    """`results` are in the order of their questions."""
     verdicts: Counter[Verdict] = Counter()
-    examples = []
-    for result in results:
-        verdict, detail = result.judgement
+    right: Counter[str] = Counter()
+    examples, times = [], []
+    for number, result in enumerate(results):
+        question, reply = result.question, result.reply
+        if isinstance(reply, bytes):
+            reply = judge(question.api, reply, calm[number % DISTINCT])
+        verdict, detail = reply
         verdicts[verdict] += 1
-        if verdict is not Verdict.RIGHT and verdicts[verdict] <= EXAMPLES:
-            examples.append(f"{result.request} at {result.sent_at:.1f} s, {verdict}: {detail}")
-    times = [result.seconds for result in results if result.judgement.verdict is Verdict.RIGHT]
+        right[question.kind] += verdict is Verdict.RIGHT
+        if verdict is Verdict.RIGHT:
+            times.append(result.seconds)
+        elif verdicts[verdict] <= EXAMPLES:
+            when = f"{question.name} ({question.kind}) at {result.sent_at:.1f} s"
+            examples.append(f"{when}, {verdict}: {detail}")
     shares = {"p50": 0.5, "p99": 0.99, "max": 1.0} if times else {}
     seconds = {name: percentile(times, share) for name, share in shares.items()}
-    return {"verdicts": dict(verdicts), "right_answer_seconds": seconds, "examples": examples}
+    return {
+        "verdicts": dict(verdicts),
+        "right_by_kind": dict(right),
+        "right_answer_seconds": seconds,
+        "examples": examples,
+    }
 
 
 def render(report: Report) -> Iterator[str]:
@@ -150,6 +197,7 @@ def _figures(run: Report) -> dict[str, object]:
     strikes = run["strikes"]
     return {
         **{f"answers: {verdict}": run["verdicts"].get(verdict, 0) for verdict in Verdict},
+        **{f"right: {kind}": count for kind, count in run["right_by_kind"].items()},
         **{f"seconds for a right answer, {k}": v for k, v in run["right_answer_seconds"].items()},
         **{f"faults: {kind}": sum(strike["kind"] == kind for strike in strikes) for kind in Kind},
         "faults that struck live requests": sum(s["live_requests"] > 0 for s in strikes),
@@ -176,6 +224,7 @@ def main() -> None:
         ("--probe-seconds", positive_int, None, "one health-check interval for both routers"),
     ):
         parser.add_argument(flag, type=kind, default=default, help=f"{text} (default: {default})")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of stream to mix")
     command.run(parser, measure, render)
 
 

@@ -3,22 +3,67 @@
 import asyncio
 import json
 import random
+import re
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 from string import ascii_lowercase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import anthropic
 import httptools
+import openai
 
 from bench.harness.fleet import MODEL
+from bench.harness.reading import Json, Reading, Unfinished, read
+from pdrouter.engines.base import Api
 from pdrouter.net import LOOPBACK
-from pdrouter.worker.emulated.language import chat_prompt, encode, expected_answer
 
 MAX_REPLY_BYTES = 4 << 20
 DETAIL_CHARS = 300
-DONE = b"[DONE]"
+DISTINCT = 1200  # Each needs an undisturbed answer. Later rounds of them share no cache.
+NAME = re.compile(rb'[0-9a-f]{16,}(?=")|(?<="created":)\d+|(?<="created_at":)\d+')
+
+KINDS = ("text", "reasoning", "tools", "schema", "responses", "messages")
+WORDS = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 5}
+SCHEMA = {
+    "type": "object",
+    "properties": {"title": {"type": "string"}, "days": {"type": "integer"}, "tags": WORDS},
+    "required": ["title", "days", "tags"],
+}
+FORMAT = {"type": "json_schema", "name": "plan", "schema": SCHEMA}
+FUNCTIONS = [{"name": name, "parameters": SCHEMA} for name in ("plan", "book")]
+# The fields that ask for each thing, in each API.
+ASKS: dict[str, dict[Api, Json]] = {
+    "text": {Api.CHAT: {}, Api.RESPONSES: {}, Api.MESSAGES: {}},
+    "reasoning": {
+        Api.CHAT: {"reasoning_effort": "low"},
+        Api.RESPONSES: {"reasoning": {"effort": "low"}},
+        Api.MESSAGES: {"thinking": {"type": "adaptive"}},
+    },
+    "tools": {
+        Api.CHAT: {
+            "tools": [{"type": "function", "function": function} for function in FUNCTIONS],
+            "tool_choice": "required",
+        },
+        Api.RESPONSES: {
+            "tools": [{"type": "function", **function} for function in FUNCTIONS],
+            "tool_choice": "required",
+        },
+        Api.MESSAGES: {
+            "tools": [{"name": function["name"], "input_schema": SCHEMA} for function in FUNCTIONS],
+            "tool_choice": {"type": "any"},
+        },
+    },
+    "schema": {
+        Api.CHAT: {"response_format": {"type": "json_schema", "json_schema": FORMAT}},
+        Api.RESPONSES: {"text": {"format": FORMAT}},
+        Api.MESSAGES: {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+    },
+}
 
 
 class Verdict(StrEnum):
@@ -29,7 +74,6 @@ class Verdict(StrEnum):
     CUT_SHORT = "cut_short"
     MALFORMED = "malformed"
     WRONG_TEXT = "wrong_text"
-    WRONG_ID = "wrong_id"
     WRONG_FINISH = "wrong_finish"
     WRONG_USAGE = "wrong_usage"
 
@@ -42,53 +86,60 @@ class Judgement(NamedTuple):
 @dataclass(frozen=True)
 class Question:
     name: str
-    prompt: str | list[dict[str, str]]
-    max_tokens: int | None
+    kind: str
+    api: Api
+    fields: Json
 
     def request(self) -> bytes:
-        is_chat = isinstance(self.prompt, list)
-        fields = {
-            "model": MODEL,
-            "messages" if is_chat else "prompt": self.prompt,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        limit = {} if self.max_tokens is None else {"max_tokens": self.max_tokens}
-        body = json.dumps(fields | limit)
+        body = json.dumps({"model": MODEL, "stream": True} | self.fields)
         return (
-            f"POST /v1/{'chat/' * is_chat}completions HTTP/1.1\r\nhost: {LOOPBACK}\r\n"
-            f"x-request-id: {self.name}\r\ncontent-type: application/json\r\n"
-            f"content-length: {len(body)}\r\n\r\n{body}"
+            f"POST {self.api} HTTP/1.1\r\nhost: {LOOPBACK}\r\nx-request-id: {self.name}\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
         ).encode()
 
-    def usage(self, answer: str) -> dict[str, int]:
-        text = self.prompt if isinstance(self.prompt, str) else chat_prompt(self.prompt)
-        # An answer that ends by itself does so with a token that has no text.
-        prompt, completion = len(encode(text)), self.max_tokens or len(encode(answer)) + 1
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
 
-
-def questions(seed: int, count: int) -> list[Question]:
-    """A third are completions. The chats share a few system prompts, and some set no limit."""
+def questions(seed: int, count: int, kinds: Sequence[str] = KINDS) -> list[Question]:
+    """Each kind in turn. They share a few system prompts, and repeat after `DISTINCT`."""
     chance = random.Random(seed)
 
     def words(most: int) -> str:
         return "".join(chance.choices(ascii_lowercase + " " * 6, k=chance.randint(20, 5 * most)))
 
-    systems = [{"role": "system", "content": words(200)} for _ in range(8)]
-    made = []
+    systems = [words(200) for _ in range(8)]
+    made = [
+        _fields(kinds[number % len(kinds)], chance.choice(systems), f"{words(100)}?", chance)
+        for number in range(min(count, DISTINCT))
+    ]
+    asked = []
     for number in range(count):
-        name, text, limit = f"q{number}", f"{number}: {words(100)}?", chance.randint(8, 64)
-        if chance.random() < 1 / 3:
-            made.append(Question(name, text, limit))
-        else:
-            messages = [chance.choice(systems), {"role": "user", "content": text}]
-            made.append(Question(name, messages, None if chance.random() < 0.15 else limit))
-    return made
+        kind, api, fields = made[number % DISTINCT]
+        salt = {"cache_salt": f"round {number // DISTINCT}"}
+        asked.append(Question(f"q{number}", kind, api, fields | salt))
+    return asked
+
+
+def _fields(kind: str, system: str, text: str, chance: random.Random) -> tuple[str, Api, Json]:
+    """A third of plain text is completions. Responses and Messages hold each of the other kinds."""
+    api = {"responses": Api.RESPONSES, "messages": Api.MESSAGES}.get(kind, Api.CHAT)
+    ask = kind if kind in ASKS else chance.choice(list(ASKS))
+    ends_itself = ask in ("tools", "schema")
+    fields = ASKS[ask][api] | {"temperature": chance.choice([0, 1])}
+    if ends_itself and chance.random() < 1 / 2:
+        fields |= ASKS["reasoning"][api]
+    limit, user = 400 if ends_itself else chance.randint(8, 64), {"role": "user", "content": text}
+    if api is Api.RESPONSES:
+        return (
+            kind,
+            api,
+            fields | {"instructions": system, "input": [user], "max_output_tokens": limit},
+        )
+    fields["max_tokens"] = limit
+    if api is Api.MESSAGES:
+        return kind, api, fields | {"system": system, "messages": [user]}
+    fields["stream_options"] = {"include_usage": True}
+    if kind == "text" and chance.random() < 1 / 3:
+        return kind, Api.COMPLETIONS, fields | {"prompt": text}
+    return kind, api, fields | {"messages": [{"role": "system", "content": system}, user]}
 
 
 class _Reply:
@@ -105,7 +156,8 @@ class _Reply:
         self.complete = True
 
 
-async def ask(port: int, question: Question, seconds: float) -> Judgement:
+async def ask(port: int, question: Question, seconds: float) -> bytes | Judgement:
+    """Its whole stream, or why there is none."""
     reply = _Reply()
     parser = httptools.HttpResponseParser(reply)
     try:
@@ -126,38 +178,44 @@ async def ask(port: int, question: Question, seconds: float) -> Judgement:
         return Judgement(Verdict.CUT_SHORT, f"closed after {len(reply.body)} bytes")
     if (status := parser.get_status_code()) != 200:
         return Judgement(Verdict.REFUSED, f"{status} {bytes(reply.body[:DETAIL_CHARS])!r}")
-    return judge(question, bytes(reply.body))
+    return bytes(reply.body)
 
 
-def judge(question: Question, stream: bytes) -> Judgement:
-    lines = [line[5:].strip() for line in stream.splitlines() if line.startswith(b"data:")]
-    ended = lines[-1:] == [DONE]
+def judge(api: Api, stream: bytes, undisturbed: bytes) -> Judgement:
+    want = _reading(api, _renamed(undisturbed))
     try:
-        events = [json.loads(line) for line in (lines[:-1] if ended else lines)]
-        if errors := [event for event in events if "error" in event]:
-            return Judgement(Verdict.ERROR_EVENT, str(errors[0])[:DETAIL_CHARS])
-        if not ended:
-            return Judgement(Verdict.CUT_SHORT, f"no [DONE] after {len(events)} events")
-        return _compare(question, events)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        return Judgement(Verdict.MALFORMED, repr(error))
-
-
-def _compare(question: Question, events: list[dict[str, Any]]) -> Judgement:
-    choices = [choice for event in events for choice in event["choices"]]
-    pieces = [c["delta"].get("content") if "delta" in c else c["text"] for c in choices]
-    answer = expected_answer(question.prompt, question.max_tokens)
-    usage = question.usage(answer)
-    usages = [{name: e["usage"][name] for name in usage} for e in events if e.get("usage")]
-    finishes = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
-    for verdict, got, wanted in (
-        (Verdict.WRONG_TEXT, "".join(filter(None, pieces)), answer),
-        (Verdict.WRONG_ID, len({event["id"] for event in events}), 1),
-        (Verdict.WRONG_FINISH, finishes, ["length" if question.max_tokens else "stop"]),
-        (Verdict.WRONG_USAGE, usages, [usage]),
+        got = _reading(api, _renamed(stream))
+    except (openai.APIError, anthropic.APIError) as error:
+        return Judgement(Verdict.ERROR_EVENT, str(error)[:DETAIL_CHARS])
+    except Unfinished as error:
+        return Judgement(Verdict.CUT_SHORT, str(error))
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        AssertionError,
+    ) as error:
+        return Judgement(Verdict.MALFORMED, repr(error)[:DETAIL_CHARS])
+    for verdict, seen, wanted in (
+        (Verdict.WRONG_TEXT, got[:3], want[:3]),
+        (Verdict.WRONG_FINISH, got.finish, want.finish),
+        (Verdict.WRONG_USAGE, got.usage, want.usage),
     ):
-        if got != wanted:
-            return Judgement(
-                verdict, f"got {got!r:.{DETAIL_CHARS}}, not {wanted!r:.{DETAIL_CHARS}}"
-            )
+        if seen != wanted:
+            detail = f"got {seen!r:.{DETAIL_CHARS}}, not {wanted!r:.{DETAIL_CHARS}}"
+            return Judgement(verdict, detail)
     return Judgement(Verdict.RIGHT)
+
+
+@cache
+def _reading(api: Api, stream: bytes) -> Reading:
+    """The clients take longer to read a run than it takes to make, so each stream is read once."""
+    return read(api, stream)
+
+
+def _renamed(stream: bytes) -> bytes:
+    """With its ids and times numbered as they come. Only those that were equal still are."""
+    seen: dict[bytes, bytes] = {}
+    return NAME.sub(lambda name: seen.setdefault(name[0], b"%d" % len(seen)), stream)

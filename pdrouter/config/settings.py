@@ -41,6 +41,7 @@ class Limits(Section, frozen=True):
     first_token_seconds: Seconds = 300.0
     between_tokens_seconds: Seconds = 60.0
     unstreamed_seconds: Seconds = 1800.0
+    keep_alive_seconds: Seconds = 15.0
     client_seconds: Seconds = 60.0
     failover_bytes: Count = MIB
     probe_interval_seconds: Seconds = 1.0

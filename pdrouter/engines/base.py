@@ -146,6 +146,8 @@ class Dialect(ABC):
     progress_path: ClassVar[str] = "/health_generate?timeout_s={seconds:g}"
     load_path: ClassVar[str]
     max_load_bytes: ClassVar[int]  # Of the reply from there.
+    # Whether streams take `return_token_ids`, and chat takes ids in place of its messages.
+    streams_token_ids: ClassVar[bool] = False
     # The keys that a fleet file may put under `options`, with their defaults.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {}
 

@@ -38,6 +38,7 @@ class Vllm(Dialect):
     health_path = "/health"
     load_path = "/metrics"
     max_load_bytes = 8 * 1024 * 1024  # A rank takes about 50 KB.
+    streams_token_ids = True
 
     def split_barred_by(self, api: Api, body: Body) -> str | None:
         if api in CHUNKED_APIS and _MAY_BAR_A_SPLIT.isdisjoint(body):
@@ -85,7 +86,8 @@ def prefill_leg(handoff: Handoff, params: Json, request_id: str = "") -> Message
         body["max_tokens"] = 1
     if "max_completion_tokens" in body:
         body["max_completion_tokens"] = 1
-    body[PARAMS] = {"do_remote_decode": True, "do_remote_prefill": False, **params}
+    own = {"do_remote_decode": True, "do_remote_prefill": False, **params}
+    body[PARAMS] = _beside_prompt_ids(body, own)
     return Message(body, wire.headers(request_id or handoff.request_id, handoff.prefill))
 
 
@@ -98,8 +100,29 @@ def ending_by_length(api: Api, leg: Message) -> Message:
 
 
 def decode_leg(handoff: Handoff, params: object) -> Message:
-    body = {**handoff.body, PARAMS: params}
+    body = {**handoff.body, PARAMS: _beside_prompt_ids(handoff.body, params)}
     return Message(body, wire.headers(handoff.request_id, handoff.decode))
+
+
+def with_token_ids(leg: Message) -> Message:
+    return Message({**leg.body, "return_token_ids": True}, leg.headers)
+
+
+def with_prompt_ids(chat: Body, ids: list[int]) -> Body:
+    """They replace the messages, unless those hold media or the server does not allow it."""
+    return chat | {PARAMS: {"prompt_token_ids": ids}}
+
+
+def _beside_prompt_ids(body: Body, params: object) -> object:
+    given = body.get(PARAMS)
+    return params | given if isinstance(given, dict) and isinstance(params, dict) else params
+
+
+def with_grammar(chat: Body, grammar: Json) -> Body:
+    """A structural tag's format, in place of any schema."""
+    tag = msgspec.json.encode({"type": "structural_tag", "format": grammar}).decode()
+    kept = {key: value for key, value in chat.items() if key != "response_format"}
+    return kept | {"structured_outputs": {"structural_tag": tag}}
 
 
 def awaiting_kv(params: Json) -> Json:

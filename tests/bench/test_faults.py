@@ -8,11 +8,13 @@ from bench import faults
 from bench.harness.fleet import Kind, schedule
 from bench.harness.link import Link
 from bench.harness.questions import Question, Verdict, ask, judge
+from pdrouter.engines.base import Api
 from pdrouter.worker.emulated.language import expected_answer
 from tests.bench.support import linux_only, report_of
+from tests.engines.calls import QUIET
 
-pytestmark = linux_only
-QUESTION = Question("q", "one two", 3)
+pytestmark = [linux_only, QUIET]
+QUESTION = Question("q", "text", Api.COMPLETIONS, {"prompt": "one two"})
 ANSWER = expected_answer("one two", 3)
 USAGE = {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5}
 
@@ -22,6 +24,7 @@ def test_fault_run():
     report = report_of("faults", f"--routers pdrouter {size}")
     run = report["routers"]["pdrouter"]
     assert run["verdicts"] == {"right": 40}
+    assert len(run["right_by_kind"]) == 6
     assert [strike["kind"] for strike in run["strikes"]] == ["kill"]
     assert set(run["counts_at_rest"].values()) == {0}
     assert any("answers: right" in line for line in faults.render(report))
@@ -33,11 +36,11 @@ def test_a_schedule_is_seeded_and_has_every_kind_for_each_role():
     assert len({(fault.kind, fault.role) for fault in planned}) == 2 * len(Kind)
 
 
-def stream(text=ANSWER, last_id="a", finish="length", usage=USAGE, end="[DONE]"):
+def stream(text=ANSWER, last_id="a" * 16, finish="length", usage=USAGE, end="[DONE]"):
     events = [
-        {"id": "a", "choices": [{"text": text[:4]}]},
+        {"id": "a" * 16, "choices": [{"text": text[:4]}]},
         {"id": last_id, "choices": [{"text": text[4:], "finish_reason": finish}]},
-        {"id": "a", "choices": [], "usage": usage},
+        {"id": "a" * 16, "choices": [], "usage": usage},
     ]
     return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), end] if data).encode()
 
@@ -49,17 +52,17 @@ def stream(text=ANSWER, last_id="a", finish="length", usage=USAGE, end="[DONE]")
         ({"text": ANSWER[:-1]}, Verdict.WRONG_TEXT),
         ({"text": ANSWER[:-1] + "!"}, Verdict.WRONG_TEXT),
         ({"text": ANSWER[:4] + ANSWER}, Verdict.WRONG_TEXT),
-        ({"last_id": "b"}, Verdict.WRONG_ID),
+        ({"last_id": "b" * 16}, Verdict.MALFORMED),
         ({"finish": None}, Verdict.WRONG_FINISH),
         ({"usage": None}, Verdict.WRONG_USAGE),
-        ({"usage": USAGE | {"prompt_tokens": 3}}, Verdict.WRONG_USAGE),
+        ({"usage": USAGE | {"prompt_tokens": 3, "total_tokens": 6}}, Verdict.WRONG_USAGE),
         ({"end": None}, Verdict.CUT_SHORT),
-        ({"end": '{"error": {}}'}, Verdict.ERROR_EVENT),
+        ({"end": '{"error": {"message": "died"}}'}, Verdict.ERROR_EVENT),
         ({"end": '{"id": "a", "cho'}, Verdict.MALFORMED),
     ],
 )
 def test_verdicts(change, verdict):
-    assert judge(QUESTION, stream(**change)).verdict is verdict
+    assert judge(Api.COMPLETIONS, stream(**change), stream()).verdict is verdict
 
 
 @pytest.mark.parametrize(
@@ -99,4 +102,4 @@ async def test_a_cut_link_loses_answers_until_it_is_mended(cut, seconds, verdict
             cut(link)
             assert (await ask(link.port, QUESTION, seconds)).verdict is verdict
             await link.mend()
-            assert (await ask(link.port, QUESTION, 60)).verdict is Verdict.RIGHT
+            assert await ask(link.port, QUESTION, 60) == stream()

@@ -23,6 +23,13 @@ class Reply(NamedTuple):
     body: str
 
 
+class Cut(NamedTuple):
+    """A stream that gets no end. Its connection is closed once `until` is set."""
+
+    reply: Reply
+    until: threading.Event
+
+
 def save(name, content):
     path = RECORDED / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +59,7 @@ def stand_in(answer):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 64
+    request_queue_size = 512
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -62,6 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         reply = self.server.answer(self.command, self.path, self.headers, body)
+        reply, until = reply if isinstance(reply, Cut) else (reply, None)
         data = reply.body.encode()
         self.send_response(reply.status)
         self.send_header("content-type", reply.content_type)
@@ -72,8 +80,12 @@ class _Handler(BaseHTTPRequestHandler):
             return
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
-        for event in [*filter(None, re.split(rb"(?<=\n\n)", data)), b""]:
+        for event in filter(None, re.split(rb"(?<=\n\n)", data)):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
+        if until is not None:
+            until.wait()
+            raise ConnectionError
+        self.wfile.write(b"0\r\n\r\n")
 
     do_GET = do_POST  # noqa: N815
 

@@ -6,9 +6,11 @@ import http.client
 import itertools
 import json
 
+import httpx
 import pytest
 
 from tests.engines import calls
+from tests.engines.recording import Reply, stand_in
 from tests.real_vllm import servers
 from tests.real_vllm.pair import Pair
 from tests.support.processes import Server, wait_until
@@ -62,6 +64,34 @@ def test_the_same_answer_as_directly(pair, direct, recorded_gateways, recorder, 
         pair.moving(calls.transfers(via, call)),
     ):
         assert call.run(recorded_gateways[via]) == want
+
+
+@pytest.mark.parametrize("name", ["chat-stream", "completion-stream"])
+def test_a_split_stream_that_is_cut_goes_on_from_its_ids(pair, direct, name):
+    streams = []
+
+    def cut_the_first(method, path, headers, body):
+        sent = {"content-type": "application/json"}
+        got = httpx.request(method, pair.decode.url + path, headers=sent, content=body, timeout=240)
+        reply = Reply(got.status_code, got.headers.get("content-type", "text/plain"), got.text)
+        if reply.content_type.startswith("text/event-stream"):
+            streams.append(json.loads(body))
+            if len(streams) == 1:
+                return reply._replace(body="".join(reply.body.splitlines(True)[:6]))
+        return reply
+
+    want = direct(name)
+    with (
+        stand_in(cut_the_first) as url,
+        calls.named_gateway("split", "--prefill", pair.prefill.url, "--decode", url) as gateway,
+        calls.connect(gateway.url) as clients,
+        pair.moving(2),
+    ):
+        assert calls.CALLS[name].run(clients) == want
+    _, rest = streams
+    ids = rest.get("prompt") or rest["kv_transfer_params"]["prompt_token_ids"]
+    assert len(ids) + rest["max_tokens"] == want["usage"][2]
+    assert len(ids) > want["usage"][0]
 
 
 def test_a_prompt_of_several_blocks_is_computed_once_and_moved(pair, split):

@@ -94,6 +94,7 @@ class WorkerEndpoint:
     peer: Peer
     cache_hit_rate: RecentRatio = field(default_factory=RecentRatio)
     transfer_seconds: RecentRatio = field(default_factory=RecentRatio)
+    tokens_per_event: float = 1.0  # In its recent streams.
     legs: dict[Phase, int] = field(default_factory=lambda: dict.fromkeys(Phase, 0))  # So far.
 
     @property

@@ -57,6 +57,7 @@ class ApiError(Exception):
     retry_seconds: float = 1.0  # For a refusal that may pass.
     jitter: float = 0.0  # From 0 to 1.
     was_retried: bool = False  # If so, a client gains nothing by sending it again.
+    sequence_number: int = 0  # Of its event, in a Responses stream.
 
     @property
     def outcome(self) -> Outcome:
@@ -86,6 +87,7 @@ class ApiError(Exception):
         shaped = self._shaped(api)
         if api is Api.RESPONSES:
             shaped |= {"type": "error", "code": self.code, "message": self.message, "param": None}
+            shaped["sequence_number"] = self.sequence_number
         name = b"" if api in (Api.CHAT, Api.COMPLETIONS) else b"event: error\n"
         return b"%bdata: %b\n\n" % (name, msgspec.json.encode(shaped))
 

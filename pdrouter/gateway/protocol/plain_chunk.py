@@ -33,6 +33,7 @@ class Details(Struct, gc=False):
 
 class Usage(Struct, gc=False):
     prompt_tokens: int
+    completion_tokens: int
     prompt_tokens_details: Details | None = None
     input_tokens_details: None = None
     cache_read_input_tokens: None = None

@@ -1,4 +1,6 @@
-"""Removes the traces of a handoff from a decode worker's answer."""
+"""Removes from an answer what its client did not ask for: a handoff's traces, and token ids."""
+
+import re
 
 import msgspec
 
@@ -7,6 +9,26 @@ from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.json_text import Json
 
 UNKNOWN = -1  # For `cached_tokens`: the request was split, and the prefill gave no figure.
+# Inside a string, these quotation marks would be escaped.
+PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
+OUTPUT_IDS = re.compile(rb'"token_ids": ?\[([0-9, ]+)')
+# A chunk that vLLM sends only for its ids, while a parser holds the text back.
+ONLY_IDS = re.compile(rb'"delta": ?\{\}, ?(?:"logprobs": ?null, ?)?"finish_reason": ?null')
+
+
+def cut_prompt_ids(event: bytes) -> tuple[bytes, bytes]:
+    """The event as vLLM writes it unasked, and the list. That can be long, so it is not decoded."""
+    found = PROMPT_IDS.search(event)
+    if found is None or not (end := event.find(b"]", found.end()) + 1):
+        return event, b""
+    start = found.end() - 1
+    return b"%bnull%b" % (event[:start], event[end:]), event[start:end]
+
+
+def extra_ids(event: bytes) -> int:
+    """How many it has beyond the first."""
+    found = OUTPUT_IDS.search(event)
+    return found[1].count(b",") if found else 0
 
 
 def scrub_payload(payload: Json, cached_tokens: int | None) -> bool:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from pdrouter.engines.base import Api
 from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.json_text import Json as Json
+from pdrouter.translate.messages.events import ERROR_TYPES
 
 MAX_EVENT_BYTES = 8 * 1024 * 1024
 
@@ -23,11 +24,13 @@ CLOSING_TYPES = frozenset({"message_stop", "response.completed", "response.incom
 # An engine that pauses or shuts down ends its answers like this, under status 200.
 ABORTED = ("abort", "error")
 ABORTED_STATUSES = ("cancelled", "failed")
+STATUSES = {"invalid_request_error": 400} | {name: status for status, name in ERROR_TYPES.items()}
 
 
 class Kind(Enum):
     EMPTY = auto()  # A role or a start marker: a retry can still replace it unseen.
     OUTPUT = auto()
+    CLOSING = auto()  # Of a block of Messages. An engine that aborts closes a cut one too.
     END = auto()
     ERROR = auto()
 
@@ -46,6 +49,8 @@ def classify(api: Api, payload: Json) -> Kind:
         return Kind.ERROR
     if name in CLOSING_TYPES:
         return Kind.END
+    if name == "content_block_stop":
+        return Kind.CLOSING
     return Kind.EMPTY if name in OPENING_TYPES else Kind.OUTPUT
 
 
@@ -72,14 +77,23 @@ def _classify_chunk(payload: Json) -> Kind:
     for choice in choices:
         if choice.get("finish_reason") in ABORTED:
             return Kind.ERROR
-        if (
-            choice.get("finish_reason")
-            or choice.get("text")
-            or choice.get("token_ids")
-            or any(value for key, value in delta_of(choice).items() if key != "role")
-        ):
+        if choice.get("finish_reason") or choice.get("token_ids") or has_text(choice):
             kind = Kind.OUTPUT
     return kind
+
+
+def has_text(choice: Json) -> bool:
+    """Of any kind: reasoning and tool calls too."""
+    said = (value for key, value in delta_of(choice).items() if key != "role")
+    return bool(choice.get("text")) or any(said)
+
+
+def output_tokens(usage: object) -> int | None:
+    """By the usage of any API."""
+    if not isinstance(usage, dict):
+        return None
+    tokens = usage.get("completion_tokens", usage.get("output_tokens"))
+    return tokens if type(tokens) is int else None
 
 
 def error_in(payload: Json) -> Json:
@@ -94,5 +108,8 @@ def error_in(payload: Json) -> Json:
 def status_of_error(payload: Json) -> int:
     """The HTTP status that an error event would have had, had the stream not begun."""
     error = payload.get("error")
-    code = (error if isinstance(error, dict) else payload).get("code")
-    return code if type(code) is int and 400 <= code < 600 else 500
+    error = error if isinstance(error, dict) else payload
+    if type(code := error.get("code")) is int and 400 <= code < 600:
+        return code
+    # Messages names only a type.
+    return STATUSES.get(str(error.get("type")), 500) if payload.get("type") == "error" else 500

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
-from pdrouter.engines.base import Body, Handoff, Message
+from pdrouter.engines.base import Handoff, Message
+from pdrouter.engines.vllm import with_token_ids
 from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
 from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.proxy.migration.fields import needs_token_ids
 from pdrouter.gateway.proxy.migration.stitch import Stitch
 from pdrouter.gateway.proxy.reply import Headers
 
@@ -15,8 +17,7 @@ PLACEMENT_HEADERS = (
 
 class Attempt(Struct):
     number: int
-    request: ClientRequest
-    body: Body  # The request's, unless this attempt continues a stream.
+    request: ClientRequest  # The client's, unless this attempt continues a stream.
     prefill: WorkerEndpoint | None
     decode: WorkerEndpoint
     nonce: int
@@ -24,6 +25,7 @@ class Attempt(Struct):
     handle: object = None
     cached_tokens: int | None = None
     made: Handoff | None = None
+    asks_for_ids: bool = False  # By which its stream can be continued.
 
     def headers(self) -> Headers:
         decode = self.decode.header_name
@@ -36,7 +38,7 @@ class Attempt(Struct):
             assert self.prefill is not None
             api, request_id = self.request.api, self.request.envelope.request_id
             peers = self.prefill.peer, self.decode.peer
-            self.made = Handoff(api, self.body, request_id, self.nonce, *peers)
+            self.made = Handoff(api, self.request.body, request_id, self.nonce, *peers)
         return self.made
 
     def answering_message(self) -> Message:
@@ -44,5 +46,9 @@ class Attempt(Struct):
         request, endpoint = self.request, self.decode
         dialect = endpoint.server.dialect
         if self.prefill is None:
-            return dialect.whole(request.api, self.body, request.envelope.request_id, endpoint.peer)
-        return dialect.decode(self.handoff(), self.handle)
+            request_id = request.envelope.request_id
+            message = dialect.whole(request.api, request.body, request_id, endpoint.peer)
+        else:
+            message = dialect.decode(self.handoff(), self.handle)
+        self.asks_for_ids = dialect.streams_token_ids and needs_token_ids(request)
+        return with_token_ids(message) if self.asks_for_ids else message

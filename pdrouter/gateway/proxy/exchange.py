@@ -1,30 +1,38 @@
 """Carries out the dispatcher's actions for one request, and tells it what came of them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVarTuple
 
-from pdrouter.engines.base import GENERATING_APIS, Handoff, PrefillReply
+from pdrouter.engines.base import GENERATING_APIS, Api, Handoff, PrefillReply
 from pdrouter.gateway.protocol import errors
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.proxy.attempt import Attempt
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.legs import AnswerCall, LegCall, PrefillCall
-from pdrouter.gateway.proxy.migration import continuation
+from pdrouter.gateway.proxy.migration import continuation, fields
 from pdrouter.gateway.proxy.migration.task import Migration, cannot_continue
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.passed import PassedCall
 from pdrouter.gateway.proxy.relay import Relay
-from pdrouter.gateway.proxy.reply import Reply
+from pdrouter.gateway.proxy.reply import KEEP_ALIVE, Reply
 from pdrouter.gateway.telemetry.record import Record
 from pdrouter.routing import events as m
 from pdrouter.routing.types import Fault, Job, Leg, Phase, Refusal
 
 PREFILL = Phase.PREFILL  # An enum's members are slow to look up.
+# So many intervals without a keep-alive for a queued request, whose refusal needs its own status.
+QUEUED_INTERVALS = 3
 Parts = TypeVarTuple("Parts")
 
 
 class Exchange:
+    head_sent = False
+    failed_ways: frozenset[str] = frozenset()  # To continue its stream from where it now stands.
+    _quiet_since: float | None = None
+    _events_seen = 0
+
     def __init__(
         self,
         context: Context,
@@ -52,7 +60,7 @@ class Exchange:
         self._calls: dict[Leg, LegCall] = {}
         self._hung_up: list[LegCall] = []  # Cancelled prefills that may yet answer.
         self._handles: dict[Leg, tuple[Handoff, object]] = {}
-        self._transcript = Transcript(context.limits.failover_bytes)
+        self._transcript = Transcript(request, context.limits.failover_bytes)
 
     # The client's side.
 
@@ -86,10 +94,31 @@ class Exchange:
         for leg_call in list(self._calls.values()):
             if leg_call.leg in self._calls:
                 leg_call.check_time(now)
+        if self.request.streamed and self.request.api.generates and not (self._over or self.paused):
+            self._keep_alive(now)
+
+    def _keep_alive(self, now: float) -> None:
+        """Load balancers close a connection that stays silent."""
+        relays = (call.relay for call in self._calls.values() if isinstance(call, AnswerCall))
+        events = sum(relay.sent_events for relay in relays if relay)
+        if events > self._events_seen:
+            self._quiet_since = now
+        self._events_seen = events
+        intervals = 1 if self.attempt or self.head_sent else QUEUED_INTERVALS
+        quiet = now - (self._quiet_since or self.record.arrived)
+        if quiet >= intervals * self.limits.keep_alive_seconds:
+            self._quiet_since = now
+            self._send_head()
+            self.reply.write(KEEP_ALIVE)
+
+    def _send_head(self) -> None:
+        if not self.head_sent:
+            self.head_sent = True
+            self.reply.begin(self.attempt.headers() if self.attempt else b"")
 
     def report_progress(self, leg: Leg) -> None:
         leg_call = self._calls.get(leg)
-        if isinstance(leg_call, AnswerCall) and (tokens := leg_call.paced_tokens()):
+        if isinstance(leg_call, AnswerCall) and (tokens := leg_call.paced_tokens):
             self._context.dispatch.tell(m.Streamed(leg, tokens))
 
     # The dispatcher's actions.
@@ -139,12 +168,10 @@ class Exchange:
         if record.first_output is None:
             record.started, record.prefilled = context.loop.time(), None
             record.transfer_seconds = decode.transfer_seconds.value
-        return Attempt(
-            action.leg.attempt, request, request.body, prefill, decode, context.ids.nonce()
-        )
+        return Attempt(action.leg.attempt, request, prefill, decode, context.ids.nonce())
 
     def _call(self, attempt: Attempt, action: m.StartLeg) -> None:
-        leg, request, limits = action.leg, self.request, self.limits
+        leg, request, limits = action.leg, attempt.request, self.limits
         endpoint = self._context.registry.endpoints[leg.worker]
         server = endpoint.server
         leg_call: LegCall
@@ -180,11 +207,10 @@ class Exchange:
             leg_call.cancel()
 
     def _expire_leg(self, leg: Leg) -> None:
-        detail = "stopped answering"
         if leg in self._calls:
-            self._calls[leg].on_fault(Fault.TIMEOUT, detail)
+            self._calls[leg].expire()
         elif self._migration is not None and leg in self._migration.deferred:
-            self.on_migration_failed(leg, Fault.TIMEOUT, detail)
+            self.on_migration_failed(leg, Fault.TIMEOUT, "stopped answering")
 
     # What the legs report.
 
@@ -192,7 +218,7 @@ class Exchange:
         assert self.attempt is not None
         if self.paused:
             leg_call.pause()
-        return Relay(leg_call, self.request, self.reply, self._transcript, self.attempt.stitch)
+        return Relay(leg_call, self.attempt, self.reply, self._transcript)
 
     def on_prefilled(self, leg_call: PrefillCall, reply: PrefillReply) -> None:
         leg, attempt, record = leg_call.leg, self.attempt, self.record
@@ -208,29 +234,28 @@ class Exchange:
         self._tell(m.Prefilled(leg, reply.cached_tokens))
 
     def on_first_output(self, leg_call: AnswerCall) -> None:
-        assert self.attempt is not None
-        if self.streaming:
-            self._context.telemetry.metrics.continued_streams += 1
-        else:
+        if not self.streaming:
             self.streaming = True
             self.record.first_output = self.record.first_output or self._context.loop.time()
-            self.reply.begin(self.attempt.headers())
+            self._send_head()
         self._context.dispatch.tell(m.FirstToken(leg_call.leg))
 
-    def on_diverged(self) -> None:
-        self._transcript.replay_diverged = True
+    def on_silence(self, leg_call: AnswerCall, seconds: float) -> None:
+        self._context.dispatch.tell(m.Stalled(leg_call.leg, seconds))
 
     def on_stream_complete(self, leg_call: AnswerCall, last: bytes, events: int) -> None:
         leg = leg_call.leg
         if self._calls.pop(leg, None) is not None:
-            self.record.events = events if leg.attempt == 1 else 0
-            self._finish(m.Finished(leg, leg_call.paced_tokens(events)), self.reply.end, last)
+            tokens = leg_call.paced_tokens
+            self.record.events = (tokens or events) if leg.attempt == 1 else 0
+            self._finish(m.Finished(leg, tokens), self.reply.end, last)
 
     def on_answer(self, leg_call: AnswerCall, body: bytes | bytearray) -> None:
         assert self.attempt is not None
         del self._calls[leg_call.leg]
         headers = self.attempt.headers() + leg_call.answer_headers
-        self._finish(m.Finished(leg_call.leg), self.reply.respond, headers, body)
+        finished = m.Finished(leg_call.leg, leg_call.paced_tokens)
+        self._finish(finished, self.reply.respond, headers, body)
 
     def on_failed(self, leg_call: LegCall, fault: Fault, error: ApiError) -> None:
         if self._calls.pop(leg_call.leg, None) is not None:
@@ -243,7 +268,11 @@ class Exchange:
         obstacle = None
         if self.streaming:
             self._transcript.catch_up()
-            obstacle = continuation.obstacle(self.request) or self._transcript.obstacle
+            obstacle = fields.obstacle(self.request) or self._transcript.obstacle
+        if fault is Fault.REJECTED and self.attempt and self.attempt.stitch:
+            # The fault is this way's: neither the client's nor the worker's.
+            self.failed_ways |= {self.attempt.stitch.way}
+            fault, error = Fault.STALE, self._error or error
         self._error = cannot_continue(error, obstacle) if obstacle else error
         self.record.faults += ((leg, fault, self._context.loop.time()),)
         self._context.telemetry.note_fault(self.request.envelope.request_id, leg, fault)
@@ -251,17 +280,20 @@ class Exchange:
 
     # What a migration reports.
 
-    def on_migration_planned(
-        self, plan: continuation.Continuation | continuation.Ending, legs: Iterable[m.StartLeg]
-    ) -> None:
+    def on_migration_planned(self, plan: continuation.Plan, legs: Iterable[m.StartLeg]) -> None:
         assert self.attempt is not None
         self._migration = None
         if isinstance(plan, continuation.Ending):
             self._finish(m.ClientLeft(self._job.id), self.reply.end, plan.events)
             return
-        self.attempt.body, self.attempt.stitch = plan.body, plan.stitch
+        self.attempt.request, self.attempt.stitch = plan.request, plan.stitch
+        plan.stitch.on_joined = self._on_joined
         for action in legs:
             self._call(self.attempt, action)
+
+    def _on_joined(self) -> None:
+        self.failed_ways = frozenset()
+        self._context.telemetry.metrics.continued_streams += 1
 
     def on_migration_failed(self, leg: Leg, fault: Fault, detail: str) -> None:
         self._stop_migration()
@@ -296,6 +328,9 @@ class Exchange:
 
     def _send_error(self, error: ApiError) -> None:
         self._over = True
+        if self.streaming and self.request.api is Api.RESPONSES:
+            self._transcript.catch_up()
+            error = replace(error, sequence_number=self._transcript.sequence_number)
         self.reply.fail(error, self.attempt.headers() if self.attempt else b"")
 
     def _tell(self, event: m.Event) -> None:

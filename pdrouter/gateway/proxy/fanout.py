@@ -13,7 +13,7 @@ from pdrouter.gateway.protocol.answers import answer_fields
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest, batched_prompts, describe
 from pdrouter.gateway.protocol.streams import Json, choices_of, encode_event
-from pdrouter.gateway.proxy.reply import Headers, Reply, Work
+from pdrouter.gateway.proxy.reply import KEEP_ALIVE, Headers, Reply, Work
 from pdrouter.http.sse import DONE, split_event
 
 MAX_SEQUENCES = 128
@@ -85,6 +85,9 @@ class FanOut:
             self._begun = True
             self._reply.begin(headers)
 
+    def keep_alive(self) -> None:
+        self._reply.write(KEEP_ALIVE)
+
     def take_event(self, index: int, payload: Json) -> None:
         self._first = self._first or payload
         if choices := choices_of(payload):
@@ -137,6 +140,8 @@ class _Part:
         self._whole.begin(headers)
 
     def write(self, events: bytes) -> None:
+        if events == KEEP_ALIVE:
+            self._whole.keep_alive()
         for event in events.split(b"\n\n"):
             if (data := split_event(event)[1]) and data != b"[DONE]":
                 payload = json_text.read_object(data)

@@ -1,5 +1,6 @@
 """One call to one worker, from its request to the event that ends it."""
 
+from math import inf
 from typing import Protocol
 
 from pdrouter.config.settings import Limits
@@ -12,15 +13,16 @@ from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.protocol.scrub import UNKNOWN
 from pdrouter.gateway.protocol.streams import Json, error_in, status_of_error
 from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.migration.fields import hides_reasoning
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.http.budget import ByteBudget
 from pdrouter.http.connection import Call
 from pdrouter.http.errors import Failure
 from pdrouter.http.splice import Splice
-from pdrouter.http.sse import DONE
 from pdrouter.routing.types import Fault, Leg
 
 MAX_PREFILL_BYTES = 16 * 1024 * 1024
+LEARNING_RATE = 0.1
 UNCOUNTED_BYTES = 64 * 1024  # Most replies are smaller, and need no share of the budget.
 
 
@@ -32,6 +34,7 @@ class Owner(Protocol):
     replies: ByteBudget
     attempt: Attempt | None
     paused: bool
+    head_sent: bool
     streaming: bool
 
     def open_relay(self, leg_call: "AnswerCall") -> Relay: ...
@@ -39,7 +42,7 @@ class Owner(Protocol):
     def on_first_output(self, leg_call: "AnswerCall") -> None: ...
     def on_stream_complete(self, leg_call: "AnswerCall", last: bytes, events: int) -> None: ...
     def on_answer(self, leg_call: "AnswerCall", body: Buffer) -> None: ...
-    def on_diverged(self) -> None: ...
+    def on_silence(self, leg_call: "AnswerCall", seconds: float) -> None: ...
     def on_failed(self, leg_call: "LegCall", fault: Fault, error: errors.ApiError) -> None: ...
 
 
@@ -60,6 +63,9 @@ class LegCall:
     def check_time(self, now: float) -> None:
         if now > self._deadline:
             self.on_fault(Fault.TIMEOUT, f"sent no output for {self._seconds:g} s")
+
+    def expire(self) -> None:
+        self.on_fault(Fault.TIMEOUT, "stopped answering")
 
     def cancel(self) -> None:
         self.call.cancel()
@@ -141,11 +147,23 @@ class AnswerCall(LegCall):
     answer_headers = b""  # For the client, besides the attempt's.
     _held_up = False  # Whether the client ever was too slow, which makes the pace its own.
     _events_seen = 0
+    _heard_at: float | None = None  # When its silence began, once it has outlasted the limit.
+    _tokens: int | None = None  # Of all sequences, once the answer is whole.
 
-    def paced_tokens(self, events: int = 0) -> int:
-        """What it has streamed for each sequence, or 0 if that says nothing of its worker."""
-        events = self.relay.events if self.relay else events
-        return 0 if self._held_up else events // (self._exchange.request.sequences or 1)
+    @property
+    def paced_tokens(self) -> int | None:
+        """What it has generated for each sequence, unless that says nothing of its worker."""
+        tokens = self._tokens if self.relay is None else self._streamed_tokens(self.relay)
+        # Hidden reasoning is counted, but comes before the first output.
+        if tokens is None or self._held_up or hides_reasoning(self._exchange.request.body):
+            return None
+        return -(-tokens // (self._exchange.request.sequences or 1))
+
+    def _streamed_tokens(self, relay: Relay) -> int:
+        """Speculation puts several in one event."""
+        if (told := relay.tokens) is not None:
+            return told
+        return round(relay.events * self.endpoint.tokens_per_event) if relay.has_text else 0
 
     def pause(self) -> None:
         self._held_up = True
@@ -165,9 +183,23 @@ class AnswerCall(LegCall):
         if relay is not None and (relay.events != self._events_seen or exchange.paused):
             self._events_seen = relay.events
             self._seconds = exchange.limits.between_tokens_seconds
-            self._deadline = now + self._seconds
-        else:
+            self._deadline, self._heard_at = now + self._seconds, None
+        elif relay is None or not relay.may_be_silent:
             super().check_time(now)
+        elif now > self._deadline:
+            # A parser may be holding the text back. Only the worker's own count can tell.
+            self._heard_at = self._heard_at or now - self._seconds
+            if now - self._heard_at > exchange.limits.unstreamed_seconds:
+                self._seconds = exchange.limits.unstreamed_seconds
+                super().check_time(now)
+            else:
+                exchange.on_silence(self, self._seconds)
+
+    def expire(self) -> None:
+        if self._heard_at is None:
+            super().expire()
+        else:
+            super().check_time(inf)
 
     def cancel(self) -> None:
         super().cancel()
@@ -185,14 +217,15 @@ class AnswerCall(LegCall):
             self.on_fault(Fault.LOST, "ended its stream before the answer was complete")
         elif self.status != 200:
             self._fail_with_status()
-        elif self._exchange.streaming:
+        elif self._exchange.head_sent:
             self.on_fault(Fault.ERROR, "did not stream the rest of the answer")
         else:
             self._answer_at_once()
 
     def _answer_at_once(self) -> None:
         try:
-            body = client_body(self._exchange.request.api, self.body, self.cached_tokens)
+            api = self._exchange.request.api
+            body, self._tokens = client_body(api, self.body, self.cached_tokens)
         except Aborted:
             self.on_stream_error({})
         except (ValueError, RecursionError):
@@ -202,7 +235,7 @@ class AnswerCall(LegCall):
 
     def on_fault(self, fault: Fault, detail: str) -> None:
         if self.relay is not None and self.relay.lacks_only_end_marker:
-            self.on_stream_complete(DONE)
+            self.relay.take_end_marker()
         else:
             super().on_fault(fault, detail)
 
@@ -216,15 +249,21 @@ class AnswerCall(LegCall):
         self.call.detach()
         self.on_holding(0)
         relay, self.relay = self.relay, None
-        self._exchange.on_stream_complete(self, last, relay.events if relay else 0)
+        events = relay.events if relay else 0
+        if relay is not None:
+            self._tokens = tokens = self._streamed_tokens(relay)
+            if events and self.paced_tokens:
+                error = tokens / events - self.endpoint.tokens_per_event
+                self.endpoint.tokens_per_event += LEARNING_RATE * error
+        self._exchange.on_stream_complete(self, last, events)
 
     def on_stream_error(self, payload: Json) -> None:
         body = json_text.write(error_in(payload))
         self._fail_with_reply(status_of_error(payload), b"application/json", body)
 
     def on_diverged(self) -> None:
-        self._exchange.on_diverged()
-        self.on_fault(Fault.STALE, "did not repeat the text that had been sent")
+        detail = "did not go on from the text that had been sent"
+        self._fail(Fault.REJECTED, errors.worker_fault(self.endpoint.name, Fault.STALE, detail))
 
     def on_stream_broken(self, detail: str) -> None:
         self.on_fault(Fault.ERROR, detail)

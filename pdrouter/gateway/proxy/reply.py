@@ -7,6 +7,7 @@ from pdrouter.gateway.protocol.errors import ApiError
 
 Headers = bytes  # Lines as they are sent, with lower-case names.
 
+KEEP_ALIVE = b": keep-alive\n\n"
 JSON_HEADERS = b"content-type: application/json\r\n"
 STREAM_HEADERS = (
     b"content-type: text/event-stream; charset=utf-8\r\n"

@@ -17,6 +17,7 @@ from pdrouter.routing.events import Action, Refuse
 from pdrouter.routing.types import Job
 
 CHECKS_PER_LIMIT = 20
+CHECKS_PER_KEEP_ALIVE = 5
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,8 @@ class ProxyService:
             shortest = min(
                 limits.first_token_seconds, limits.between_tokens_seconds, limits.unstreamed_seconds
             )
-            self._next_time_check = now + shortest / CHECKS_PER_LIMIT
+            keep_alive = limits.keep_alive_seconds / CHECKS_PER_KEEP_ALIVE
+            self._next_time_check = now + min(shortest / CHECKS_PER_LIMIT, keep_alive)
             for exchange in list(self.exchanges.values()):
                 try:
                     exchange.check_time(now)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from pdrouter.translate import writer
-from pdrouter.translate.chat import Json, Untranslatable, given, read
+from pdrouter.translate.chat import Json, Untranslatable, copied, given, read
 from pdrouter.translate.writer import Chunk, Details, Kind, Part, Usage, unsent
 
 KINDS = {"thinking": Kind.REASONING, "text": Kind.TEXT, "tool_use": Kind.CALL}
@@ -15,6 +15,7 @@ DELTAS = {
     Kind.TEXT: ("text_delta", "text"),
     Kind.CALL: ("input_json_delta", "partial_json"),
 }
+PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -43,8 +44,13 @@ class Block(Struct):
     partial_json: str | None = None
 
 
+class Opening(Struct):
+    usage: Json = {}
+
+
 class Event(Struct):
     type: str
+    message: Opening | None = None
     index: int = 0
     content_block: Block | None = None
     delta: Block | None = None
@@ -54,11 +60,15 @@ class Writer(writer.Writer):
     def __init__(self, body: Json, new_id: Callable[[], str]) -> None:
         super().__init__(body, new_id)
         self._head: Json = {}
+        self._prompt_counts: Json = {}  # As the stream that it follows gave them.
 
     def follow(self, event: Json) -> None:
         sent = read(event, Event, "Messages event")
         if not sent.type.startswith("content_block_"):
             self._framed.add(sent.type)
+            if sent.message:
+                counts = copied(sent.message.usage, PROMPT_COUNTS)
+                self._prompt_counts = counts if any(counts.values()) else {}
             self.ending |= sent.type in ("message_delta", "message_stop")
             return
         block = sent.content_block or sent.delta or Block()
@@ -140,7 +150,8 @@ class Writer(writer.Writer):
             }
         )
         rest = max(usage.prompt_tokens - sum(cache.values()), 0)
-        return {"input_tokens": rest, "output_tokens": usage.completion_tokens or 0} | cache
+        prompt = self._prompt_counts or {"input_tokens": rest} | cache
+        return prompt | {"output_tokens": usage.completion_tokens or 0}
 
 
 def _delta_event(part: Part, delta: Json) -> Json:

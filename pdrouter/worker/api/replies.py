@@ -121,7 +121,10 @@ class Reply(ABC):
             chunk["usage"] = self._generation.usage()
         if kv_transfer_params:
             chunk["kv_transfer_params"] = kv_transfer_params
-        return [*self._opening(delta.index), chunk] if first else [chunk]
+        # As in vLLM, a token that a parser holds back shows only by its id or logprobs.
+        is_held = choice.get("delta") == {} and not (delta.finish or logprobs or self._shows_ids)
+        own = [] if is_held else [chunk]
+        return [*self._opening(delta.index), *own] if first else own
 
     def closing(self) -> list[Json]:
         last = {**self._head, "choices": [], "usage": self._generation.usage()}
@@ -131,8 +134,7 @@ class Reply(ABC):
         choice = {"index": last.index, **text, "logprobs": logprobs, "finish_reason": None}
         if last.finish:
             choice |= {"finish_reason": self._finish_reason(last), "stop_reason": last.stop_reason}
-        if self._shows_ids:
-            choice["token_ids"] = token_ids
+        choice["token_ids"] = token_ids if self._shows_ids else None
         return choice
 
     def _finish_reason(self, last: Delta) -> str | None:
@@ -182,7 +184,7 @@ class ChatReply(Reply):
 
     def _prompt_ids(self) -> Json:
         wanted = self._body.return_token_ids
-        return {"prompt_token_ids": self._generation.prompts[0]} if wanted else {}
+        return {"prompt_token_ids": self._generation.prompts[0] if wanted else None}
 
     def _whole_text(self, index: int, text: str) -> Json:
         parsed = self._parse(index, text, is_first=True, is_last=True)
@@ -226,10 +228,8 @@ class CompletionReply(Reply):
 
     def _whole_text(self, index: int, text: str) -> Json:
         number = index // self._body.n
-        fields: Json = {"text": self._echo(number) + text}
-        if self._body.return_token_ids:
-            fields["prompt_token_ids"] = self._generation.prompts[number]
-        return fields
+        ids = self._generation.prompts[number] if self._body.return_token_ids else None
+        return {"text": self._echo(number) + text, "prompt_token_ids": ids}
 
     def _chunk_text(self, delta: Delta, first: bool) -> Json:
         return self._whole_text(delta.index, delta.text) if first else {"text": delta.text}

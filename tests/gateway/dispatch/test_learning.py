@@ -26,9 +26,9 @@ def told(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "tokens"),
     [
-        pytest.param({}, 0, id="unstreamed"),
+        pytest.param({}, 8, id="unstreamed"),
         pytest.param({"stream": True}, 9, id="eight-and-the-finish"),
-        pytest.param({"stream": True, "stream_options": {"include_usage": True}}, 9, id="usage"),
+        pytest.param({"stream": True, "stream_options": {"include_usage": True}}, 8, id="usage"),
     ],
 )
 def test_a_leg_ends_with_what_it_cached_and_streamed(rig, told, fields, tokens):
@@ -39,6 +39,36 @@ def test_a_leg_ends_with_what_it_cached_and_streamed(rig, told, fields, tokens):
     assert [event.tokens for event in wait_until(lambda: told(m.Finished))] == [tokens]
 
 
+def with_ids(event, ids):
+    return event.replace(b"null}]", b'null,"token_ids":%b}]' % ids)
+
+
+@pytest.mark.parametrize(
+    ("events", "tokens"),
+    [
+        pytest.param([], 0, id="no-output"),
+        pytest.param([with_ids(chunk({"content": "a"}), b"[1,2,3]")] * 9, 27 + 1, id="speculation"),
+        pytest.param([with_ids(chunk({}), b"[1]")] * 4, 4 + 1, id="held-by-a-parser"),
+    ],
+)
+def test_tokens_are_counted_and_not_events(rig, told, events, tokens):
+    _, decode, front = rig.pair()
+    decode.token_seconds = 0.002
+    decode.behaviour = lambda call: call.stream([*events, chunk({}, "stop"), b"data: [DONE]\n\n"])
+    front.events(chat())
+    assert [event.tokens for event in wait_until(lambda: told(m.Finished))] == [tokens]
+
+
+def test_a_stream_that_tells_no_count_is_scaled_by_those_that_did(rig, told):
+    _, decode, front = rig.pair()
+    decode.tokens_per_event = 4
+    for _ in range(30):
+        front.events(chat(max_tokens=40, stream_options={"include_usage": True}))
+    front.events(chat(max_tokens=40))
+    wait_until(lambda: len(told(m.Finished)) == 31)
+    assert 38 <= told(m.Finished)[-1].tokens <= 40
+
+
 def test_a_stream_that_its_client_held_up_says_nothing_of_its_worker(rig, told):
     _, decode, front = rig.pair()
     events = [chunk({"content": "x" * 10_000})] * 2000 + [chunk({}, "stop"), b"data: [DONE]\n\n"]
@@ -46,7 +76,7 @@ def test_a_stream_that_its_client_held_up_says_nothing_of_its_worker(rig, told):
     with front.http.stream("POST", CHAT, json=chat(stream=True)) as response:
         wait_until(lambda: any(e.paused for e in list(front.gateway._proxy.exchanges.values())))
         response.read()
-    assert [event.tokens for event in wait_until(lambda: told(m.Finished))] == [0]
+    assert [event.tokens for event in wait_until(lambda: told(m.Finished))] == [None]
 
 
 def test_a_watched_leg_reports_its_progress(rig, told, monkeypatch):

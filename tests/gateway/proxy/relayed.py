@@ -4,6 +4,7 @@ import httptools
 
 from pdrouter.engines.base import Api
 from pdrouter.gateway.protocol.request import describe, read_envelope
+from pdrouter.gateway.proxy.attempt import Attempt
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.http.connection import Call, Connection
@@ -30,14 +31,15 @@ class Client:
 class Relayed:
     heard = False
 
-    def __init__(self, api=Api.CHAT, cached_tokens=None, parses_all=False):
+    def __init__(self, api=Api.CHAT, cached_tokens=None, parses_all=False, hides_ids=True):
         self.cached_tokens = cached_tokens
         self.sent = [HEAD]
         self.ending = None
         self.chunked_transport = Client(self.sent)
-        self.transcript = Transcript(1 << 20)
         request = describe(api, read_envelope({}, False), {})
-        self.relay = Relay(self, request, self, self.transcript, None)
+        self.transcript = Transcript(request, 1 << 20)
+        attempt = Attempt(1, request, None, None, 0, asks_for_ids=hides_ids)
+        self.relay = Relay(self, attempt, self, self.transcript)
         if parses_all:
             self.relay._can_skim, self.relay._renew_fast_path = False, lambda: None
         self.on_body = self.relay.feed
@@ -59,11 +61,12 @@ class Relayed:
         return b"".join(pieces)
 
     def result(self):
-        self.transcript.catch_up()
-        # What a complete stream's last read held is never needed, and so is not kept.
-        text = self.ending == "complete" or self.transcript.obstacle or self.transcript.text
-        relay = self.relay
-        return self.received(), self.ending, relay.events, relay.lacks_only_end_marker, text
+        transcript, relay = self.transcript, self.relay
+        transcript.catch_up()
+        answer = transcript.answer
+        kept = transcript.obstacle or (answer.texts, answer.ids, answer.text_events)
+        counts = relay.events, relay.tokens, relay.has_text
+        return self.received(), self.ending, counts, relay.lacks_only_end_marker, kept
 
     def write(self, data):
         if data:

@@ -1,8 +1,15 @@
 """A continued stream is right, or ends with an error."""
 
+import json
+
 import pytest
 
-from pdrouter.gateway.proxy.migration import continuation
+from pdrouter.engines.base import Api
+from pdrouter.gateway.protocol.request import describe, read_envelope
+from pdrouter.gateway.proxy.migration import continuation, grammar, harmony, markup
+from pdrouter.gateway.proxy.migration.answer import Answer, CannotContinue
+from pdrouter.gateway.proxy.migration.stitch import Diverged, Stitch
+from pdrouter.gateway.proxy.migration.transcript import Transcript
 from tests.gateway.proxy.test_streams import ROLE, USAGE, assert_one_whole_answer, fleet
 from tests.support.mock_engine import Call, chunk, sse
 from tests.support.rig import answer, chat, text_in
@@ -104,3 +111,71 @@ def test_an_unforeseen_error_ends_the_stream_and_is_logged(rig, monkeypatch, cap
     assert_ends_in_an_error(front, front.events(chat()), answer(2), "The gateway failed")
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
+
+
+@pytest.mark.parametrize(
+    ("was", "delta"), [("reasoning", {"content": "b"}), ("content", {"reasoning": "b"})]
+)
+def test_a_parser_that_does_not_know_where_it_starts_is_found_out(was, delta):
+    transcript = Transcript(describe(Api.CHAT, read_envelope({}, False), {}), 100)
+    transcript.catch_up()
+    with pytest.raises(Diverged):
+        Stitch(transcript, open_channel=was).mend({"choices": [{"delta": delta, "token_ids": [1]}]})
+
+
+@pytest.mark.parametrize(
+    ("raw", "said", "has_grammar", "before"),
+    [
+        ("<think>Hm, <", {"reasoning": "Hm,"}, False, "<think>Hm,"),
+        ("<think>Hm</think>Yes <tool", {"reasoning": "Hm", "content": "Yes"}, False, "Yes"),
+        ('<think>Hm\n</think>\n{"a', {"reasoning": "Hm", "content": '{"a'}, True, "</think>"),
+        ("<think>Hm</think>in", {"reasoning": "Hm", "content": "in"}, False, "</think>in"),
+        ("a a a", {"content": "a a"}, False, None),
+        ("<think>think", {"reasoning": "think"}, False, None),
+    ],
+)
+def test_the_seam_is_the_last_sure_place_where_parsers_can_start(raw, said, has_grammar, before):
+    sent = Answer()
+    sent.add_choice({"delta": said})
+    at = markup.find_seam(raw, sent, has_grammar).at
+    assert raw[:at].endswith(before) if before else at == 0
+
+
+def test_cut_arguments_become_whole_json_wherever_they_end():
+    whole = json.dumps({"a": ['x"]\\', {"b": 1, "é": [[]]}], "c": "{:,", "d": None})
+    for end in range(len(whole) + 1):
+        name, arguments = markup.marked_call("f", whole[:end])
+        assert isinstance(json.loads(arguments), dict)
+        assert markup.MARK in name or whole[:end].startswith(arguments.split(markup.MARK)[0])
+
+
+@pytest.mark.parametrize("held_back", [0, 3])
+def test_harmony_is_parsed_by_its_markers_and_not_by_text_that_spells_them(held_back):
+    header = "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+    tokens = [("<|end|>", 1), (" is a marker", 2), ("<|end|>", 200007), (header, 3), ("{}", 4)]
+    parser, got, text = (
+        harmony.Parser("<|channel|>analysis<|message|>So ", [], True, "c"),
+        Answer(),
+        "",
+    )
+    for piece, token in [*tokens, ("", 200012)]:
+        text += piece
+        cut, finish = (len(text) - held_back, None) if piece else (len(text), "stop")
+        choice = {"text": text[:cut], "token_ids": [token], "finish_reason": finish}
+        text = text[cut:]
+        got.add_choice(parser.chat_chunk({"choices": [choice]})["choices"][0])
+    said = {"reasoning": "So <|end|> is a marker", (0, "name"): "f", (0, "arguments"): "{}"}
+    assert (got.texts, got.finish_reason) == (said, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "maxLength": 3},
+        {"anyOf": [{"const": "ab"}, {"const": "ac"}]},
+        {"$ref": "#"},
+    ],
+)
+def test_no_grammar_is_made_that_could_break_its_schema(schema):
+    with pytest.raises(CannotContinue):
+        grammar.json_from('"a', schema)

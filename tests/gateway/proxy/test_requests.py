@@ -51,10 +51,10 @@ def test_prefill_makes_one_token_and_decode_gets_the_original(rig, limits):
     asked = prefill.served[0]
     assert asked.limit == asked.body["max_tokens"] == 1
     assert not asked.body.get("stream")
-    assert asked.body.keys().isdisjoint({"min_tokens", "stream_options"})
-    assert decode.served[0].body == chat(**limits) | {
-        "kv_transfer_params": decode.served[0].handoff
-    }
+    assert asked.body.keys().isdisjoint({"min_tokens", "stream_options", "return_token_ids"})
+    added = {"return_token_ids": True} if "stream" in limits else {}
+    added["kv_transfer_params"] = decode.served[0].handoff
+    assert decode.served[0].body == chat(**limits) | added
 
 
 def test_unknown_fields_reach_both_legs_byte_for_byte(rig):
@@ -150,7 +150,7 @@ def test_one_failed_part_fails_the_whole_and_stops_the_others(rig):
     _, decode, front = rig.pair(sglang=True)
     decode.token_seconds = 0.05
     decode.once(lambda call: call.serve(cut_after=3, how="end"))
-    events = front.events(chat(n=3, max_tokens=2000, response_format={"type": "json_object"}))
+    events = front.events(chat(n=3, max_tokens=2000, echo=True))
     assert "error" in events[-1]
     front.assert_idle()
 

@@ -47,7 +47,10 @@ def test_any_chunks_and_reads_give_the_same_stream(words, data):
     bench.transcript.catch_up()
     bench.read(*cut([framed(piece) for piece in cut(END, data, "end")], data, "last reads"))
     assert bench.received() == b"".join(events + END)
-    assert (bench.transcript.text, bench.relay.events) == ("".join(words), len(words) + 1)
+    assert (bench.transcript.answer["content"], bench.relay.events) == (
+        "".join(words),
+        len(words) + 1,
+    )
 
 
 def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
@@ -55,9 +58,9 @@ def test_ordinary_tokens_take_the_fast_path_and_their_log_is_bounded():
     for read in [HEAD] + [framed(chunk({"content": "a"}))] * 3000:
         bench.protocol.data_received(read)
     assert bench.protocol.events == 2998
-    assert len(bench.transcript.unread) < forwarder.BATCH_EVENTS
+    assert len(bench.transcript.log) < forwarder.BATCH_EVENTS
     bench.transcript.catch_up()
-    assert bench.transcript.text == "a" * 3000
+    assert bench.transcript.answer["content"] == "a" * 3000
 
 
 ODD_EVENTS = {
@@ -118,9 +121,14 @@ def test_skimming_an_event_does_what_reading_it_would(payloads, cached_tokens):
     assert fast.result() == slow.result()
 
 
+def with_ids(delta, ids):
+    return sse({"choices": [{"delta": delta, "finish_reason": None, "token_ids": ids[:3]}]})
+
+
 EVENTS = st.lists(
     st.builds(chunk, st.fixed_dictionaries({"content": st.text('a"\\\n亀', max_size=3)}))
     | st.builds(chunk, st.just({"reasoning": "b"}) | st.just({"content": "a"}))
+    | st.builds(with_ids, st.sampled_from([{}, {"content": "a"}]), st.lists(st.integers(0, 99)))
     | st.sampled_from([*ODD_EVENTS.values(), *END, b": ping\r\n\r\n", b"\n", b"data: {\n\n"])
     | PAYLOADS.map(sse),
     max_size=8,

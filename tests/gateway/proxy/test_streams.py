@@ -7,9 +7,12 @@ import anthropic
 import openai
 import pytest
 
+from pdrouter.routing.dispatcher import Dispatcher
+from pdrouter.routing.events import Probe, WorkerReport
 from pdrouter.worker.emulated import language
 from tests.support.mock_engine import chunk, sse
-from tests.support.rig import CHAT, MESSAGES, answer, chat, pool, read_until, text_in
+from tests.support.processes import wait_until
+from tests.support.rig import CHAT, MESSAGES, answer, chat, events_in, pool, read_until, text_in
 
 DONE = b"data: [DONE]\n\n"
 ROLE = chunk({"role": "assistant"})
@@ -169,7 +172,6 @@ TEXT = chunk({"content": "abc"})
     ("fields", "sent", "obstacle"),
     [
         ({}, chunk({"tool_calls": [{"index": 0, "function": {"name": "f"}}]}), "tool call"),
-        ({}, chunk({"reasoning": "Hm"}) + TEXT, "reasoning"),
         ({}, chunk({"reasoning_content": "Hm"}), "reasoning"),
         ({}, chunk({"content": "x" * 2000}), "1000 bytes"),
         ({"response_format": {"type": "json_object"}}, TEXT, "structured"),
@@ -185,7 +187,7 @@ def test_what_cannot_be_continued_ends_in_an_error(rig, fields, sent, obstacle):
     events = front.events(chat(**fields))
     assert obstacle in events[-1]["error"]["message"]
     assert "[DONE]" not in events
-    assert not second.served
+    assert len(second.served) <= 1
     assert front.metric("requests_total", route=CHAT, outcome="failed") == 1
 
 
@@ -223,16 +225,91 @@ def test_a_cut_messages_stream_raises_in_anthropics_client(rig):
         list(client.messages.create(**chat(stream=True)))
 
 
-def test_a_responses_stream_is_retried_before_output_and_fails_after(rig):
+def test_a_responses_stream_is_retried_before_output(rig):
     engines = [rig.engine(), rig.engine()]
     front = rig.gateway(pool("both", *engines))
-    created = named({"type": "response.created", "response": {}})
-    delta = named({"type": "response.output_text.delta", "delta": "a"})
-    engines[0].behaviour = lambda call: call.stream([created], cut_after=1)
-    engines[1].behaviour = lambda call: call.stream([created, delta], cut_after=2)
-    events = front.events({"model": "m", "input": "x"}, "/v1/responses")
-    assert [e["type"] for e in events] == [
-        "response.created",
-        "response.output_text.delta",
-        "error",
+    kinds = ["response.created", "response.output_text.delta", "response.completed"]
+    events = [named({"type": kind}) for kind in kinds]
+    engines[0].behaviour = lambda call: call.stream(events, cut_after=1)
+    engines[1].behaviour = lambda call: call.stream(events)
+    assert [e["type"] for e in front.events({"model": "m", "input": "x"}, "/v1/responses")] == kinds
+
+
+def test_a_block_that_an_abort_closes_goes_on(rig):
+    engine = rig.engine()
+    front = rig.gateway(pool("both", engine, rig.engine()))
+    message = {"id": "a", "content": [], "usage": {"input_tokens": 7, "output_tokens": 0}}
+    delta = {"type": "text_delta", "text": answer(2)}
+    events = [
+        {"type": "message_start", "message": message},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": {"stop_reason": None}},
     ]
+    engine.token_seconds = 0.002
+    engine.once(lambda call: call.stream(list(map(named, events))))
+    client = anthropic.Anthropic(base_url=front.url, api_key="none", max_retries=0)
+    with client.messages.stream(**chat()) as stream:
+        assert [block.text for block in stream.get_final_message().content] == [answer()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"),
+    [("invalid_request_error", 400), ("overloaded_error", 503), ("api_error", 502)],
+)
+def test_an_error_event_of_messages_has_the_status_of_its_type(rig, kind, status):
+    engine = rig.engine()
+    front = rig.gateway(pool("both", engine))
+    error = named({"type": "error", "error": {"type": kind, "message": "no"}})
+    engine.behaviour = lambda call: call.stream([error])
+    assert front.post(chat(stream=True), "/v1/messages").status_code == status
+
+
+def test_a_silent_stream_waits_just_as_long_as_its_worker_generates(rig, monkeypatch):
+    stalls, note_stall = [], Dispatcher._note_stall
+    generating = True
+
+    def overhear(self, leg, seconds):
+        stalls.append(leg)
+        if generating:  # As a report does, whenever one comes.
+            report = WorkerReport(leg.worker, Probe.HEALTHY, output_tokens=len(stalls))
+            self._note_report(self.workers[leg.worker], report)
+        note_stall(self, leg, seconds)
+
+    monkeypatch.setattr(Dispatcher, "_note_stall", overhear)
+    (_, first, second), front = fleet(rig, limits={"between_tokens_seconds": 0.1})
+    first.once(lambda call: call.serve(3, "hang"))
+    with front.open(chat(stream=True)) as sock:
+        wait_until(lambda: len(stalls) >= 3)
+        assert not second.served
+        generating = False
+        assert b"error" not in read_until(sock, DONE)
+    assert second.served
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_a_long_prefill_is_kept_alive(rig, sequences):
+    prefill, _, front = rig.pair(sglang=True, limits={"keep_alive_seconds": 0.05})
+    may_answer = asyncio.Event()
+
+    async def slowly(call):
+        await may_answer.wait()
+        await call.serve()
+
+    prefill.behaviour = slowly
+    with front.open(chat(stream=True, n=sequences)) as sock:
+        assert read_until(sock, b": keep-alive\n\n", 2).startswith(b"HTTP/1.1 200")
+        rig.loop.call_soon_threadsafe(may_answer.set)
+        assert b"HTTP/1.1" not in (rest := read_until(sock, DONE))
+    assert text_in(events_in(rest.decode()), sequences - 1) == answer()
+
+
+def test_a_refusal_from_the_queue_keeps_its_status(rig):
+    engine = rig.engine()
+    limits = {"queue_seconds": 1.2, "keep_alive_seconds": 0.6}  # In the ratio of the defaults.
+    front = rig.gateway(pool("both", engine, max_inflight=1), limits=limits)
+    engine.once(lambda call: call.serve(2, "hang"))
+    with front.open(chat(stream=True)) as sock:
+        read_until(sock, b"content")
+        assert front.post(chat(stream=True)).status_code == 429

@@ -188,7 +188,7 @@ def test_a_grammar_starts_afresh_as_vllms_does(worker):
 def test_hidden_reasoning_hides_the_ids_too(worker):
     body = bodies("reasoning")[0] | {"return_token_ids": True, "include_reasoning": False}
     choices = [event["choices"][0] for event in worker.events(body)]
-    assert not any("token_ids" in choice or "reasoning" in choice["delta"] for choice in choices)
+    assert not any(choice.get("token_ids") or "reasoning" in choice["delta"] for choice in choices)
     assert any(choice["delta"].get("content") for choice in choices)
 
 

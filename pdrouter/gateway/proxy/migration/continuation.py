@@ -1,77 +1,34 @@
-"""Turns a broken stream's request, and the text already sent, into a request for the rest.
+"""Turns a broken stream's request, and what its client has, into a request for the rest.
 
-There are two ways. An extension adds the sent text to the prompt, so the answer goes on at once. A
-replay asks for the whole answer again and passes on only what is new, if the start was the same.
+Each way gives the new worker a prompt that holds some of the answer. The stitch checks the outcome,
+so a way may be tried where it is not sure to work. If it fails, the next one is.
 """
 
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+
+from msgspec.structs import replace
 
 from pdrouter.engines.base import Api, Body, value_of
+from pdrouter.engines.vllm import with_grammar, with_prompt_ids
+from pdrouter.engines.wire import dig
 from pdrouter.gateway.protocol.request import ClientRequest
-from pdrouter.gateway.protocol.streams import Json, encode_event
+from pdrouter.gateway.protocol.streams import Json
+from pdrouter.gateway.proxy.migration import fields, grammar, harmony, markup
+from pdrouter.gateway.proxy.migration.answer import CONTENT, REASONING, CannotContinue, Channel
 from pdrouter.gateway.proxy.migration.stitch import Stitch
+from pdrouter.gateway.proxy.migration.tokenizer import Tokenizer
 from pdrouter.gateway.proxy.migration.transcript import Transcript
-from pdrouter.http.sse import DONE
 
-DEFAULT_COMPLETION_TOKENS = 16
-LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
-# An engine's state for these cannot be rebuilt from text.
-CONSTRAINT_FIELDS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structural_tag",
-    "json_schema",
-    "regex",
-    "ebnf",
-)
-UNCONTINUABLE_FIELDS = (
-    "echo",
-    "suffix",
-    "prompt_embeds",
-    "return_token_ids",
-    "truncate_prompt_tokens",
-    "use_beam_search",
-)
-# These act on what the engine has generated, and an extension hides that in the prompt.
-STATEFUL_FIELDS = (
-    "presence_penalty",
-    "frequency_penalty",
-    "include_stop_str_in_output",
-    "bad_words",
-    "thinking_token_budget",
-    "repetition_detection",
-    "logits_processors",
-    "custom_logit_processor",
-)
-COMPARED_TOKENS = 8  # The first ones of the sent text may merge with what stands before them.
-TOKENIZE_FIELDS = (
-    "model",
-    "prompt",
-    "messages",
-    "tools",
-    "chat_template",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "continue_final_message",
-    "add_special_tokens",
-)
-
-# A body for /tokenize to its token ids, or None where the engine will not tell.
-Tokenize = Callable[[Body], Awaitable[list[int] | None]]
-
-
-class CannotContinue(Exception):
-    pass
+# A tokenizer may treat the start of a text otherwise, or merge it with what stands before it.
+CONTEXT_TOKENS = 8
+HALF_A_CHARACTER = "\ufffd"
 
 
 @dataclass(slots=True)
 class Continuation:
-    body: Body
+    request: ClientRequest
     stitch: Stitch
 
 
@@ -82,135 +39,239 @@ class Ending:
     events: bytes
 
 
-def obstacle(request: ClientRequest) -> str | None:
-    """Why no stream of this request can be continued, whatever was sent."""
-    body = request.body
-    if request.api not in (Api.CHAT, Api.COMPLETIONS):
-        return f"{request.api} has no way to continue an answer"
-    if request.sequences != 1:
-        return "it has several choices"
-    plain_text = value_of(body, "response_format") in (None, {"type": "text"})
-    if not plain_text or any(value_of(body, name) for name in CONSTRAINT_FIELDS):
-        return "it is structured output"
-    if value_of(body, "tool_choice") not in (None, "none", "auto"):
-        return "it must be a tool call"
-    for name in UNCONTINUABLE_FIELDS:
-        if value_of(body, name):
-            return f"it sets `{name}`"
-    return None
+Plan = Continuation | Ending
 
 
-@dataclass(slots=True)
-class _Extension:
-    body: Body
-    stitch: Stitch
-    prompt_tokens: int  # Before it.
-    is_exact: bool  # Whether the sent text is read back in the tokens that it was written in.
+class Planner:
+    def __init__(self, transcript: Transcript, tokenizer: Tokenizer, takes_ids: bool) -> None:
+        """Raises CannotContinue."""
+        self._request = transcript.chat_request()
+        self._body = self._request.body
+        self._transcript = transcript
+        self._answer = transcript.answer
+        self._tokenizer = tokenizer
+        self._takes_ids = takes_ids
+        self._has_grammar = fields.has_grammar(self._body)
+        self._opening = ""  # How the prompt ends.
 
+    async def plan(self, failed_ways: frozenset[str]) -> Plan:
+        """Raises CannotContinue."""
+        answer = self._answer
+        if answer.finish_reason and (answer.ids or not self._transcript.lacks_usage):
+            return self._ending(len(answer.prompt_ids), len(answer.ids))
+        ways: tuple[Callable[[], Awaitable[Plan | None]], ...] = (
+            self._from_ids,
+            self._from_text_if_sure,
+            self._from_the_start,
+            self._from_raw_text,
+            self._from_text,
+        )
+        reasons = []
+        for way in (way for way in ways if way.__name__ not in failed_ways):
+            try:
+                plan = await way()
+            except CannotContinue as reason:
+                reasons.append(str(reason))
+                continue
+            if isinstance(plan, Continuation):
+                plan.stitch.way = way.__name__
+            if plan is not None:
+                return plan
+        raise CannotContinue(", and ".join([*reasons[-1:], "a second try gave other text"]))
 
-async def plan(
-    request: ClientRequest, transcript: Transcript, tokenize: Tokenize
-) -> Continuation | Ending:
-    try:
-        extension = await _extend(request, transcript, tokenize)
-        if transcript.finish_reason:
-            return _ending(
-                request, transcript, extension.prompt_tokens, extension.stitch.sent_tokens
-            )
-        _check_stateless(request.body)
-    except CannotContinue as reason:
-        if transcript.finish_reason and not request.wants_usage:
-            return Ending(DONE)
-        if transcript.finish_reason or transcript.replay_diverged:
-            again = "" if transcript.finish_reason else ", and a second try gave other text"
-            raise CannotContinue(f"{reason}{again}") from None
-        return _replay(request, transcript)
-    # Only a greedy answer has one right ending, and only if its engine repeats itself.
-    if _is_greedy(request.body) and not (extension.is_exact or transcript.replay_diverged):
-        return _replay(request, transcript)
-    body, sent_tokens = extension.body, extension.stitch.sent_tokens
-    limits = _remaining_limits(request, sent_tokens)
-    if min(limits.values(), default=1) < 1:
-        return _ending(request, transcript, extension.prompt_tokens, sent_tokens)
-    if isinstance(minimum := value_of(body, "min_tokens"), int):
-        limits["min_tokens"] = max(0, minimum - sent_tokens)
-    return Continuation(body | limits, extension.stitch)
+    async def _from_the_start(self) -> Plan:
+        """A sampled answer soon differs, but the worker has then told the prompt's ids."""
+        return Continuation(self._request, Stitch(self._transcript, ids=[]))
 
+    async def _from_ids(self) -> Plan | None:
+        """The very tokens that the lost worker wrote, as far as the seam."""
+        answer = self._answer
+        if not (self._takes_ids and answer.prompt_ids and answer.ids):
+            return None
+        fields.check_stateless(self._body)
+        await self._read_opening()
+        raw = await self._raw_text(len(answer.ids))
+        seam = self._seam(raw)
+        count, head = len(answer.ids), raw
+        if seam.at < len(raw):
+            count, head, too_many = 0, "", count
+            while too_many - count > 1:
+                text = await self._raw_text(middle := (count + too_many) // 2)
+                if len(text) <= seam.at:
+                    count, head = middle, text
+                else:
+                    too_many = middle
+        while count and head.endswith(HALF_A_CHARACTER):
+            head = await self._raw_text(count := count - 1)
+        return self._resumed(head, answer.ids[:count], seam) if count else None
 
-def _replay(request: ClientRequest, transcript: Transcript) -> Continuation:
-    stitch = Stitch(transcript.identity, repeated=transcript.text, is_replay=True)
-    return Continuation(request.body, stitch)
+    async def _from_raw_text(self) -> Plan | None:
+        """The same, tokenized anew. A grammar makes the worker repeat what follows the seam."""
+        answer, body = self._answer, self._body
+        if not (self._takes_ids and answer.prompt_ids and self._request.api is Api.CHAT):
+            return None
+        fields.check_stateless(body)
+        await self._read_opening()
+        if answer.ids:
+            raw = (await self._raw_text(len(answer.ids))).rstrip(HALF_A_CHARACTER)
+        else:
+            raw = await markup.spell(body, answer, self._opening, self._tokenizer)
+            answer.reasoning_tokens = len(await self._tokenizer.encode(answer[REASONING]))
+        seam = self._seam(raw)
+        head, rest = raw[: seam.at], raw[seam.at :]
+        plan = self._resumed(head, await self._tokenizer.encode(head), seam)
+        if isinstance(plan, Continuation) and plan.stitch.owes and not plan.stitch.parser:
+            if answer[REASONING] and REASONING not in seam.starts:
+                return None  # No grammar acts on reasoning.
+            plan.request.body = with_grammar(plan.request.body, self._grammar_from(rest))
+        return plan
 
+    def _grammar_from(self, rest: str) -> Json:
+        """`rest` is the raw text after the seam."""
+        body = self._body
+        schema = dig(value_of(body, "response_format"), "json_schema", "schema")
+        if isinstance(schema, dict) and not self._answer.calls:
+            return grammar.json_from(self._answer[CONTENT], schema)
+        if self._has_grammar or self._is_harmony or _has_strict_tools(body):
+            raise CannotContinue("its grammar cannot start in the middle")
+        return grammar.text_from(rest)
 
-def _is_greedy(body: Body) -> bool:
-    return value_of(body, "temperature") == 0 or value_of(body, "top_k") == 1
+    async def _read_opening(self) -> None:
+        self._opening = await self._tokenizer.decode(self._answer.prompt_ids[-CONTEXT_TOKENS:])
 
+    async def _raw_text(self, tokens: int) -> str:
+        ids = self._answer.prompt_ids[-CONTEXT_TOKENS:] + self._answer.ids[:tokens]
+        return (await self._tokenizer.decode(ids))[len(self._opening) :]
 
-def _check_stateless(body: Body) -> None:
-    names = [name for name in STATEFUL_FIELDS if value_of(body, name)]
-    if value_of(body, "repetition_penalty") not in (None, 1):  # SGLang's leaves the prompt out.
-        names.append("repetition_penalty")
-    if value_of(body, "seed") is not None and not _is_greedy(body):
-        names.append("seed")
-    if names:
-        raise CannotContinue(f"it sets `{names[0]}`")
+    @property
+    def _is_harmony(self) -> bool:
+        return self._request.api is Api.CHAT and self._opening.endswith(harmony.OPENING)
 
+    @property
+    def _parses_harmony(self) -> bool:
+        """Only the chat route has the grammar, and a chat's logprobs."""
+        return self._is_harmony and not (self._has_grammar or value_of(self._body, "logprobs"))
 
-async def _extend(request: ClientRequest, transcript: Transcript, tokenize: Tokenize) -> _Extension:
-    async def tokens(body: Body) -> list[int]:
-        if (found := await tokenize(_for_tokenizer(body))) is None:
-            raise CannotContinue("the worker has no /tokenize")
-        return found
+    def _seam(self, raw: str) -> markup.Seam:
+        if self._parses_harmony:
+            return markup.Seam(len(raw), {})
+        seam = markup.find_seam(raw, self._answer, self._has_grammar or self._is_harmony)
+        if self._is_harmony and not raw.endswith(harmony.OPENING, 0, seam.at):
+            return markup.Seam(0, {})
+        return seam
 
-    async def alone(text: str) -> list[int]:
-        bare: Body = {"model": request.model, "prompt": text, "add_special_tokens": False}
-        return await tokens(bare) if text else []
+    def _resumed(self, head: str, ids: list[int], seam: markup.Seam) -> Plan:
+        """`head` is the text of `ids`."""
+        answer, api, body = self._answer, self._request.api, self._body
+        prompt = answer.prompt_ids + ids
+        stitch = Stitch(
+            self._transcript,
+            covered=seam.covered(answer, len(head)),
+            open_channel=seam.open_channel(answer, len(head)),
+            sent_tokens=len(ids),
+            added_prompt_tokens=len(ids),
+            ids=ids,
+            prompt_ids=prompt,
+        )
+        if self._parses_harmony:
+            call_id = f"call_{secrets.token_hex(8)}"
+            stitch.parser = harmony.Parser(head, ids, not fields.hides_reasoning(body), call_id)
+            api, body = Api.COMPLETIONS, harmony.completion(body, prompt)
+        elif api is Api.COMPLETIONS:
+            body = body | {"prompt": prompt}
+        else:
+            body = with_prompt_ids(body, prompt)
+        return self._limited(api, body, stitch, len(answer.prompt_ids))
 
-    api, body, text = request.api, request.body, transcript.text
-    stitch = Stitch(transcript.identity, added_chars=len(text))
-    prompt = value_of(body, "prompt") if api is Api.COMPLETIONS else None
-    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-        prompt = prompt[0]
-        body = body | {"prompt": prompt}
-    sent = await alone(text)
-    if isinstance(prompt, list):
-        before, after = prompt, prompt + sent
-        extended = body | {"prompt": after}
-    else:
-        extended = _extended(api, body, text)
-        before, after = await tokens(body), await tokens(extended)
-    if api is Api.CHAT and not _ends_in(after, sent):
-        # Some templates trim the text. gpt-oss's opens a new turn, so its answer would start again.
-        stitch.repeated = text[len(text.rstrip()) :]
-        if not (stitch.repeated and _ends_in(after, sent := await alone(text.rstrip()))):
+    async def _from_text_if_sure(self) -> Plan | None:
+        """A sampled answer has many right endings. A greedy one needs the very same tokens."""
+        if self._answer[REASONING] or fields.hides_reasoning(self._body):
+            return None
+        return await self._from_text(exactly=fields.is_greedy(self._body))
+
+    async def _from_text(self, exactly: bool = False) -> Plan | None:
+        """The sent text as the end of the prompt, for an engine that takes no ids."""
+        answer, api, body = self._answer, self._request.api, self._body
+        text, encode = answer[CONTENT], self._tokenizer.encode
+        if answer.calls or self._has_grammar:
+            raise CannotContinue("it is a tool call or structured output")
+        if not text:
+            raise CannotContinue("it holds no text beyond its reasoning")
+        if not answer.finish_reason:
+            fields.check_stateless(body)
+        sent, thought, kept = await encode(text), await encode(answer[REASONING]), text
+        extended, before, after = await self._extended(sent)
+        added = len(after) - len(before)
+        if api is Api.CHAT and not _ends_in(after, sent):  # Some templates trim the text.
+            sent = await encode(kept := text.rstrip())
+        if api is Api.CHAT and not _ends_in(after, sent):  # gpt-oss's opens a new turn.
             raise CannotContinue("its chat template cannot continue a message")
-    stitch.added_prompt_tokens = len(after) - len(before)
-    # Some templates write a past answer with other markers than the one being generated.
-    same_start = after[: len(before) - 1] == before[:-1]
-    stitch.sent_tokens = max(0, stitch.added_prompt_tokens) if same_start else len(sent)
-    is_exact = after[: len(before)] == before and stitch.sent_tokens == transcript.text_events
-    return _Extension(extended, stitch, len(before), is_exact and not stitch.repeated)
+        if thought and added < len(thought) + len(sent):
+            raise CannotContinue("its chat template drops the reasoning")
+        # Some templates write a past answer with other markers than the one being generated.
+        same_start = after[: len(before) - 1] == before[:-1]
+        tokens = max(0, added) if same_start else len(thought) + len(sent)
+        if answer.finish_reason:
+            # Engines count the token that stopped the answer, which has no text.
+            return self._ending(len(before), tokens + (answer.finish_reason == "stop"))
+        is_exact = after[: len(before)] == before and tokens == answer.text_events and kept == text
+        if exactly and not is_exact:
+            return None
+        answer.reasoning_tokens = len(thought)
+        covered: dict[Channel, int] = {REASONING: len(answer[REASONING]), CONTENT: len(kept)}
+        stitch = Stitch(self._transcript, covered, CONTENT, tokens, added, may_trim=True)
+        return self._limited(api, extended, stitch, len(before))
+
+    async def _extended(self, sent: list[int]) -> tuple[Body, list[int], list[int]]:
+        """The request with the sent text, and its prompt's tokens without and with that."""
+        api, body = self._request.api, self._body
+        prompt = value_of(body, "prompt") if api is Api.COMPLETIONS else None
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            prompt = prompt[0]
+            body = body | {"prompt": prompt}
+        if isinstance(prompt, list):
+            return body | {"prompt": prompt + sent}, prompt, prompt + sent
+        extended = _extended(api, body, self._answer[REASONING], self._answer[CONTENT])
+        prompt_of = self._tokenizer.prompt_of
+        return extended, await prompt_of(body), await prompt_of(extended)
+
+    def _limited(self, api: Api, body: Body, stitch: Stitch, prompt_tokens: int) -> Plan:
+        limits = fields.limits_after(api, body, stitch.sent_tokens)
+        if limits is None:
+            return self._ending(prompt_tokens, stitch.sent_tokens)
+        return Continuation(replace(self._request, api=api, body=body | limits), stitch)
+
+    def _ending(self, prompt_tokens: int, completion_tokens: int) -> Ending:
+        chunks: list[Json] = []
+        if self._answer.finish_reason is None:
+            empty: Json = {"delta": {}} if self._request.api is Api.CHAT else {"text": ""}
+            chunks.append({"choices": [{"index": 0, **empty, "finish_reason": "length"}]})
+        if self._transcript.lacks_usage:
+            usage: Json = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+            usage["total_tokens"] = prompt_tokens + completion_tokens
+            if reasoning := self._answer.reasoning_tokens:
+                usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+            chunks.append({"choices": [], "usage": usage})
+        return Ending(b"".join(map(self._transcript.write, chunks)) + self._transcript.end())
+
+
+def _has_strict_tools(body: Body) -> bool:
+    tools = value_of(body, "tools")
+    functions = [tool.get("function") for tool in tools] if isinstance(tools, list) else []
+    return any(function and function.get("strict") for function in functions)
 
 
 def _ends_in(tokens: list[int], ending: list[int]) -> bool:
-    last = (ending[1:] or ending)[-COMPARED_TOKENS:]
+    last = (ending[1:] or ending)[-CONTEXT_TOKENS:]
     return tokens[len(tokens) - len(last) :] == last
 
 
-def _for_tokenizer(body: Body) -> Body:
-    return {name: body[name] for name in TOKENIZE_FIELDS if name in body}
-
-
-def _extended(api: Api, body: Body, text: str) -> Body:
-    if not text:
-        return body
+def _extended(api: Api, body: Body, reasoning: str, text: str) -> Body:
     if api is Api.COMPLETIONS:
         if not isinstance(prompt := value_of(body, "prompt"), str):
             raise CannotContinue("its prompt is not text")
         return body | {"prompt": prompt + text}
-    messages: Any = value_of(body, "messages")
-    if not (isinstance(messages, list) and messages and isinstance(messages[-1], dict)):
-        raise CannotContinue("its messages could not be read")
+    messages = markup.messages_of(body)
     if value_of(body, "continue_final_message"):
         if not isinstance(begun := messages[-1].get("content"), str):
             raise CannotContinue("it continues a message that is not plain text")
@@ -218,31 +279,6 @@ def _extended(api: Api, body: Body, text: str) -> Body:
     elif value_of(body, "add_generation_prompt") is False:
         raise CannotContinue("it turns `add_generation_prompt` off")
     else:
-        messages = [*messages, {"role": "assistant", "content": text}]
+        messages = [*messages, markup.message(reasoning, text)]
     flags = {"continue_final_message": True, "add_generation_prompt": False}
     return body | flags | {"messages": messages}
-
-
-def _remaining_limits(request: ClientRequest, sent_tokens: int) -> dict[str, int]:
-    if request.api is Api.COMPLETIONS and "max_tokens" not in request.body:
-        return {"max_tokens": DEFAULT_COMPLETION_TOKENS - sent_tokens}
-    for name in LIMIT_FIELDS:  # The first that is set wins, as it does in the engines.
-        if isinstance(limit := value_of(request.body, name), int | float):
-            present = (other for other in LIMIT_FIELDS if other in request.body)
-            return dict.fromkeys(present, int(limit) - sent_tokens)
-    return {}
-
-
-def _ending(
-    request: ClientRequest, transcript: Transcript, prompt_tokens: int, sent_tokens: int
-) -> Ending:
-    chunks: list[Json] = []
-    if transcript.finish_reason is None:
-        empty: Json = {"delta": {}} if request.api is Api.CHAT else {"text": ""}
-        chunks.append({"choices": [{"index": 0, **empty, "finish_reason": "length"}]})
-    if request.wants_usage:
-        # Engines count the token that stopped the answer, which has no text.
-        completion = sent_tokens + (transcript.finish_reason == "stop")
-        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion}
-        chunks.append({"choices": [], "usage": usage | {"total_tokens": sum(usage.values())}})
-    return Ending(b"".join(encode_event(transcript.identity | chunk) for chunk in chunks) + DONE)

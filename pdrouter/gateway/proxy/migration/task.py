@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Protocol
 
-import msgspec
-
 from pdrouter.engines.base import Api, Body, Message
 from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
 from pdrouter.gateway.protocol.errors import FAULTS, ApiError
 from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.proxy.context import Context
-from pdrouter.gateway.proxy.migration import continuation
+from pdrouter.gateway.proxy.migration.answer import CannotContinue
+from pdrouter.gateway.proxy.migration.continuation import Plan, Planner
+from pdrouter.gateway.proxy.migration.tokenizer import Tokenizer
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.http.errors import FetchFailed
 from pdrouter.routing.events import StartLeg
@@ -20,16 +20,11 @@ from pdrouter.routing.types import Fault, Leg
 TOKENIZE_SECONDS = 10.0
 
 
-class _Tokenized(msgspec.Struct):
-    tokens: list[int]
-
-
 class Owner(Protocol):
     request: ClientRequest
+    failed_ways: frozenset[str]
 
-    def on_migration_planned(
-        self, plan: continuation.Continuation | continuation.Ending, legs: Iterable[StartLeg]
-    ) -> None: ...
+    def on_migration_planned(self, plan: Plan, legs: Iterable[StartLeg]) -> None: ...
     def on_migration_failed(self, leg: Leg, fault: Fault, detail: str) -> None: ...
     def on_migration_impossible(self, obstacle: str) -> None: ...
     def on_migration_broken(self) -> None: ...
@@ -56,23 +51,21 @@ class Migration:
 
     async def _plan_and_report(self, transcript: Transcript, leg: Leg) -> None:
         exchange = self._exchange
+        tokenizer = Tokenizer(exchange.request.model, self._post)
+        takes_ids = self._endpoint.server.dialect.streams_token_ids
         try:
-            plan = await continuation.plan(exchange.request, transcript, self._tokenize)
+            plan = await Planner(transcript, tokenizer, takes_ids).plan(exchange.failed_ways)
         except FetchFailed as failure:
             exchange.on_migration_failed(leg, FAULTS[failure.kind], str(failure))
-        except continuation.CannotContinue as obstacle:
+        except CannotContinue as obstacle:
             exchange.on_migration_impossible(str(obstacle))
         else:
             exchange.on_migration_planned(plan, self.deferred.values())
 
-    async def _tokenize(self, body: Body) -> list[int] | None:
+    async def _post(self, api: Api, body: Body) -> bytes:
         server = self._endpoint.server
         headers, raw = server.encode(Message(body, {}), self._exchange.request.envelope)
-        reply = await server.pool.fetch(Api.TOKENIZE, headers, raw, TOKENIZE_SECONDS)
-        try:
-            return msgspec.json.decode(reply.body, type=_Tokenized).tokens
-        except (ValueError, RecursionError):
-            return None
+        return bytes((await server.pool.fetch(api, headers, raw, TOKENIZE_SECONDS)).body)
 
 
 def cannot_continue(error: ApiError, obstacle: str) -> ApiError:

@@ -1,119 +1,192 @@
-"""What a stream's client has been sent, kept so that another worker can continue from it."""
+"""What a stream's client has been sent, kept so that another worker can continue from it.
 
-from collections.abc import Iterator
-from typing import Any
+A healthy stream is only logged. The log is read when its worker fails, or when it grows large.
+"""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
 
 import msgspec
 
-from pdrouter.gateway.protocol.streams import Json
+from pdrouter import translate
+from pdrouter.engines.base import Api, Body
+from pdrouter.gateway.protocol import json_text
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.protocol.streams import Json, choices_of, delta_of, encode_event, has_text
+from pdrouter.gateway.proxy.migration.answer import (
+    CONTENT,
+    REASONING,
+    REASONING_FIELDS,
+    Answer,
+    CannotContinue,
+)
 from pdrouter.http.splice import Log
-from pdrouter.http.sse import split_event
+from pdrouter.http.sse import DONE, split_event
 from pdrouter.http.template import Template
+from pdrouter.translate import Kind, Untranslatable, messages, responses
 
-# Events are kept as they came until this much has gathered; then only their text is.
 MAX_UNREAD_BYTES = 256 * 1024
+MAX_LOG_ENTRIES = 1024
 IDENTITY_FIELDS = ("id", "object", "created", "model")
-
-
-class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-    reasoning: Any = None
-    reasoning_content: Any = None
-    refusal: Any = None
-    audio: Any = None
-
-
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-
-class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] = []
-
-
-CHUNKS = msgspec.json.Decoder(list[_Chunk])
+TRANSLATORS = {Api.RESPONSES: responses, Api.MESSAGES: messages}
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Transcript:
     """Call `catch_up` before reading any attribute."""
 
-    def __init__(self, max_text_bytes: int) -> None:
-        self.obstacle: str | None = None  # Why the stream cannot be continued.
-        self.identity: Json = {}
-        self.text_events = 0
-        self.replay_diverged = False  # A worker was asked for it again, and wrote otherwise.
-        self.finish_reason: str | None = None
-        self._text = bytearray()
-        self.unread: Log = []  # Events, or a splice's templates and texts.
-        self._template = Template(b"", b"")
-        self._unread_bytes = 0
-        self._max_text_bytes = max_text_bytes
+    answer: Answer
+    obstacle: str | None = None  # Why the stream cannot be continued.
+    sequence_number = 0  # Of the next event, in Responses.
+    prompt_ids = b""  # As the engine wrote them. Decoding waits for a failure.
+    _writer: translate.Writer | None = None
+    _template = Template(b"", b"")
+    _unread: tuple[bytes, ...] = ()
+    _pieces = 0  # How many more events `_unread` stands for than it has.
+    _logged_bytes = 0
+    _is_open = False
 
-    @property
-    def text(self) -> str:
-        return self._text.decode()
+    def __init__(self, request: ClientRequest, max_bytes: int) -> None:
+        self.log: Log = []  # Events with their blank line, and templates with their pieces.
+        self._request = request
+        self._max_bytes = max_bytes
 
-    def add(self, events: bytes) -> None:
-        self.unread.append(events)
-        self._unread_bytes += len(events)
-        if self._unread_bytes > MAX_UNREAD_BYTES:
+    def add(self, entries: Log, size: int) -> None:
+        self.log += entries
+        self._logged_bytes += size
+        if len(self.log) > MAX_LOG_ENTRIES or self._logged_bytes > MAX_UNREAD_BYTES:
+            self.compact()
+
+    def compact(self) -> None:
+        self._merge()
+        if sum(map(len, self._unread)) > MAX_UNREAD_BYTES:
             self.catch_up()
 
+    def _merge(self) -> None:
+        """Makes one event of each run that fits a template."""
+        events = []
+        for is_piece, run in groupby(self.log, _is_piece):
+            if is_piece:
+                pieces: list[bytes] = list(run)  # type: ignore[arg-type]
+                events.append(self._template.merged(pieces) + b"\n\n")
+                self._pieces += len(pieces) - 1
+                continue
+            for entry in run:
+                if isinstance(entry, Template):
+                    self._template = entry
+                else:
+                    events.append(entry)
+        self.log.clear()
+        self._unread, self._logged_bytes = (*self._unread, *events), 0
+
     def catch_up(self) -> None:
-        unread = b"".join(self._unread_events())
-        self.unread.clear()
-        self._unread_bytes = 0
-        if self.obstacle is None:
-            try:
-                self._read(unread)
-            except (ValueError, RecursionError):
-                self.obstacle = "its events could not be read"
-        if len(self._text) > self._max_text_bytes:
-            self.obstacle = f"it is longer than the {self._max_text_bytes} bytes that are kept"
+        self._merge()
+        unread, self._unread = self._unread, ()
+        if not self._is_open:
+            self._is_open, self.answer = True, Answer()
+        try:
+            self._read([data for event in unread if (data := split_event(event[:-2])[1])])
+        except (CannotContinue, Untranslatable) as reason:
+            self.obstacle = str(reason)
+        except UNREADABLE:
+            self.obstacle = "its events could not be read"
+        if self.answer.size > self._max_bytes:
+            self.obstacle = f"it is longer than the {self._max_bytes} bytes that are kept"
         if self.obstacle is not None:
-            self._text.clear()
+            self.answer, self._writer = Answer(), None
 
-    def _unread_events(self) -> Iterator[bytes]:
-        for piece in self.unread:
-            if isinstance(piece, Template):
-                self._template = piece
-            else:
-                yield piece if piece.endswith(b"\n") else self._template.event(piece) + b"\n\n"
-
-    def _read(self, events: bytes) -> None:
+    def _read(self, events: list[bytes]) -> None:
         if not events:
             return
-        if (
-            events.startswith(b"data: ")
-            and events.count(b"\n") == 2 * events.count(b"\n\ndata: ") + 2
-        ):
-            payloads = events[6:].replace(b"\n\ndata: ", b",")  # Nothing but one-line events.
+        if self._request.api is Api.RESPONSES:
+            self._note_sent(json_text.read_object(events[-1]))
+        if self.obstacle is not None:
+            return
+        if self._request.api in TRANSLATORS:
+            self._follow(events)
         else:
-            payloads = b",".join(filter(None, (split_event(e)[1] for e in events.split(b"\n\n"))))
-        if not self.identity:
-            first = msgspec.json.decode(
-                split_event(events[: events.index(b"\n\n")])[1] or b"", type=Json
-            )
-            self.identity = {name: first[name] for name in IDENTITY_FIELDS if name in first}
-        for chunk in CHUNKS.decode(b"[%b]" % payloads):
-            for choice in chunk.choices:
-                self._read_choice(choice)
+            self._read_chunks(events)
+        self.answer.text_events += self._pieces
+        self._pieces = 0
 
-    def _read_choice(self, choice: _Choice) -> None:
-        text = choice.text
-        if (delta := choice.delta) is not None:
-            text = delta.content
-            if delta.tool_calls or delta.function_call:
-                self.obstacle = "it holds a tool call"
-            elif delta.reasoning or delta.reasoning_content:
-                self.obstacle = "it holds reasoning"
-            elif delta.refusal or delta.audio:
-                self.obstacle = "it holds more than text"
-        if text:
-            self._text += text.encode()
-            self.text_events += 1
-        self.finish_reason = choice.finish_reason or self.finish_reason
+    def _read_chunks(self, events: list[bytes]) -> None:
+        answer = self.answer
+        for chunk in map(json_text.read_object, events):
+            if not answer.identity:
+                answer.identity = {name: chunk[name] for name in IDENTITY_FIELDS if name in chunk}
+            for choice in choices_of(chunk):
+                delta, ids = delta_of(choice), choice.get("token_ids") or ()
+                answer.add_choice(choice)
+                answer.ids += ids
+                answer.text_events += has_text(choice)
+                if any(map(delta.get, REASONING_FIELDS)):
+                    answer.reasoning_tokens += len(ids)
+
+    def _follow(self, events: list[bytes]) -> None:
+        if self._writer is None:
+            writer_for = TRANSLATORS[self._request.api].Writer
+            self._writer = writer_for(self._decoded_body(), lambda: secrets.token_hex(8))
+        for event in map(json_text.read_object, events):
+            self._writer.follow(event)
+        self.answer = answer = Answer(finish_reason="stop" if self._writer.ending else None)
+        for part in self._writer.parts:
+            if part.kind is Kind.OTHER:
+                raise CannotContinue("it holds the work of a tool that the engine runs")
+            if part.kind is Kind.CALL:
+                answer.add((answer.calls, "name"), part.name)
+                answer.add((answer.calls - 1, "arguments"), part.text)
+            else:
+                answer.add(REASONING if part.kind is Kind.REASONING else CONTENT, part.text)
+
+    def _decoded_body(self) -> Json:
+        return json_text.read_object(msgspec.json.encode(self._request.body))
+
+    def _note_sent(self, event: Json) -> None:
+        if type(number := event.get("sequence_number")) is int:
+            self.sequence_number = number + 1
+
+    # For a continuation.
+
+    def chat_request(self) -> ClientRequest:
+        """The request in an API that streams chunks. Raises CannotContinue."""
+        request = self._request
+        try:
+            if self.prompt_ids:
+                self.answer.prompt_ids = msgspec.json.decode(self.prompt_ids, type=list[int])
+                self.prompt_ids = b""
+            if request.api not in TRANSLATORS:
+                return request
+            body: Body = TRANSLATORS[request.api].to_chat(self._decoded_body())
+        except ValueError as reason:
+            raise CannotContinue(str(reason)) from None
+        return msgspec.structs.replace(request, api=Api.CHAT, body=body)
+
+    @property
+    def lacks_usage(self) -> bool:
+        return not self._writer.ending if self._writer else self._request.wants_usage
+
+    def write(self, chunk: Json) -> bytes:
+        """A chunk that goes on from here, as the client's events. Raises CannotContinue."""
+        if self._writer is None:
+            return encode_event(chunk | self.answer.identity)
+        return self._translated(partial(self._writer.write, chunk))
+
+    def end(self) -> bytes:
+        """Raises CannotContinue."""
+        return DONE if self._writer is None else self._translated(self._writer.end)
+
+    def _translated(self, write: Callable[[], list[Json]]) -> bytes:
+        try:
+            events = write()
+        except Untranslatable as reason:
+            self.obstacle = str(reason)  # The answer now holds text that the client lacks.
+            raise CannotContinue(self.obstacle) from None
+        if events:
+            self._note_sent(events[-1])
+        return translate.encode(events)
+
+
+def _is_piece(entry: bytes | Template) -> bool:
+    return isinstance(entry, bytes) and not entry.endswith(b"\n")
