@@ -34,8 +34,8 @@ class Limits(Section, frozen=True):
     total_body_bytes: Positive = 2048 * MIB
     total_reply_bytes: Positive = 256 * MIB
     json_depth: Annotated[int, Meta(ge=4, le=256)] = 128
-    queue_length: Count = 1024
-    queue_seconds: Seconds = 30.0
+    queue_length: Count = 32_768
+    queue_seconds: Seconds = 3600.0
     retries: Count = 4
     connect_seconds: Seconds = 5.0
     first_token_seconds: Seconds = 300.0

@@ -5,7 +5,6 @@ from random import Random
 
 from pdrouter.errors import UsageError
 from pdrouter.routing.dispatcher import Dispatcher, QueueLimits
-from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Policy
 from pdrouter.routing.policies.least_time.policy import LeastTime
@@ -29,19 +28,18 @@ def build(
     mode: Mode, prefill: str, decode: str, slo: Slo, limits: QueueLimits, rng: Random, now: float
 ) -> Dispatcher:
     """`prefill` and `decode` name each phase's policy."""
-    stats = FleetStats(slo)
     prefill, decode = policy_name(prefill), policy_name(decode)
-    sides = {name: _policy(name, stats, rng) for name in dict.fromkeys((prefill, decode))}
+    sides = {name: _policy(name, slo, limits, rng) for name in dict.fromkeys((prefill, decode))}
     jointly = prefill == decode == DEFAULT_POLICY
     policy = sides[prefill] if jointly else PerPhase(sides[prefill], sides[decode])
-    return Dispatcher(Placer(mode, policy), stats, limits, now)
+    return Dispatcher(Placer(mode, policy), slo, limits, now)
 
 
-def _policy(name: str, stats: FleetStats, rng: Random) -> Policy:
+def _policy(name: str, slo: Slo, limits: QueueLimits, rng: Random) -> Policy:
     if name == DEFAULT_POLICY:
-        return LeastTime(stats, rng)
+        return LeastTime(slo, limits.wait_seconds, rng)
     if name in PICKS:
-        return Simple(lambda _: PICKS[name], stats.slo, rng)
+        return Simple(lambda _: PICKS[name], slo, rng)
     entry = _plug_ins().get(name)
     if entry is None:
         raise UsageError(f"unknown policy {name!r}. Choose from: {', '.join(policy_names())}.")
@@ -54,7 +52,7 @@ def _policy(name: str, stats: FleetStats, rng: Random) -> Policy:
             raise UsageError(message) from None
         return pick
 
-    return Simple(make, stats.slo, rng)
+    return Simple(make, slo, rng)
 
 
 def _plug_ins() -> dict[str, EntryPoint]:

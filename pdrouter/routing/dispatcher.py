@@ -5,6 +5,7 @@ Every way out of an attempt passes through `_end_attempt`, which is why no count
 can be left behind. An event about a leg that has already ended is harmless.
 """
 
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 from math import inf
@@ -15,11 +16,11 @@ from pdrouter.routing import events as m
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.crashes import Crashes, History
 from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE, release
-from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.latency.traffic import priority_of
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import NOBODY, Placer
 from pdrouter.routing.policies.base import Decision, Wait
-from pdrouter.routing.queue import WaitingQueue
+from pdrouter.routing.queue import LATE, Urgency, WaitingQueue
 from pdrouter.routing.retry_budget import RetryBudget
 from pdrouter.routing.suitability import Suitability
 from pdrouter.routing.types import (
@@ -31,6 +32,7 @@ from pdrouter.routing.types import (
     Intent,
     Job,
     Leg,
+    Obstacle,
     Phase,
     Placement,
     Refusal,
@@ -39,11 +41,10 @@ from pdrouter.routing.types import (
 )
 from pdrouter.routing.worker import DOWN, SERVE, Health, Worker
 
-TICK_SECONDS = 0.25
 MAX_ATTEMPTS = 16  # In all, since new output renews a request's retries.
 MAX_SEARCHED = 64  # Workers that are asked in turn for a stored response whose holder is unknown.
 REST_SECONDS = 10.0  # For a pair whose handoff failed, where no pair probe takes it up.
-MAX_PASSED_OVER = 4  # Jobs at the head of the queue that a free worker does not suit.
+MAX_PASSED_OVER = 2  # Jobs at the head of the queue that a free worker does not suit.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,7 @@ class _Request:
     attempt: int = 0
     placement: Placement | None = None
     forecast: Forecast | None = None
+    waited_for: Obstacle | None = None
     running: list[Leg] = field(default_factory=list)
     reserved: Leg | None = None  # A decode leg that waits for its prefill.
     unread: Leg | None = None  # A prefill whose KV is not known to have been read.
@@ -75,10 +77,11 @@ class _Request:
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer, stats: FleetStats, limits: QueueLimits, now: float) -> None:
+    def __init__(self, placer: Placer, slo: Slo, limits: QueueLimits, now: float) -> None:
         self.workers: dict[str, Worker] = {}
         self._placer = placer
-        self._stats = stats
+        self._slo = slo
+        self._picks = 0  # Legs reserved so far.
         self._limits = limits
         self._budget = RetryBudget()
         self._crashes = Crashes()
@@ -97,7 +100,18 @@ class Dispatcher:
 
     @property
     def queued(self) -> int:
-        return len(self._queue.entries)
+        return len(self._queue.by_job)
+
+    @property
+    def queued_for(self) -> Counter[str]:
+        """The queued jobs by what each last waited for: an `Obstacle`, or `flex`."""
+        requests = map(self._requests.__getitem__, self._queue.by_job)
+        return Counter("flex" if r.job.flex else r.waited_for or Obstacle.BUSY for r in requests)
+
+    @property
+    def out_of_reach(self) -> set[str]:
+        """The targets, of `ttft` and `tpot`, that are served as best effort for now."""
+        return self._placer.policy.out_of_reach()
 
     @property
     def unread_handles(self) -> int:
@@ -130,14 +144,15 @@ class Dispatcher:
         self._now = now
         actions = self._actions = []
         if isinstance(event, m.Arrived):
-            if self._queue.entries:  # Time alone frees room, and those who wait come first.
+            if self._queue.by_job:  # Time alone frees room, and those who wait come first.
                 self._advance_queue()
             self._arrive(_Request(event.job, now))
             return actions
         if isinstance(event, (m.Prefilled, m.FirstToken, m.Finished, m.Failed)):
             self._note_leg(event)
         elif isinstance(event, m.Streamed):
-            if worker := self.workers.get(event.leg.worker):
+            worker = self.workers.get(event.leg.worker)
+            if worker is not None and event.leg in worker.latency.batch.streaming:
                 worker.latency.note_tokens(event.leg, event.tokens, now)
             return actions
         elif isinstance(event, (m.ClientLeft, m.Stored, m.Adopted, m.Recalled, m.Barred)):
@@ -148,7 +163,7 @@ class Dispatcher:
             self._tick()
         else:
             self._note_fleet(event)
-        if self._queue.entries:
+        if self._queue.by_job:
             self._advance_queue()
         return actions
 
@@ -163,14 +178,14 @@ class Dispatcher:
                 request.avoid = unsuited
         if job.fingerprint in self._crashes.unanswered:
             request.history = self._crashes.recall(job.fingerprint, self._now)
-        if (wait := self._try_start(request)) is None:
+        if self._try_start(request) is None:
             return
         since = self._now if request.attempt else request.arrived
-        self._enqueue(request, wait.work, since + self._limits.wait_seconds)
-        if len(self._queue.entries) > self._limits.length:
-            last = self._requests[self._queue.entries[-1].job]
+        self._enqueue(request, since + self._limits.wait_seconds)
+        if self.queued > self._limits.length:
+            last = self._requests[self._queue.last]
             last = request if last.attempt else last
-            self._stop_waiting(last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED)
+            self._refuse(last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED)
 
     def _note_process(
         self, event: m.ClientLeft | m.Stored | m.Adopted | m.Recalled | m.Barred
@@ -184,7 +199,7 @@ class Dispatcher:
             self._adopt(event)
         elif isinstance(event, m.Recalled):
             if worker := self.workers.get(event.worker):
-                worker.prefixes.add(event.prefix_hashes)
+                worker.prefixes.add(event.prefix_hashes, self._now)
         elif event.workers:
             self._barred[event.process] = event.workers
         else:
@@ -213,7 +228,7 @@ class Dispatcher:
         for leg in legs:
             worker = self.workers[leg.worker]
             decodes = leg.phase is DECODE or (leg.phase is not PREFILL and event.answering)
-            worker.reserve(leg, job, worker if decodes else None, self._stats.picks, self._now)
+            worker.reserve(leg, job, worker if decodes else None, self._picks, self._now)
             if decodes and not prefilling and request.reserved is None:
                 worker.hand_over(leg, job, self._now)
         if request.reserved is None or placement.prefill is None:
@@ -223,24 +238,21 @@ class Dispatcher:
         elif event.unread is not None:  # Its process checks the lease, by its own clock.
             self._hand_over(request, event.unread, inf)
 
-    def _enqueue(self, request: _Request, work: float, wait_ends: float) -> None:
+    def _enqueue(self, request: _Request, wait_ends: float) -> None:
         job = request.job
         own = (frozenset(request.avoid), self._barred.get(job.process), request.history)
         kind = (job.model, job.split_by, job.runs_model, *own)
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
-            self._queue.add(job.id, -inf, kind, 0.0, inf, wait_ends)
-        else:
-            start_by = request.arrived + self._placer.policy.longest_wait(job, work)
-            self._queue.add(job.id, job.priority, kind, work, start_by, wait_ends)
+            self._queue.add(job.id, -inf, kind, Urgency(), request.arrived, wait_ends)
+            return
+        found, urgency = self._placer.candidates(job, self.workers.values()), Urgency()
+        if isinstance(found, Candidates):
+            urgency = self._placer.policy.urgency(job, found, self._now)
+        self._queue.add(job.id, priority_of(job), kind, urgency, request.arrived, wait_ends)
 
-    def _stop_waiting(self, request: _Request, reason: Refusal) -> None:
-        """One that waited only for a better place takes what there is, if it may be late."""
-        if self._stats.slo.refuse_late or self._try_start(request, hurry=True) is not None:
-            self._refuse(request, reason)
-
-    def _try_start(self, request: _Request, hurry: bool = False) -> Wait | None:
+    def _try_start(self, request: _Request) -> Wait | None:
         """Start or refuse the request, or say what it has to wait for."""
-        waited = None if hurry or request.attempt else self._now - request.arrived
+        waited = None if request.attempt else self._now - request.arrived
         job, fleet = request.job, self.workers.values()
         barred = self._barred.get(job.process, NOBODY)
         try:
@@ -252,8 +264,9 @@ class Dispatcher:
             self._refuse(request, Refusal.FAILED, error)
             return None
         if isinstance(decision, Wait):
+            request.waited_for = decision.obstacle
             return decision
-        self._queue.discard(request.job.id, started=True)
+        self._queue.discard(request.job.id)
         if decision is Refusal.UNKNOWN_MODEL and self._suitability.may_return(request.job.model):
             self._refuse(request, Refusal.NO_WORKER)
         elif isinstance(decision, Refusal):
@@ -308,8 +321,8 @@ class Dispatcher:
         self, request: _Request, phase: Phase, name: str, prefiller: Worker | None = None
     ) -> Leg:
         leg, worker = Leg(request.job.id, request.attempt, phase, name), self.workers[name]
-        self._stats.picks += 1
-        worker.reserve(leg, request.job, prefiller, self._stats.picks, self._now)
+        self._picks += 1
+        worker.reserve(leg, request.job, prefiller, self._picks, self._now)
         return leg
 
     def _start(self, request: _Request, leg: Leg, send_by: float | None = None) -> None:
@@ -317,7 +330,8 @@ class Dispatcher:
         request.running.append(leg)
         worker = self.workers[leg.worker]
         ahead, uncached = worker.depth - 1, worker.legs[leg]
-        start = m.StartLeg(leg, request.placement, ahead, uncached, send_by, request.forecast)
+        why = request.forecast, request.waited_for
+        start = m.StartLeg(leg, request.placement, ahead, uncached, send_by, *why)
         self._actions.append(start)
 
     def _note_leg(self, event: m.Prefilled | m.FirstToken | m.Finished | m.Failed) -> None:
@@ -335,6 +349,7 @@ class Dispatcher:
         if isinstance(event, m.Prefilled):
             if request.timed:
                 worker.latency.note_prefilled(leg, event.cached_tokens, self._now)
+            worker.latency.note_outcome(failed=False)
             self._close(request, leg)
             self._hand_over(request, leg, worker.spec.lease_seconds)
             return
@@ -342,10 +357,12 @@ class Dispatcher:
         if isinstance(event, m.FirstToken):
             if request.timed:
                 request.answering_since = self._now
-            worker.latency.note_first_token(leg, self._now)
+                worker.latency.note_first_token(leg, self._now)
             return
         if event.tokens and request.timed:
-            worker.latency.note_end(leg, event.tokens, self._now)
+            worker.latency.note_tokens(leg, event.tokens, self._now)
+            self._placer.policy.on_answered(request.job, worker, event.tokens)
+        worker.note_end(event.tokens == 0, self._now)
         self._close(request, leg)
         self._end(request)
         if request.history is not None:
@@ -452,7 +469,7 @@ class Dispatcher:
     def _try_again(self, request: _Request) -> None:
         self._end_attempt(request)
         if self._try_start(request) is not None:
-            self._enqueue(request, 0.0, self._now + self._limits.wait_seconds)
+            self._enqueue(request, self._now + self._limits.wait_seconds)
 
     def _pay_for_retry(self, request: _Request, leg: Leg, fault: Fault) -> bool:
         if fault is Fault.REJECTED:
@@ -498,25 +515,27 @@ class Dispatcher:
 
     def _advance_queue(self) -> None:
         queue = self._queue
-        blocked: set[object] = set()
-        place = passed_over = 0
-        while place < len(queue.entries) and len(blocked) < queue.kinds:
-            entry = queue.entries[place]
-            if entry.kind not in blocked:
-                wait = self._try_start(self._requests[entry.job])
-                if wait is None or (wait.for_a_fit and queue.put_behind(entry)):
-                    continue
-                passed_over += 1
-                if not wait.for_a_fit or passed_over > MAX_PASSED_OVER:
-                    blocked.add(entry.kind)
-            place += 1
+        passed_over = dict.fromkeys(queue.lanes.values(), 0)
+        while heads := [
+            lane.entries[n] for lane, n in passed_over.items() if n < len(lane.entries)
+        ]:
+            entry = min(heads)
+            wait = self._try_start(self._requests[entry.job])
+            # A session that does not fit waits its turn behind those that do.
+            if wait is None or (
+                wait.obstacle is Obstacle.EVICTS_SESSIONS and queue.move(entry.job, LATE)
+            ):
+                continue
+            passed_over[entry.lane] += 1
+            if wait.obstacle is Obstacle.BUSY or passed_over[entry.lane] > MAX_PASSED_OVER:
+                del passed_over[entry.lane]
 
     def _tick(self) -> None:
         now, seconds = self._now, self._now - self._last_tick
         self._budget.earn(seconds=seconds)
         self._last_tick = now
         for worker in self.workers.values():
-            worker.latency.tick(seconds, now)
+            worker.tick(seconds, now)
             if worker.whole_only_until is not None and now >= worker.whole_only_until:
                 worker.whole_only_until = None
                 self._placer.fleet_changed()
@@ -524,13 +543,11 @@ class Dispatcher:
         self._suitability.tick(now)
         if self.pairs.resting and now >= self._rest_ends:
             self._set_pairs(self.pairs.with_resting(frozenset()))
-        self._placer.policy.tick(self.workers.values(), self.queued, now)
-        for entry in list(self._queue.entries):
-            if now >= entry.wait_ends:
-                self._stop_waiting(self._requests[entry.job], Refusal.QUEUE_TIMEOUT)
-            elif now >= entry.start_by and self._stats.slo.refuse_late:
-                self._refuse(self._requests[entry.job], Refusal.LATE)
-        self._queue.triage(now, seconds, self._stats.margin)
+        for job in self._queue.expired(now):
+            self._refuse(self._requests[job], Refusal.QUEUE_TIMEOUT)
+        for job in self._queue.tick(seconds, now):
+            if self._slo.refuse_late:
+                self._refuse(self._requests[job], Refusal.LATE)
 
     def _forget_leavers(self) -> None:
         """An operator may stop a worker as soon as it is gone, so it stays while it holds KV."""
@@ -542,15 +559,13 @@ class Dispatcher:
                 self._placer.fleet_changed()
 
     def _set_slo(self, slo: Slo) -> None:
-        if slo == self._stats.slo:  # A plug-in keeps its state.
+        if slo == self._slo:  # A plug-in keeps its state.
             return
         self._placer.policy = self._placer.policy.with_slo(slo)
-        self._stats.set_slo(slo)
-        for worker in self.workers.values():
-            worker.latency.reset_credit()
-        for entry in list(self._queue.entries):
+        self._slo = slo
+        for entry in list(self._queue.by_job.values()):
             self._queue.discard(entry.job)
-            self._enqueue(self._requests[entry.job], entry.work, entry.wait_ends)
+            self._enqueue(self._requests[entry.job], entry.wait_ends)
 
     def _review(self, worker: Worker, eligibility_before: tuple[object, ...]) -> None:
         if worker.eligibility != eligibility_before:
@@ -570,7 +585,7 @@ class Dispatcher:
             return
         if isinstance(event, m.WorkerListed):
             spec = event.spec
-            self.workers.setdefault(spec.name, Worker(spec, self._stats)).spec = spec
+            self.workers.setdefault(spec.name, Worker(spec)).spec = spec
             self._placer.fleet_changed()
             return
         worker = self.workers.get(event.worker)

@@ -13,6 +13,7 @@ from pdrouter.routing.types import (
     Intent,
     Job,
     Leg,
+    Obstacle,
     Placement,
     Refusal,
     Slo,
@@ -185,6 +186,7 @@ class StartLeg(Message, frozen=True):
     uncached_tokens: int = 0  # Of the prompt, for that worker to compute; an estimate.
     send_by: float | None = None  # After this the KV handle is unsafe: report `Fault.STALE`.
     forecast: Forecast | None = None  # Only from a policy that predicts times.
+    waited_for: Obstacle | None = None  # What last kept it in the queue.
 
 
 class CancelLeg(Message, frozen=True):

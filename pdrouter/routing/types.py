@@ -9,6 +9,10 @@ from msgspec import Struct
 from kvtransfer.format import KvClaim
 from pdrouter.routing.prefix.approximate import PrefixHash
 
+TICK_SECONDS: Final = 0.25
+# The terms of a worker's learned times: prefill, step, then each link. None if not timed.
+Speeds = tuple[tuple[float, float, float] | None, ...]
+
 
 class Role(StrEnum):
     PREFILL = "prefill"
@@ -133,12 +137,29 @@ class Placement(Struct, frozen=True):
 
 
 class Obstacle(StrEnum):
-    """Why a candidate was passed over, whatever its time."""
+    """Why a candidate was passed over whatever its time, or why a job waited."""
 
-    STALLS_OTHERS = "stalls_others"  # Answers under way there would miss their TPOT target.
+    BUSY = "busy"  # It has prompts enough, or is at `max_inflight`.
+    STALLS_OTHERS = "stalls_others"  # Answers under way there would miss their pace.
     KV_FULL = "kv_full"
+    EVICTS_SESSIONS = "evicts_sessions"  # It has room only at the cost of others' caches.
     SATURATED = "clogged"  # Answers that were handed to it are waiting to begin.
-    SLOW_TOKENS = "slow_tokens"  # This answer would miss its TPOT target.
+    SLOW_TOKENS = "slow_tokens"  # One more answer would make its steps too long.
+
+
+class Factor(StrEnum):
+    """What decided which worker computes a prompt."""
+
+    ONLY_ONE = "only_candidate"
+    OBSTACLES = "obstacles"  # Each of the others had one.
+    ANSWER = "answer"  # Another was better for the prompt, but not with the answer's cost.
+    QUEUE = "queue"
+    SPEED = "speed"
+    CACHE = "cache"
+    STALLS = "stalls"
+    EVICTION = "eviction"
+    FAILURES = "failures"
+    TURN = "turn"  # Nothing told them apart.
 
 
 class Option(Struct, frozen=True, gc=False):
@@ -157,6 +178,7 @@ class Forecast(Struct, frozen=True, gc=False):
     ttft: float | None  # From the start of the attempt.
     tpot: float | None
     options: tuple[Option, ...]
+    factor: Factor | None = None
 
 
 class Choice(Struct, frozen=True, gc=False):

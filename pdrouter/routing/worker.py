@@ -5,10 +5,11 @@ from enum import StrEnum
 from math import inf
 
 from kvtransfer.format import KvClaim
+from pdrouter.routing import tuning
 from pdrouter.routing.events import Probe, WorkerReport
-from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.latency.model import LatencyModel
-from pdrouter.routing.prefix.approximate import NO_LIMIT, NO_PREFIX, PrefixIndex
+from pdrouter.routing.latency.prefill import STEP_TOKENS
+from pdrouter.routing.prefix.approximate import NO_LIMIT, PrefixIndex, Span
 from pdrouter.routing.types import DECODE, Fault, Intent, Job, Leg, Role, WorkerSpec
 
 MISSED_PROBES_TO_DOWN = 3
@@ -16,7 +17,6 @@ FAILURES_TO_TRIP = 5
 TRIPPED_SECONDS = 5.0
 BUSY_SECONDS = 0.25
 NO_HANDOFF_SECONDS = 60.0
-REPORT_WEIGHT = 0.3
 
 
 class Health(StrEnum):
@@ -60,7 +60,7 @@ class Breaker:
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, stats: FleetStats) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         self.spec = spec
         self.name = spec.name
         self.health = Health.STARTING
@@ -74,25 +74,25 @@ class Worker:
         self.generated_at = -inf  # When its count of output tokens last rose.
         self.is_stalled = False  # By its last report.
         self.kv = spec.kv or KvClaim()
-        self.latency = LatencyModel(stats)
+        self.latency = LatencyModel()
         self.report = WorkerReport(spec.name, Probe.SILENT)  # The last of a healthy probe.
         self.kv_usage = 0.0
         self.kv_tokens = NO_LIMIT
-        self.all_requests = 0.0  # These two are smoothed over its reports.
-        self.own_requests = 0.0
+        self.kv_room = NO_LIMIT  # Tokens of memory for prefixes, in use or not.
+        self.kv_headroom = 0  # Of those, what is left for its sessions to grow into.
         self.legs: dict[Leg, int] = {}  # To the prompt tokens that each has yet to compute.
         self.queued_tokens = 0
         self.foreign_requests = 0  # Other gateways' work, as last reported.
         self.last_pick = 0
         self.whole_only_until: float | None = None  # After it gave no KV handle.
-        self._stats = stats
-        self._cache_tokens = NO_LIMIT  # What running requests leave of its memory.
-        self._kv_reported = 0.0  # In tokens, and smoothed like the next.
-        self._kv_booked = 0.0
+        self._held: dict[Leg, tuple[Span | None, int]] = {}  # Its prefix, and its other tokens.
+        self._reserved: set[Leg] = set()  # Those that it has not been sent yet.
+        self._private_tokens = 0
+        self._unbooked_tokens = 0  # In use by its reports, such as those of answers.
         self._booked_at_report = 0
-        self._legs_at_report = 0
+        self._last_was_empty = False
         self._reported_kv = KvClaim()
-        self._peak_inflight = 0
+        self._peak_inflight = self._peak_unstarted = 0
         self._missed_probes = 0
         self._started: float | None = None
 
@@ -131,30 +131,16 @@ class Worker:
     def stopped_answering(self) -> bool:
         return self._missed_probes >= MISSED_PROBES_TO_DOWN
 
-    @property
-    def fullness(self) -> float:
-        """Near 1 when it can take no more answers, for want of memory, sequence slots or speed."""
-        batch = self.latency.batch
-        spare_seconds = max(1e-6, self._stats.step_ceiling - batch.base)
-        max_seqs = batch.count / self.latency.max_seqs.limit
-        return max(self.kv_share(0), max_seqs, batch.slope * batch.load / spare_seconds)
-
-    def kv_share(self, more_tokens: int) -> float:
-        """Of its memory that would be in use. Other gateways are taken to do as this one does."""
-        change = (self.latency.batch.tokens - self._kv_booked) * self._stats.gateways
-        return (self._kv_reported + change + more_tokens) / self.kv_tokens
-
     def learned(self) -> dict[str, float | None]:
         """None for what has not been timed."""
-        latency, link = self.latency, self.latency.link_timed
+        prefill, batch = self.latency.prompts.speed, self.latency.batch
+        step = prefill.at(STEP_TOKENS, STEP_TOKENS**2 / 2) - prefill.a
+        link = max(self.latency.links, key=lambda each: each.timed_at)
+        moved = max(1.0, link.usual_x)
         return {
-            "prefill_tokens_per_s": 1 / latency.prompts.unit_seconds
-            if latency.prompts.timed
-            else None,
-            "step_seconds": latency.batch.step_seconds(latency.batch.load)
-            if latency.batch.timed
-            else None,
-            "link_tokens_per_s": None if link is None else 1 / latency.link_seconds[link],
+            "prefill_tokens_per_s": STEP_TOKENS / step if prefill.timed else None,
+            "step_seconds": batch.step if batch.speed.timed else None,
+            "link_tokens_per_s": moved / link.at(moved, 0.0) if link.timed else None,
         }
 
     def is_trusted(self, now: float) -> bool:
@@ -178,9 +164,9 @@ class Worker:
     def cached_tokens(self, job: Job) -> int:
         """The last token is always computed."""
         if job.held is None or (exact := job.held.get(self.name)) is None:
-            held = self.prefixes.longest_held(job.prefix_hashes, self._cache_tokens)[1]
+            held = self.prefixes.held_tokens(job.prefix_hashes)
         elif self.queued_tokens:  # Its events do not yet tell of the prompts in its line.
-            held = max(exact, self.prefixes.held_tokens(job.prefix_hashes, self.queued_tokens - 1))
+            held = max(exact, self.prefixes.in_use(job.prefix_hashes)[0])
         else:
             held = exact
         return held if held < job.tokens else max(0, job.tokens - 1)
@@ -201,27 +187,70 @@ class Worker:
         self.last_pick = pick
         self.breaker.note_start(now)
         if prefiller is not None:
-            due = now + prefiller.latency.prompts.backlog(now)
-            self.latency.expect_seq(leg, job, due, cached, self.distance_to(prefiller))
+            self.latency.expect(leg, job, cached, self.distance_to(prefiller))
+            self._reserved.add(leg)
+            self._hold(leg, None, job.tokens - self.prefixes.in_use(job.prefix_hashes)[0])
         elif job.runs_model:
-            shared = self.prefixes.longest_held(job.prefix_hashes) if cached else NO_PREFIX
-            self.latency.add_prompt(leg, job, cached, shared, now)
-            self.prefixes.add(job.prefix_hashes, job.tokens - cached)
+            self.latency.add_prompt(leg, job, cached, now)
+            self._take_prefix(leg, job, computes=True)
 
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         """Only now does it get the prefix. A prompt sent to it before would be computed afresh."""
-        seq = self.latency.batch.coming.get(leg)
-        self.prefixes.add(job.prefix_hashes, job.tokens if seq is None else seq.moved)
+        self._let_go(leg, now)
         self.latency.hand_over(leg, job.streamed, now)
+        self._take_prefix(leg, job, computes=False)
+
+    def _take_prefix(self, leg: Leg, job: Job, computes: bool) -> None:
+        hashes, latency = job.prefix_hashes, self.latency
+        self._hold(leg, None, max(0, job.tokens - hashes[-1][1]) if hashes else job.tokens)
+        if hashes:
+            memory = self.kv_tokens - self._private_tokens - self._unbooked_tokens
+            span = self.prefixes.acquire(hashes, computes, max(0, memory))
+            self._held[leg] = span, self._held[leg][1]
+        unstarted = len(latency.prompts.line) + len(latency.batch.handed)
+        if unstarted > self._peak_unstarted:
+            self._peak_unstarted = unstarted
+
+    def _hold(self, leg: Leg, span: Span | None, tokens: int) -> None:
+        self._held[leg] = span, tokens
+        self._private_tokens += tokens
+        self.kv_room -= tokens
+
+    def _let_go(self, leg: Leg, now: float) -> None:
+        span, tokens = self._held.pop(leg, (None, 0))
+        self._reserved.discard(leg)
+        self._private_tokens -= tokens
+        self.kv_room += tokens
+        if span is not None:
+            self.prefixes.release(span, now)
 
     def note_progress(self, leg: Leg) -> None:
         self.queued_tokens -= self.legs[leg]
         self.legs[leg] = 0
-        self.breaker.note_success()
+        if not self._last_was_empty:
+            self.breaker.note_success()
+
+    def note_end(self, empty: bool, now: float) -> None:
+        """A worker that answers at once with nothing would else look the fastest."""
+        self._last_was_empty = empty
+        self.latency.note_outcome(failed=empty)
+        if empty:
+            self.breaker.note_failure(now)
+        else:
+            self.breaker.note_success()
 
     def release(self, leg: Leg, now: float) -> None:
         self.queued_tokens -= self.legs.pop(leg)
         self.latency.release(leg, now)
+        self._let_go(leg, now)
+
+    def tick(self, seconds: float, now: float) -> None:
+        self.latency.tick(seconds, now)
+        if self.prefixes.recent.spans:
+            # Memory is worth keeping for about as long as it would take to fill again.
+            refill = self.kv_tokens * self.latency.prompts.speed.b
+            away = 0.0 if self.latency.batch.count else self.latency.answer_seconds
+            self.prefixes.age(now - (away + refill * tuning.KEPT_SHARE) * self.prefixes.reuse)
 
     def note_fault(self, fault: Fault, now: float) -> None:
         if fault is Fault.UNREACHABLE:
@@ -232,6 +261,7 @@ class Worker:
             self.whole_only_until = now + NO_HANDOFF_SECONDS  # It may have no KV connector.
         elif fault not in (Fault.REJECTED, Fault.DECLINED, Fault.TOO_LONG, Fault.STALE):
             self.breaker.note_failure(now)
+            self.latency.note_outcome(failed=True)
 
     def note_report(self, report: WorkerReport) -> None:
         self.has_reported, self.is_stalled = True, report.probe is Probe.STALLED
@@ -259,6 +289,8 @@ class Worker:
         self.restarts += restarted
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()
+            self._held = {leg: (None, tokens) for leg, (_, tokens) in self._held.items()}
+            self.latency.failing = 0.0
             self.breaker = Breaker()
             self.whole_only_until = None
         self.report = report
@@ -272,22 +304,26 @@ class Worker:
 
     def _note_load(self, report: WorkerReport) -> None:
         self.kv_tokens = report.kv_tokens or self.kv_tokens
-        batch = self.latency.batch
+        prompts, batch = self.latency.prompts, self.latency.batch
         # A report tells of some moment since the one before it.
-        booked, self._booked_at_report = (self._booked_at_report + batch.tokens) / 2, batch.tokens
-        legs, self._legs_at_report = (self._legs_at_report + len(self.legs)) / 2, len(self.legs)
-        self.all_requests += ((report.requests or 0) - self.all_requests) * REPORT_WEIGHT
-        self.own_requests += (legs - self.own_requests) * REPORT_WEIGHT
+        booked = self.prefixes.pinned + self._private_tokens
+        booked -= sum([self._held[leg][1] for leg in self._reserved])
+        least, self._booked_at_report = min(booked, self._booked_at_report), booked
         if report.kv_usage is not None:
             self.kv_usage = report.kv_usage
         if report.kv_usage is not None and report.kv_tokens:
-            used = report.kv_usage * report.kv_tokens
-            self._kv_reported += (used - self._kv_reported) * REPORT_WEIGHT
-            self._cache_tokens = int(report.kv_tokens - self._kv_reported)
-            self._kv_booked += (booked - self._kv_booked) * REPORT_WEIGHT
-        # The report is late, so it may count our own requests that have since ended.
-        self.foreign_requests = max(0, (report.requests or 0) - self._peak_inflight)
+            unbooked = report.kv_usage * report.kv_tokens - least
+            self._unbooked_tokens += int((unbooked - self._unbooked_tokens) * tuning.NOISE)
+        usable = int(self.kv_tokens * tuning.KV_SHARE)
+        self.kv_headroom = int(self.kv_tokens * self.prefixes.reuse * tuning.GROWTH_SHARE)
+        self.kv_room = usable - self._private_tokens - self._unbooked_tokens
+        # So it may count our own requests that have since ended, or begun.
+        self.foreign_requests = batch.foreign = max(0, (report.requests or 0) - self._peak_inflight)
+        batch.update()
+        unseen = max(0, (report.waiting or 0) - self._peak_unstarted)
+        prompts.unseen_seconds = unseen * prompts.usual_seconds
         self._peak_inflight = len(self.legs)
+        self._peak_unstarted = len(prompts.line) + len(batch.handed)
 
 
 def _overlay(reported: KvClaim, declared: KvClaim | None) -> KvClaim:

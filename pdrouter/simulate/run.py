@@ -11,8 +11,8 @@ from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Settings
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
-from pdrouter.routing.dispatcher import TICK_SECONDS, Dispatcher
-from pdrouter.routing.types import Fault, Job, Leg, Phase, WorkerSpec
+from pdrouter.routing.dispatcher import Dispatcher
+from pdrouter.routing.types import TICK_SECONDS, Fault, Job, Leg, Phase, WorkerSpec
 from pdrouter.simulate.clock import Clock
 from pdrouter.simulate.engine import Engine, Sequence
 from pdrouter.simulate.links import Port, Transfer

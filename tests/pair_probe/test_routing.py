@@ -7,19 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.pairs import NOTHING_PROVEN, Pairs
 from pdrouter.routing.policies.least_time.subsets import SUBSET_WORKERS, Subsets
-from pdrouter.routing.types import Job, Mode, Role, Slo, WorkerSpec
+from pdrouter.routing.types import Job, Mode, Role, WorkerSpec
 from pdrouter.routing.worker import Worker
 
 JOB = Job(1, None, 100, split_by=frozenset({"x"}))
 
 
 def candidates(prefills, decodes, pairs):
-    stats = FleetStats(Slo())
     workers = [
-        Worker(WorkerSpec(name, role, "x", serves_whole=False), stats)
+        Worker(WorkerSpec(name, role, "x", serves_whole=False))
         for role, names in ((Role.PREFILL, prefills), (Role.DECODE, decodes))
         for name in names
     ]

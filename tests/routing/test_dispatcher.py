@@ -1,5 +1,5 @@
 import sys
-from collections import Counter, deque
+from collections import deque
 from math import inf
 from random import Random
 
@@ -195,16 +195,17 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             assert len(worker.legs) <= self.room
             assert worker.queued_tokens == sum(worker.legs.values())
             latency, batch = worker.latency, worker.latency.batch
-            answers = batch.coming | batch.streaming | batch.unheard
+            answers = batch.sequences
             assert answers.keys() == {leg for leg in worker.legs if leg.phase is not Phase.PREFILL}
             assert (batch.count, batch.tokens) == (
                 len(answers),
                 sum(a.tokens for a in answers.values()),
             )
             assert latency.prompts.line.keys() <= worker.legs.keys()
-            assert latency.prompts.sharing == Counter(
-                p.prefix for p in latency.prompts.line.values()
-            )
+            assert batch.running == sum(a.running for a in answers.values())
+            assert batch.coming == sum(a.paced and not a.running for a in answers.values())
+            if not worker.legs:
+                assert (worker.prefixes.pinned, latency.prompts.tokens) == (0, 0)
             assert all(0 < value < inf for value in worker.learned().values() if value is not None)
 
     def teardown(self):

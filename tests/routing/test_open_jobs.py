@@ -181,11 +181,11 @@ def test_a_handover_between_prefill_and_decode(seconds, proven, next_leg):
 
 def test_a_waiting_job_keeps_its_age_and_the_heir_knows_the_recent_prefixes():
     process = Process(names=("b1",))
-    for number in (1, 2, 3):
+    for number in (1, 3, 4):
         process.arrive(job(number, splittable=False))
     process.settle()
     process.progress(process.running[0], finish=True)
-    process.arrive(job(4, splittable=False))
+    process.arrive(job(6, splittable=False))
     process.settle()
     process.now = 9.0
     process.hand_over()

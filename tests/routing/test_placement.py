@@ -4,7 +4,6 @@ from random import Random
 import pytest
 
 from kvtransfer.format import KvClaim, KvDtype
-from pdrouter.routing.latency.fleet_stats import FleetStats
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Wait
@@ -33,7 +32,7 @@ FN, FNUZ = KvClaim(dtype=KvDtype.FP8_E4M3FN), KvClaim(dtype=KvDtype.FP8_E4M3FNUZ
 
 
 def worker(name, inflight=0, health=Health.HEALTHY, models=("m",), dialect="x", **spec):
-    made = Worker(WorkerSpec(name, ROLES[name[0]], dialect, **spec), FleetStats(Slo()))
+    made = Worker(WorkerSpec(name, ROLES[name[0]], dialect, **spec))
     made.health, made.models, made.has_reported = health, frozenset(models), True
     for job in range(inflight):
         made.reserve(Leg(job, 1, Phase.DECODE, name), SPLITTABLE, made, 0, 0.0)
@@ -46,7 +45,7 @@ def per_phase(pick):
 
 
 def least_time():
-    return LeastTime(FleetStats(Slo()), Random(0))
+    return LeastTime(Slo(), 30.0, Random(0))
 
 
 POLICIES = {
@@ -118,18 +117,20 @@ def test_place(fleet, options, want, policy):
 
 
 def test_a_tripped_breaker_allows_one_trial_after_its_cool_down():
+    """Under a policy that does not itself shun a worker that fails."""
     flaky, other = worker("b1"), worker("b2", inflight=3)
+    pick = partial(place, policy="least-loaded")
     for _ in range(FAILURES_TO_TRIP):
-        assert place([flaky, other]) == "b1"
+        assert pick([flaky, other]) == "b1"
         flaky.note_fault(Fault.ERROR, 0.0)
-    assert (place([flaky, other]), place([flaky])) == ("b2", "b1")
-    assert place([flaky, other], now=TRIPPED_SECONDS) == "b1"
+    assert (pick([flaky, other]), pick([flaky])) == ("b2", "b1")
+    assert pick([flaky, other], now=TRIPPED_SECONDS) == "b1"
     trial = Leg(9, 1, Phase.WHOLE, "b1")
     flaky.reserve(trial, SPLITTABLE, None, 0, TRIPPED_SECONDS)
-    assert place([flaky, other], now=TRIPPED_SECONDS) == "b2"
+    assert pick([flaky, other], now=TRIPPED_SECONDS) == "b2"
     flaky.note_progress(trial)
     flaky.release(trial, TRIPPED_SECONDS)
-    assert place([flaky, other], now=TRIPPED_SECONDS) == "b1"
+    assert pick([flaky, other], now=TRIPPED_SECONDS) == "b1"
 
 
 @pytest.mark.parametrize(("depth", "want"), [(0, "p2>d"), (8, "p2>d"), (9, "p1>d")])

@@ -4,19 +4,20 @@ from math import inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdrouter.routing.queue import IN_TIME, WaitingQueue
+from pdrouter.routing.latency.traffic import Traffic
+from pdrouter.routing.queue import IN_TIME, LATE, Urgency, WaitingQueue
 
 JOBS = st.lists(st.tuples(st.integers(1, 9), st.integers(10, 30)), min_size=1, max_size=7)
 
 
-def draining_one_a_second():
-    queue = WaitingQueue()
-    queue.add(-1, 0, "kind", 0.0, inf, inf)
-    for _ in range(200):
-        queue.add(-2, 0, "kind", 1.0, inf, inf)
-        queue.discard(-2, started=True)
-        queue.triage(0.0, 1.0, 0.0)
-    return queue
+def one_worker():
+    traffic = Traffic(0.0)
+    traffic.drain = 1.0
+    return traffic
+
+
+def order(queue):
+    return [entry.job for entry in sorted(queue.by_job.values())]
 
 
 def all_start_in_time(jobs):
@@ -28,11 +29,12 @@ def all_start_in_time(jobs):
 @settings(max_examples=60, derandomize=True)
 @given(JOBS)
 def test_triage_keeps_an_order_that_works_and_gives_up_few(jobs):
-    queue = draining_one_a_second()
+    queue, traffic = WaitingQueue(), one_worker()
     for number, (work, due) in enumerate(jobs):
-        queue.add(number, 0, "kind", work, due - work + 0.5, inf)
-    queue.triage(0.0, 0.0, 0.0)
-    kept = [entry for entry in queue.entries if entry.tier == IN_TIME and entry.job >= 0]
+        start_by = due - work + 0.5
+        queue.add(number, 0, "kind", Urgency(start_by, start_by, work, traffic), 0.0, inf)
+    assert queue.tick(0.0, 0.0) == []
+    kept = [entry for entry in queue.lanes["kind"].entries if entry.tier == IN_TIME]
     starts = accumulate((entry.work for entry in kept), initial=0)
     assert all(start <= entry.start_by for start, entry in zip(starts, kept, strict=False))
     most = max(
@@ -43,9 +45,20 @@ def test_triage_keeps_an_order_that_works_and_gives_up_few(jobs):
 
 def test_priority_comes_before_everything_and_ties_keep_their_order():
     queue = WaitingQueue()
-    for number, (priority, start_by) in enumerate([(1, 1.0), (0, inf), (0, inf), (0, 9.0)]):
-        queue.add(number, priority, number % 2, 1.0, start_by, inf)
-    assert ([entry.job for entry in queue.entries], queue.kinds) == ([3, 1, 2, 0], 2)
+    for number, (priority, due) in enumerate([(1, 1.0), (0, 20.0), (0, 20.0), (0, 9.0)]):
+        queue.add(number, priority, number % 2, Urgency(due), 0.0, inf)
+    assert (order(queue), queue.last, len(queue.lanes)) == ([3, 1, 2, 0], 0, 2)
     for number in (0, 2, 2):
         queue.discard(number)
-    assert ([entry.job for entry in queue.entries], queue.kinds) == ([3, 1], 1)
+    assert (order(queue), queue.last, len(queue.lanes)) == ([3, 1], 1, 1)
+
+
+def test_a_job_is_late_once_and_then_waits_behind_the_rest_until_its_limit():
+    queue, traffic = WaitingQueue(), one_worker()
+    for number, start_by in enumerate([1.0, 5.0]):
+        queue.add(number, 0, "kind", Urgency(start_by, start_by, 0.1, traffic), 0.0, 9 - start_by)
+    assert [queue.tick(1.0, now) for now in (2.0, 3.0)] == [[0], []]
+    assert (order(queue), queue.by_job[0].tier) == ([1, 0], LATE)
+    assert [queue.expired(now) for now in (3.0, 4.0)] == [[], [1]]
+    queue.discard(1)
+    assert [queue.expired(now) for now in (7.0, 8.0)] == [[], [0]]

@@ -15,7 +15,7 @@ from pdrouter.gateway.proxy.service import ProxyService
 from pdrouter.gateway.replicas.calls import Calls
 from pdrouter.gateway.telemetry.record import STAGES, Record
 from pdrouter.gateway.tenants.auth import Access
-from pdrouter.routing.types import Option, Phase, Placement, Refusal, Why
+from pdrouter.routing.types import Factor, Obstacle, Option, Phase, Placement, Refusal, Why
 
 LISTED_REQUESTS = 100
 MAX_LISTED_REQUESTS = 1000
@@ -28,6 +28,25 @@ WHY_PLACED = {
     Why.NO_PARTNER: "No partner was healthy with matching KV",
     Why.UNPROVEN: "No pair with this worker has passed its probe",
     Why.SOONER_WHOLE: "A handoff would have cost more time than it saved",
+}
+WHY_THAT_WORKER = {
+    Factor.OBSTACLES: "each of the others had an obstacle",
+    Factor.ANSWER: "it suited the answer",
+    Factor.QUEUE: "it had less to do first",
+    Factor.SPEED: "it is faster",
+    Factor.CACHE: "it had more of the prompt cached",
+    Factor.STALLS: "fewer answers would stall there",
+    Factor.EVICTION: "it had room without evicting a session",
+    Factor.FAILURES: "the next best has failed more",
+    Factor.TURN: "it was its turn among equals",
+}
+WAITED_FOR = {
+    Obstacle.BUSY: "a worker that could start it",
+    Obstacle.STALLS_OTHERS: "a worker where it would not stall answers",
+    Obstacle.KV_FULL: "KV memory",
+    Obstacle.EVICTS_SESSIONS: "other sessions to leave room",
+    Obstacle.SATURATED: "a decode worker to take its handoff",
+    Obstacle.SLOW_TOKENS: "a batch with room at the TPOT target",
 }
 WHY_UNPLACED: dict[int | str | None, str] = {
     0: "The client left before a worker was chosen.",
@@ -141,6 +160,8 @@ def explanation(record: Record, now: float) -> s.Explanation:
         **asdict(decision(record, now)),
         version=s.STATUS_VERSION,
         why=choice.placement.why if choice else None,
+        decided_by=forecast.factor if forecast else None,
+        waited_for=choice.waited_for if choice else None,
         error=record.error,
         priority=record.priority,
         prompt_tokens=record.prompt_tokens,
@@ -186,6 +207,11 @@ def reason(record: Record) -> str:
     text = f"{WHY_PLACED.get(why, why)}; {_counted(choice.ahead, 'request')} ahead"
     if choice.uncached_tokens:
         text += f", about {_counted(choice.uncached_tokens, 'token')} uncached"
+    if choice.forecast and choice.forecast.factor in WHY_THAT_WORKER:
+        first = choice.placement.prefill or choice.placement.decode
+        text += f". The prompt went to {first} as {WHY_THAT_WORKER[choice.forecast.factor]}"
+    if choice.waited_for:
+        text += f". It waited for {WAITED_FOR[choice.waited_for]}"
     if choice.leg.attempt > 1:
         text += f". This was attempt {choice.leg.attempt}"
     return f"{text}."

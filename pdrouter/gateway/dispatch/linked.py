@@ -13,9 +13,8 @@ from pdrouter.config.settings import Settings
 from pdrouter.gateway.dispatch.hub import Hub, Seat, Told
 from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.routing import events as m
-from pdrouter.routing.dispatcher import TICK_SECONDS
 from pdrouter.routing.open_jobs import OpenJobs
-from pdrouter.routing.types import Fault, Intent, Leg
+from pdrouter.routing.types import TICK_SECONDS, Fault, Intent, Leg
 
 
 def _nobody(_: object) -> None:

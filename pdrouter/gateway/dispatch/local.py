@@ -8,10 +8,9 @@ from random import Random
 
 from pdrouter.config.routing import build_dispatcher
 from pdrouter.config.settings import Settings
-from pdrouter.routing.dispatcher import TICK_SECONDS
 from pdrouter.routing.events import Action, Event, Tick
 from pdrouter.routing.pairs import Pairs
-from pdrouter.routing.types import Job, Leg
+from pdrouter.routing.types import TICK_SECONDS, Job, Leg
 from pdrouter.routing.worker import Worker
 
 Step = Callable[[], None]

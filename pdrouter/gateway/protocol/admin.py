@@ -149,3 +149,5 @@ class Explanation(Decision):
     predicted_tpot_ms: float | None
     tpot_ms: float | None
     ttft_stages_ms: dict[str, float]
+    decided_by: str | None = None
+    waited_for: str | None = None

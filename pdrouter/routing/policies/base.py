@@ -1,25 +1,24 @@
 """What placing a job can come to, and who decides it."""
 
 from collections.abc import Collection, Sequence, Set
-from math import inf
 from typing import NamedTuple
 
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.types import Choice, Job, Phase, Refusal, Slo
+from pdrouter.routing.queue import Urgency
+from pdrouter.routing.types import Choice, Job, Obstacle, Phase, Refusal, Slo
 from pdrouter.routing.worker import Worker
 
 
 class Wait(NamedTuple):
-    work: float = 0.0  # The job's seconds of prefill, if they are known.
-    # A worker is free, though not for this job. Otherwise those of its kind behind it wait too.
-    for_a_fit: bool = False
+    # With any other, some worker is free, and may suit another job of its kind.
+    obstacle: Obstacle = Obstacle.BUSY
 
 
 Decision = Choice | Refusal | Wait
 
 
 class Policy:
-    """A choice may not be carried out, so only `on_placed` and `tick` learn."""
+    """A choice may not be carried out, so only `on_placed` and `on_answered` learn."""
 
     lends: bool = False  # Whether it splits among workers with the role `both` in `auto` mode.
 
@@ -36,15 +35,19 @@ class Policy:
         """One of the workers, for one phase. None refuses the job, as one that would be late."""
         raise NotImplementedError
 
-    def longest_wait(self, job: Job, work: float) -> float:
-        """From its arrival, for a job with so many seconds of prefill to meet its target."""
-        return inf
+    def urgency(self, job: Job, candidates: Candidates, now: float) -> Urgency:
+        """Of a job that has to wait."""
+        return Urgency()
 
     def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
         """`first` is about to be sent the prompt."""
 
-    def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
+    def on_answered(self, job: Job, worker: Worker, tokens: int) -> None:
         return
+
+    def out_of_reach(self) -> set[str]:
+        """The targets that it has given up for now."""
+        return set()
 
     def with_slo(self, slo: Slo) -> "Policy":
         """The policy to use under new targets."""

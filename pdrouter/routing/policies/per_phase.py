@@ -46,9 +46,9 @@ class PerPhase(Policy):
         for side in self._sides:
             side.on_placed(job, first, fleet, now)
 
-    def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
+    def on_answered(self, job: Job, worker: Worker, tokens: int) -> None:
         for side in self._sides:
-            side.tick(fleet, queued, now)
+            side.on_answered(job, worker, tokens)
 
     def with_slo(self, slo: Slo) -> Policy:
         sides = [side.with_slo(slo) for side in self._sides]

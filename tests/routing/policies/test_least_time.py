@@ -104,10 +104,10 @@ def test_a_worker_that_slows_to_a_third_loses_its_share_within_ten_seconds(victi
     ],
 )
 def test_a_prompt_stays_on_its_decode_worker_when_that_is_sooner(prompt, blocks, whole):
-    warm_up = [Request(at, 8200, 30, tuple(range(16)) * (at == 4)) for at in (0, 2, 4)]
+    warm_up = [Request(at, 8200, 30, tuple(range(16)) * (at == 64)) for at in range(0, 66, 2)]
     setup = Setup(machines("p", "d"), token_error=0)
-    *earlier, timing = simulate(setup, [*warm_up, Request(8, prompt, 30, blocks)])
-    assert [t.prefill for t in earlier] == ["p"] * 3
+    *earlier, timing = simulate(setup, [*warm_up, Request(68, prompt, 30, blocks)])
+    assert [t.prefill for t in earlier] == ["p"] * 33
     assert (timing.prefill, timing.decode) == ("d" if whole else "p", "d")
 
 
@@ -202,9 +202,15 @@ def test_it_is_the_longest_prompts_that_are_refused():
 
 
 def test_targets_alone_refuse_nothing():
-    limits = Limits(queue_length=20, queue_seconds=3)
-    _, timings = overloaded(Targets(2.0, 0.04), limits=limits)
+    _, timings = overloaded(Targets(2.0, 0.04))
     assert {timing.error for timing in timings} == {""}
+
+
+@pytest.mark.parametrize("targets", [Targets(), Targets(2.0, 0.04)])
+def test_a_full_queue_or_a_long_wait_refuses_and_does_not_fill_the_engines(targets):
+    _, timings = overloaded(targets, limits=Limits(queue_length=50, queue_seconds=2))
+    assert {"queue_full", "queue_timeout"} & {timing.error for timing in timings}
+    assert max(timing.ttft for timing in timings if not timing.error) < 5
 
 
 @pytest.mark.parametrize("length", [1024, 5])
@@ -214,13 +220,6 @@ def test_urgent_requests_are_served_first(length):
     assert share(timings[1200:], in_time) > 0.99
     assert share(timings[:1200], in_time) < 0.5
     assert ("displaced" in {timing.error for timing in timings}) == (length == 5)
-
-
-def test_gateways_that_share_nothing_agree_on_roles():
-    setup = Setup(machines(*(f"b{n}" for n in range(8))), targets=TARGETS, gateways=4)
-    timings = simulate(setup, generate("chat", 3000, 35, output_tokens=60))[1500:]
-    assert share(timings, in_time) > 0.98
-    assert share(timings, lambda timing: timing.decode in ("b0", "b1")) > 0.95
 
 
 def start(dispatcher, number, now, tokens=1000, **fields):
@@ -241,7 +240,7 @@ def serve(dispatcher, number, now):
 
 @pytest.mark.parametrize("gap", [0, 0.003])
 def test_a_burst_is_spread_over_workers_that_do_not_answer(gap):
-    dispatcher = fleet(["p1", "p2", "p3", "d"])
+    dispatcher = fleet(["p1", "p2", "p3", "d"], Mode.SPLIT)
     serve(dispatcher, 0, 0.0)
     picks = [start(dispatcher, n, 1 + n * gap, tokens=10)[0].leg.worker for n in range(1, 31)]
     assert min(map(picks.count, ("p1", "p2", "p3"))) >= 8
@@ -276,15 +275,19 @@ def test_a_choice_comes_with_its_candidates_and_times():
     assert weighed == {(name, phase) for name in ("b1", "b2") for phase in ("prefill", "decode")}
 
 
-def test_answers_that_do_not_stream_are_not_held_on_a_guess():
-    dispatcher = fleet(["b1", "b2"], targets=TARGETS)
-    actions = [start(dispatcher, n, 0.0, tokens=50_000, streamed=False) for n in range(20)]
-    assert Counter(action.leg.worker for [action] in actions) == {"b1": 10, "b2": 10}
+def test_answers_that_do_not_stream_are_spread_and_not_held_for_a_target():
+    setup = Setup(machines("b1", "b2", "b3", "b4"), placement=Mode.WHOLE)
+    requests = steady(20, 30, streamed=False)
+    free, told = (simulate(replace(setup, targets=t), requests) for t in (Targets(), TARGETS))
+    assert max(Counter(timing.decode for timing in told).values()) < 0.3 * len(requests)
+    slowest = [max(timing.ended - timing.due for timing in each) for each in (free, told)]
+    assert slowest[1] < 1.5 * slowest[0]
+    assert {timing.error for timing in told} == {""}
 
 
 @pytest.mark.parametrize("ticks", [False, True])
 @pytest.mark.parametrize("policy", ["least-time", "least-loaded"], ids=["both-phases", "prefill"])
-def test_a_burst_that_shares_a_long_prefix_is_spread(policy, ticks):
+def test_a_burst_that_shares_a_long_prefix_has_it_copied(policy, ticks):
     dispatcher = fleet(["p1", "p2", "p3", "d"], decode_policy=policy)
 
     def first_leg(number, now):
@@ -297,7 +300,7 @@ def test_a_burst_that_shares_a_long_prefix_is_spread(policy, ticks):
         dispatcher.handle(m.Tick(), 0.25)
     picks = [first_leg(number, 0.3).worker for number in range(2, 62)]
     assert set(picks[:8]) == {"p1"}
-    assert min(map(picks.count, ("p1", "p2", "p3"))) >= 17
+    assert set(picks) == {"p1", "p2", "p3"}  # Each copies it, which takes longer than p1's line.
 
 
 def test_a_worker_whose_first_prompt_was_slow_is_tried_again():

@@ -1,283 +1,291 @@
 """The cheapest placement of one job in one subset.
 
-Its cost is in seconds: those that the request takes, and those that it takes from others.
+Its cost is in seconds: those that the request takes, and those that it takes from others. Harm
+to others, such as a stall that makes an answer miss its pace, also bars a worker until the job
+has waited as long as that harm is worth.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from math import inf
 from typing import Final
 
-from pdrouter.routing.latency.decode import SEQ_LOAD
-from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing import tuning
+from pdrouter.routing.latency.model import STEPS_PER_HANDOFF
+from pdrouter.routing.latency.traffic import Traffic
 from pdrouter.routing.policies.least_time.subsets import Candidate, Subset
-from pdrouter.routing.types import (
-    DECODE,
-    PREFILL,
-    Choice,
-    Forecast,
-    Job,
-    Obstacle,
-    Option,
-    Phase,
-    Placement,
-    Why,
-)
+from pdrouter.routing.types import Job, Obstacle
 from pdrouter.routing.worker import Worker
 
-LOOKAHEAD_SHARE: Final = 0.1  # Of the TTFT target. So much queued work keeps an engine fed.
-SAFE_SHARE: Final = 0.7  # Of the time left, that may go on waiting for a cache.
-CAUTION: Final = 1.1  # On a predicted time that must not overrun.
-HARMLESS_STALL: Final = 0.05  # What a stall inside the target counts for, when workers are scarce.
-CACHE_AFFINITY: Final = 0.75  # The most that a hit takes off the cost of the prompt's rest.
-HOT_PREFIX_PROMPTS: Final = 8  # With more in one line, a prefix is worth a copy elsewhere.
-FULL_KV_SHARE: Final = 0.92
-BAND_WIDTH: Final = 0.25
-PACKING_SECONDS: Final = 1e6  # For each place in the packing order, so that it decides.
-# Added to the cost of the worker that was picked last. Differences within the noise then take
-# turns, which spreads prefixes over the fleet's caches and keeps every worker timed.
-TURN_SHARE: Final = 0.15
-TRUSTED_LENGTH: Final = 4.0  # Times the longest prompt timed. Beyond it, try and see.
+# An engine takes so many in one step, so they are sent whatever is believed of its speed.
+LEAST_LINE_TOKENS: Final = 2048
+LEAST_CACHED_SHARE: Final = 16  # A match of under one in so many hashes is not looked for.
+SOONEST_LAST: Final = [
+    Obstacle.BUSY,  # Which only stands for no other.
+    Obstacle.KV_FULL,
+    Obstacle.EVICTS_SESSIONS,
+    Obstacle.SATURATED,
+    Obstacle.SLOW_TOKENS,
+    Obstacle.STALLS_OTHERS,
+]
 
 
-def turn_of(worker: Worker, among: int, stats: FleetStats) -> float:
-    return 1 + TURN_SHARE * among / (among + stats.picks - worker.last_pick)
+class Search:
+    """After `run`, `decoder` is None if the job has to wait, for `obstacle`."""
 
-
-def prompt_cost(
-    worker: Worker,
-    job: Job,
-    cached: int,
-    wait: float,
-    seconds: float,
-    stalls: float,
-    stats: FleetStats,
-) -> float:
-    """For a prompt that takes `seconds`. `stalls` counts the answers that it holds up."""
-    own = seconds * (stats.price + stalls)
-    if cached and stats.ttft == inf:
-        # Taking turns, or a speed judged from a few prompts, must not cost a prompt its cache.
-        own *= 1 - CACHE_AFFINITY * cached / job.tokens
-    prompts = worker.latency.prompts
-    if cached and len(prompts.line) > HOT_PREFIX_PROMPTS:
-        sharing = prompts.sharing.get(worker.prefixes.longest_held(job.prefix_hashes), 0)
-        wait += max(0, sharing - HOT_PREFIX_PROMPTS) * prompts.seconds(cached, 0)
-    return wait + own
-
-
-def answer_cost(worker: Worker, job: Job, stats: FleetStats) -> float:
-    """A typical answer's steps, and what it adds to those of the others there."""
-    batch, size = worker.latency.batch, job.tokens + SEQ_LOAD
-    others = batch.count + worker.foreign_requests
-    step = batch.base + batch.slope * (batch.load + size * (1 + others))
-    return stats.output_tokens * step / (1.05 - worker.latency.busy_share)
-
-
-def cheapest(
-    workers: Sequence[Worker], job: Job, phase: Phase, stats: FleetStats, now: float
-) -> Worker:
-    """For one phase, whoever takes the other."""
-
-    def cost(worker: Worker) -> float:
-        total = 0.0 if phase is PREFILL else answer_cost(worker, job, stats)
-        if phase is not DECODE:
-            prompts, cached = worker.latency.prompts, worker.cached_tokens(job)
-            wait = prompts.backlog(now) + prompts.unseen_wait
-            stalls = (worker.latency.batch.count + worker.foreign_requests) * stats.stall_weight
-            seconds = prompts.seconds(job.tokens, cached)
-            total += prompt_cost(worker, job, cached, wait, seconds, stalls, stats)
-        return total * turn_of(worker, len(workers), stats)
-
-    return min(workers, key=cost)
-
-
-class Constraints:
-    """How strictly a job is to be placed."""
-
-    def __init__(
-        self, time_left: float, may_wait: bool, saturated: bool, band: float, skip: Set[str]
-    ) -> None:
-        self.time_left = time_left
-        self.may_wait = may_wait
-        self.saturated = saturated
-        self.band = band  # Negative if any will do.
+    def __init__(self, job: Job, traffic: Traffic, skip: Set[str], now: float) -> None:
+        self.job = job
+        self.traffic = traffic
         self.skip = skip
-        self.minds_obstacles = True
-
-
-class CostSearch:
-    def __init__(
-        self, job: Job, subset: Subset, stats: FleetStats, constraints: Constraints, now: float
-    ) -> None:
+        self.now = now
+        # As they stand, these let the job start wherever there is room.
+        self.waited = 0.0
+        self.lookahead = inf  # The longest line that counts as free.
+        self.patience = inf  # The most harm that it may do to answers.
+        self.may_evict = True
+        self.time_left = inf  # For its prefill.
+        self.pace_limit = traffic.pace_limit
+        self.guards_steps = False  # Whether a step over that limit is harm, or just a cost.
+        self.yields = False  # To more urgent work, which has the next for its first tokens.
+        self.urgent_ttft = inf
+        self.obstacle = Obstacle.BUSY
         self.cost = inf
-        self.quickest = inf  # The prompt's own time, on the best worker for it.
-        self.misfit = False  # Whether a free worker was passed over for this job alone.
-        self.could_start = False  # Whether some worker could compute the prompt now.
-        self.wait = 0.0
-        self._job = job
-        self._subset = subset
-        self._stats = stats
-        self._constraints = constraints
-        self._now = now
-        self._prefiller: Candidate | None = None
-        self._decoder: Candidate | None = None
-        self._ttft = 0.0
-        self._step = 0.0
-        self._options: list[Option] = []
-        if starters := self._cost_prefill():
-            self.misfit, self.could_start = False, True
-            self._cost_decode(
-                sorted([candidate for candidate in starters if candidate.prefills], key=_cost_of)
-            )
+        self.prefiller: Candidate | None = None
+        self.decoder: Candidate | None = None
+        self.ttft = 0.0
+        self.most_cached = 0
+        self._newest = self._among = 0
+        hashes = job.prefix_hashes
+        self._digest = hashes[len(hashes) // LEAST_CACHED_SHARE][0] if hashes else 0
 
-    def choice(self) -> Choice:
-        prefiller, decoder = self._prefiller, self._decoder
-        assert decoder is not None
-        if prefiller is None and decoder.partners and self._stats.timed:
-            placement = Placement(None, decoder.worker.name, Why.SOONER_WHOLE)
-        elif prefiller is None:
-            placement = self._subset.candidates.whole_on(decoder.worker)
-        else:
-            placement = Placement(prefiller.worker.name, decoder.worker.name, Why.PAIR_AVAILABLE)
-        ttft = self._ttft if (prefiller or decoder).latency.prompts.timed else None
-        tpot = self._step if decoder.latency.batch.timed else None
-        return Choice(placement, Forecast(ttft, tpot, tuple(self._options)))
-
-    def _cost_prefill(self) -> list[Candidate]:
-        """The candidates that could compute it now."""
-        job, constraints, now = self._job, self._constraints, self._now
-        tokens, looks_up = job.tokens, bool(job.prefix_hashes or job.held)
-        guards = constraints.minds_obstacles and self._stats.tpot < inf
-        stall_weight = (
-            HARMLESS_STALL if constraints.saturated and guards else self._stats.stall_weight
-        )
-        stats, size, skip = self._stats, len(self._subset.members), constraints.skip
-        starters = []
-        for candidate in self._subset.members:
-            worker, prompts = candidate.worker, candidate.latency.prompts
-            candidate.cost = inf
-            candidate.turn = turn_of(worker, size, stats)
-            candidate.backlog = backlog = prompts.backlog(now) if prompts.line else 0.0
-            candidate.cached = cached = worker.cached_tokens(job) if looks_up else 0
-            if not (candidate.prefills or candidate.serves_whole) or not worker.has_room:
-                continue
-            if worker.name in skip:
-                continue
-            seconds = prompts.seconds(tokens, cached)
-            candidate.ready = ready = backlog + prompts.unseen_wait + seconds
-            if seconds < self.quickest:
-                self.quickest = seconds
-            if guards and (
-                candidate.kept_clear or ready * CAUTION > candidate.latency.allowance(now)
-            ):
-                option = Option(worker.name, PREFILL, ready, cached, Obstacle.STALLS_OTHERS)
-                self._options.append(option)
-                continue
-            self._options.append(Option(worker.name, PREFILL, ready, cached))
-            if not constraints.may_wait or self._is_worth_starting(candidate):
-                others = (
-                    candidate.latency.batch.count
-                    + worker.foreign_requests
-                    + candidate.meant_to_decode
-                )
-                wait, stalls = ready - seconds, others * stall_weight
-                cost = prompt_cost(worker, job, cached, wait, seconds, stalls, stats)
-                candidate.cost = cost * candidate.turn
-                if cached and candidate.serves_whole and stats.ttft == inf:
-                    candidate.turn -= 2 * TURN_SHARE * cached / tokens  # It keeps the answer too.
+    def run(self, subset: Subset) -> None:
+        """The job starts if some free worker could take it, and then takes the cheapest of all."""
+        free, busy = self._survey(subset)
+        starters = [candidate for candidate in free if self._price_prompt(candidate) is None]
+        # A long prompt that can wait leaves a worker free for one that cannot.
+        is_last = len(free) == 1 and bool(busy)
+        if not starters or (is_last and starters[0].seconds > self.urgent_ttft / 2):
+            if self.obstacle is Obstacle.EVICTS_SESSIONS and not all(map(self._price_prompt, busy)):
+                self.obstacle = Obstacle.BUSY
+            return
+        for candidate in busy:
+            if self._price_prompt(candidate) is None and self.yields:
+                candidate.obstacle = Obstacle.BUSY
+            elif candidate.obstacle is None:
                 starters.append(candidate)
-        return starters
+        holder = self._credit_cache(free + busy) if self.most_cached else None
+        starters.sort(key=_cost_of)
+        if holder is not None and holder.obstacle is not None and holder.cost < starters[0].cost:
+            self.obstacle = holder.obstacle  # Its cache is worth the wait.
+        else:
+            self._pair(starters, subset)
 
-    def _is_worth_starting(self, candidate: Candidate) -> bool:
-        """A job that waits here can still go anywhere, so only a cache is worth a worker's line."""
-        job, constraints, stats = self._job, self._constraints, self._stats
-        lookahead = stats.ttft * LOOKAHEAD_SHARE
-        free = candidate.backlog <= lookahead
-        if not free:
-            saved = candidate.cached * candidate.latency.prompts.unit_seconds
-            if (
-                candidate.backlog > lookahead + saved * stats.price
-                or candidate.ready > constraints.time_left * SAFE_SHARE
-            ):
-                return False
-        late = candidate.ready * CAUTION > constraints.time_left
-        astray = constraints.band >= 0 and abs(constraints.band - candidate.band) > BAND_WIDTH
-        if (late and job.tokens < TRUSTED_LENGTH * stats.longest_timed) or (
-            astray and candidate.prefills and candidate.cached < job.tokens / 2
-        ):
-            self.misfit = self.misfit or free
-            return False
-        return True
+    def _survey(self, subset: Subset) -> tuple[list[Candidate], list[Candidate]]:
+        """Of those that could compute the prompt, the ones that can begin soon, and the rest."""
+        now, lookahead, skip = self.now, self.lookahead, self.skip
+        free: list[Candidate] = []
+        busy: list[Candidate] = []
+        newest = self.most_cached = 0
+        for candidate in subset.members:
+            worker, prompts = candidate.worker, candidate.prompts
+            candidate.cached = -1
+            candidate.backlog = backlog = prompts.backlog(now)
+            candidate.usable = usable = worker.has_room and candidate.name not in skip
+            if worker.last_pick > newest:
+                newest = worker.last_pick
+            if usable and candidate.computes:
+                full = prompts.tokens > LEAST_LINE_TOKENS or prompts.unseen_seconds
+                (busy if backlog > lookahead and full else free).append(candidate)
+        self._newest, self._among = newest, len(subset.members)
+        return free, busy
 
-    def _cost_decode(self, prefillers: list[Candidate]) -> None:
-        job, constraints, stats = self._job, self._constraints, self._stats
-        size = job.tokens + SEQ_LOAD
-        packs = constraints.saturated and constraints.minds_obstacles
-        least = prefillers[0].cost if prefillers else inf
-        for place, candidate in enumerate(self._subset.decoders):
-            worker, batch = candidate.worker, candidate.latency.batch
-            if worker.name in constraints.skip:
-                continue
-            others = batch.count + worker.foreign_requests
-            step = batch.base + batch.slope * (batch.load + size)
-            if packs:
-                cost = place * PACKING_SECONDS
-            else:
-                cost = answer_cost(worker, job, stats) * candidate.turn
-            obstacle = None
-            if (
-                cost + (candidate.cost if candidate.cost < least else least) < self.cost
-                and worker.has_room
-            ):
-                obstacle = (
-                    self._obstacle(candidate, step)
-                    if others and constraints.minds_obstacles
-                    else None
-                )
-                if obstacle is None:
-                    self._offer(candidate, cost, step, prefillers)
-            self._options.append(Option(worker.name, DECODE, step, candidate.cached, obstacle))
+    def _cached(self, candidate: Candidate) -> int:
+        worker = candidate.worker
+        known = self._digest in worker.prefixes.spans or self.job.held is not None
+        candidate.cached = cached = worker.cached_tokens(self.job) if known else 0
+        return cached
 
-    def _obstacle(self, candidate: Candidate, step: float) -> Obstacle | None:
-        if candidate.worker.kv_share(self._job.tokens) > FULL_KV_SHARE:
+    def _price_prompt(self, candidate: Candidate) -> Obstacle | None:
+        tokens, cached = self.job.tokens, self._cached(candidate)
+        speed, batch, worker = candidate.prompts.speed, candidate.batch, candidate.worker
+        seconds = (tokens - cached) * (speed.b + speed.c * (tokens + cached) / 2)
+        ready = candidate.backlog + speed.a + seconds
+        obstacle, stall, eviction = None, 0.0, self._eviction(candidate)
+        if eviction:
+            obstacle = self._memory_obstacle(eviction)
+            # Room may come at any time, so it is expected after as long again.
+            eviction = self.waited if eviction == inf else eviction * tuning.RECOMPUTE_WEIGHT
+        if batch.paced:
+            latency = candidate.latency
+            latency.settle(self.now)
+            spare = self.pace_limit - batch.next_step - latency.stall_per_token * tuning.XDUTY
+            behind = latency.behind + seconds / tuning.MARGIN
+            misses = self.traffic.misses(behind, spare, batch.paced - batch.coming, batch.coming)
+            stall = misses * tuning.MISS_SECONDS
+            if obstacle is None and stall > self.patience:
+                obstacle = Obstacle.STALLS_OTHERS
+        if batch.count or candidate.meant_to_decode:
+            stall += seconds * tuning.XSTALL
+        if obstacle is None and not candidate.pairs:
+            obstacle = self._price_answer(candidate)
+        if obstacle is not None:
+            self._note(obstacle)
+        if cached > self.most_cached:
+            self.most_cached = cached
+        cost = ready + stall + eviction + (tuning.MISS_SECONDS if ready > self.time_left else 0.0)
+        if cached * 2 < tokens:
+            cost *= turn_of(worker, self._newest, self._among)
+        candidate.cost = cost / (1.01 - candidate.latency.failing)  # For the tries that it takes.
+        candidate.seconds, candidate.ready, candidate.obstacle = seconds, ready, obstacle
+        candidate.stall, candidate.eviction = stall, eviction
+        return obstacle
+
+    def _eviction(self, candidate: Candidate) -> float:
+        """The time to compute again what sessions would lose. Infinite if it does not fit."""
+        worker, tokens = candidate.worker, self.job.tokens
+        prefixes = worker.prefixes
+        free = worker.kv_room - prefixes.pinned
+        spare = free - prefixes.recent.tokens - worker.kv_headroom
+        if tokens <= spare:
+            return 0.0
+        shared = prefixes.in_use(self.job.prefix_hashes)[0] if candidate.cached else 0
+        if tokens - shared > free and worker.legs:
+            return inf
+        kept = max(0, candidate.cached - shared)
+        added = tokens - shared - kept
+        # The headroom is for sessions that are there already.
+        if added <= kept or added <= spare or not (worker.legs or prefixes.recent.tokens):
+            return 0.0
+        return min(added, added - spare) * prefixes.reuse * self.traffic.prefill.b
+
+    def _memory_obstacle(self, eviction: float) -> Obstacle | None:
+        if eviction == inf:
             return Obstacle.KV_FULL
-        if candidate.latency.is_saturated(self._now):
-            return Obstacle.SATURATED
-        slow = self._stats.timed_a_step and step > self._stats.step_ceiling
-        return Obstacle.SLOW_TOKENS if slow else None
+        return Obstacle.EVICTS_SESSIONS if eviction and not self.may_evict else None
 
-    def _offer(
-        self, candidate: Candidate, cost: float, step: float, prefillers: list[Candidate]
-    ) -> None:
-        worker, latency, timed = candidate.worker, candidate.latency, self._stats.timed
-        if candidate.serves_whole and (timed or not candidate.meant_to_decode):
-            self._keep_if_best(cost + candidate.cost, None, candidate, candidate.ready, step)
-            if not timed:
+    def _credit_cache(self, priced: list[Candidate]) -> Candidate:
+        """A miss takes time from later requests too, unless the copy that it makes serves many."""
+        most = self.most_cached
+        holders = [each for each in priced if each.cached == most]
+        weight = 1 + tuning.RECOMPUTE_WEIGHT * self.traffic.busy_share
+        extra = weight / (1 + max([sharers(each.worker, self.job) for each in holders])) - 1
+        for each in priced:
+            speed = self.traffic.prefill if extra > 0 else each.prompts.speed
+            each.cost += (
+                (most - each.cached) * (speed.b + speed.c * (most + each.cached) / 2) * extra
+            )
+        return min(holders, key=_cost_of)
+
+    def _price_answer(self, candidate: Candidate) -> Obstacle | None:
+        traffic, batch, job = self.traffic, candidate.batch, self.job
+        added = batch.speed.c * job.tokens
+        step = candidate.step = batch.next_step + added
+        others = batch.count + batch.foreign
+        cost = step + others * (batch.next_added + added)
+        if traffic.price and candidate.lends and (batch.paced or job.streamed):
+            # Prompts would take up its slack anyway, so what counts is its share of the worker.
+            worth = traffic.price * traffic.prefill.b / candidate.prompts.speed.b
+            cost = (cost if step > traffic.pace else traffic.pace) + worth * step / (others + 1)
+            candidate.turn = 1.0
+        else:
+            candidate.turn = turn_of(candidate.worker, self._newest, self._among)
+        cost *= candidate.turn / (1.01 - candidate.latency.failing)
+        candidate.answer_cost = cost * traffic.answer_tokens
+        if step > self.pace_limit and self.guards_steps and others:
+            excess = (step - self.pace_limit) * (others + 1) * (1 + traffic.price)
+            candidate.answer_cost += excess * traffic.answer_tokens
+            missing = min(1.0, (step / self.pace_limit - 1) / (1 - tuning.MARGIN) - 1 / 2)
+            if missing * (batch.paced + self.yields) * tuning.MISS_SECONDS > self.patience:
+                return Obstacle.SLOW_TOKENS
+        return None
+
+    def _pair(self, starters: list[Candidate], subset: Subset) -> None:
+        traffic, least = self.traffic, starters[0].cost
+        decoders = []
+        for candidate in subset.decoders:
+            if candidate.usable:
+                candidate.answer_obstacle = obstacle = self._price_answer(candidate)
+                if obstacle is None:
+                    decoders.append(candidate)
+                else:
+                    self._note(obstacle)
+        decoders.sort(key=_answer_cost_of)
+        for candidate in decoders:
+            cost = candidate.answer_cost
+            if cost / (1 + tuning.TURN_SHARE) + least >= self.cost:
                 return
-        for prefiller in prefillers:
+            # Until speeds are known, roles decide.
+            if candidate.serves_whole and (
+                not candidate.meant_to_decode or traffic.overrules_roles
+            ):
+                if candidate.obstacle is None:
+                    cost /= candidate.turn if candidate.cached * 2 >= self.job.tokens else 1.0
+                    self._keep(cost + candidate.cost, None, candidate, candidate.ready)
+                if not traffic.timed:
+                    continue
+            if candidate.partners:
+                self._offer_handoff(candidate, starters, subset.labelled)
+
+    def _offer_handoff(self, decoder: Candidate, starters: list[Candidate], labelled: bool) -> None:
+        latency, cost = decoder.latency, decoder.answer_cost
+        if cost + starters[0].cost + STEPS_PER_HANDOFF * decoder.step >= self.cost:
+            return
+        if decoder.cached < 0:
+            self._cached(decoder)
+        delay = latency.handoff_delay(self.now) if decoder.batch.handed else 0.0
+        eviction = self._eviction(decoder)
+        obstacle = Obstacle.SATURATED if delay > self.patience else self._memory_obstacle(eviction)
+        if obstacle is not None:
+            decoder.answer_obstacle = obstacle
+            self._note(obstacle)
+            return
+        cost += eviction * tuning.RECOMPUTE_WEIGHT
+        for prefiller in starters:
             if cost + prefiller.cost >= self.cost:
                 return
-            stall = (
-                candidate.backlog - prefiller.ready if candidate.backlog > prefiller.ready else 0.0
-            )
-            if prefiller.worker not in candidate.partners or (
-                stall and self._constraints.minds_obstacles and stall > latency.grace()
-            ):
+            if prefiller.worker not in decoder.partners:
                 continue
-            distance = worker.distance_to(prefiller.worker)
-            handoff = stall + latency.handoff_seconds(self._job.tokens - candidate.cached, distance)
-            total = cost + prefiller.cost + handoff
-            self._keep_if_best(total, prefiller, candidate, prefiller.ready + handoff, step)
-            if not self._subset.labelled:
+            link = latency.links[decoder.worker.distance_to(prefiller.worker) if labelled else 1]
+            handoff = link.a + link.b * (self.job.tokens - decoder.cached)
+            handoff += delay + STEPS_PER_HANDOFF * decoder.step
+            harm = 0.0
+            if (stall := decoder.backlog - prefiller.ready) > 0:
+                misses = self.traffic.misses(stall, self.pace_limit - decoder.step, 0, 1)
+                harm = stall + misses * tuning.MISS_SECONDS
+            total = cost + prefiller.cost + handoff + harm
+            self._keep(total, prefiller, decoder, prefiller.ready + handoff)
+            if not labelled:
                 return
 
-    def _keep_if_best(
-        self, cost: float, prefiller: Candidate | None, decoder: Candidate, ttft: float, step: float
+    def _keep(
+        self, cost: float, prefiller: Candidate | None, decoder: Candidate, ttft: float
     ) -> None:
         if cost < self.cost:
-            self.cost, self._prefiller, self._decoder = cost, prefiller, decoder
-            self._ttft, self._step = ttft, step
-            self.wait = (prefiller or decoder).backlog
+            self.cost, self.prefiller, self.decoder, self.ttft = cost, prefiller, decoder, ttft
+
+    def _note(self, obstacle: Obstacle) -> None:
+        """The job waits for the one that should pass soonest."""
+        if SOONEST_LAST.index(obstacle) > SOONEST_LAST.index(self.obstacle):
+            self.obstacle = obstacle
+
+
+def turn_of(worker: Worker, newest: int, among: int) -> float:
+    """A factor on the cost of a worker that was picked lately, unless it has the prompt.
+
+    Costs that differ by less than their noise then take turns, which spreads prefixes over the
+    fleet's caches and keeps every worker timed.
+    """
+    return 1 + tuning.TURN_SHARE * among / (among + newest - worker.last_pick)
+
+
+def sharers(worker: Worker, job: Job) -> int:
+    """The prompts in its line that build on the same prefix."""
+    waiting = len(worker.latency.prompts.line)
+    return min(waiting, worker.prefixes.in_use(job.prefix_hashes)[1]) if waiting > 1 else 0
 
 
 def _cost_of(candidate: Candidate) -> float:
     return candidate.cost
+
+
+def _answer_cost_of(candidate: Candidate) -> float:
+    return candidate.answer_cost

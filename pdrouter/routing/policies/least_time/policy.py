@@ -1,7 +1,7 @@
 """The default policy. Every term is a time, so unlike workers compare directly.
 
-With targets, a placement that would make anyone miss is passed over, and a request waits in the
-gateway until a worker is about to be free.
+A job waits in the gateway until some worker can start it soon, without more harm to others than
+its own wait is worth.
 """
 
 from collections import OrderedDict
@@ -10,113 +10,184 @@ from math import inf
 from random import Random
 from typing import Final
 
+from pdrouter.routing import tuning
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.latency.fleet_stats import FleetStats
+from pdrouter.routing.latency.traffic import FLEX, Traffic
 from pdrouter.routing.policies.base import Decision, Policy, Wait
-from pdrouter.routing.policies.least_time.cost import CAUTION, Constraints, CostSearch, cheapest
-from pdrouter.routing.policies.least_time.packing import Packing
+from pdrouter.routing.policies.least_time.cost import Search, sharers, turn_of
+from pdrouter.routing.policies.least_time.forecast import forecast
 from pdrouter.routing.policies.least_time.subsets import SUBSET_WORKERS, Subset, Subsets
 from pdrouter.routing.policies.per_phase import PerPhase
-from pdrouter.routing.types import Job, Phase
+from pdrouter.routing.queue import Urgency
+from pdrouter.routing.types import (
+    DECODE,
+    PREFILL,
+    TICK_SECONDS,
+    Choice,
+    Job,
+    Obstacle,
+    Phase,
+    Placement,
+    Refusal,
+    Slo,
+    Why,
+)
 from pdrouter.routing.worker import Worker
 
 MAX_HOMES: Final = 1 << 18
 HOME_EVERY_HASHES: Final = 8
-PATIENCE_SECONDS: Final = 1.0  # With a TPOT target alone.
-HANDOFF_SHARE: Final = 0.12  # Of the TTFT target: for the handoff, and for sharing a step.
+MAX_MODELS: Final = 1024
 
 
 class LeastTime(Policy):
-    def __init__(self, stats: FleetStats, rng: Random) -> None:
+    def __init__(self, slo: Slo, wait_seconds: float, rng: Random) -> None:
+        """No job may wait longer than `wait_seconds`."""
         self.lends = True
-        self._stats = stats
+        self._slo = slo
+        self._wait_seconds = wait_seconds
         self._rng = rng
-        self._packing = Packing(stats)
+        self._traffic: dict[str | None, Traffic] = {}  # By model.
         self._plain = PerPhase(self, self)  # For when there is little or no choice.
         self._homes: OrderedDict[int, str] = OrderedDict()  # Who computed a prefix, by its hash.
-
-    def tick(self, fleet: Collection[Worker], queued: int, now: float) -> None:
-        self._packing.update(fleet, queued, now)
-
-    def longest_wait(self, job: Job, work: float) -> float:
-        return self._limit(job) - work * CAUTION
-
-    def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
-        if job.runs_model:
-            self._stats.note_wait(first.latency.prompts.backlog(now))
-            if self._stats.gateways > 1:
-                self._packing.recent_sizes.append(first.uncached_tokens(job))
-            if len(fleet) > SUBSET_WORKERS:
-                self._note_home(job, first.name)
-
-    def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker:
-        return cheapest(workers, job, phase, self._stats, now)
 
     def choose(
         self, job: Job, candidates: Candidates, skip: Set[str], now: float, waited: float | None
     ) -> Decision:
-        subsets = candidates.memo
-        if not isinstance(subsets, Subsets):
-            subsets = candidates.memo = Subsets(candidates)
+        subsets = _subsets_of(candidates)
         if not job.runs_model or not subsets.all:
             return self._plain.choose(job, candidates, skip, now, None)
-        stats, sampled = self._stats, self._subsets_for(job, subsets)
-        if not stats.longest_timed or stats.ttft == stats.tpot == inf:
-            waited = None  # No job waits on a guess, or for no target.
-        may_wait = waited is not None
-        time_left = inf if waited is None else self._limit(job) - waited
-        band = self._band(job, sampled[0]) if may_wait and self._packing.has_bands else -1.0
-        constraints = Constraints(time_left, may_wait, self._packing.saturated, band, skip)
-        best = self._search(job, sampled, constraints, now)
-        if best.cost == inf and (waited is None or not self._holds_out(best, waited, time_left)):
-            constraints.time_left, constraints.minds_obstacles, constraints.band = inf, False, -1.0
-            best = self._search(job, sampled, constraints, now)
-        if best.cost < inf:
-            return best.choice()
-        if not may_wait or (skip and not any(self._serves_without(skip, s) for s in sampled)):
+        traffic = self._refreshed(job, candidates.workers, now)
+        search, sampled = Search(job, traffic, skip, now), self._sample(job, subsets)
+        if waited is not None:
+            self._constrain(search, waited)
+        for subset in sampled:
+            search.run(subset)
+            if search.decoder is not None:
+                return self._decide(search, subset)
+        if waited is None or (
+            skip and not any(each.serves_without(skip, traffic.overrules_roles) for each in sampled)
+        ):
             return self._plain.choose(job, candidates, skip, now, None)
-        return Wait(best.quickest if best.quickest < inf else 0.0, best.misfit)
+        if search.obstacle is Obstacle.EVICTS_SESSIONS:  # Others need not make room for it too.
+            traffic.short_of_memory_at = now
+            for candidate in sampled[0].members:
+                candidate.worker.prefixes.give_up(job.prefix_hashes)
+        return Wait(search.obstacle)
 
-    def _serves_without(self, skip: Set[str], subset: Subset) -> bool:
-        return any(
-            (decoder.serves_whole and (self._stats.timed or not decoder.meant_to_decode))
-            or any(partner.name not in skip for partner in decoder.partners)
-            for decoder in subset.decoders
-            if decoder.worker.name not in skip
-        )
+    def _constrain(self, search: Search, waited: float) -> None:
+        job, traffic = search.job, search.traffic
+        search.waited = waited
+        search.yields = traffic.yields(job, search.now)
+        search.guards_steps = traffic.keeps_tpot
+        search.lookahead = tuning.LOOKAHEAD_SECONDS if search.yields else traffic.lookahead
+        search.patience = tuning.LOOKAHEAD_SECONDS + (0.0 if search.yields else waited)
+        # Sessions that do not fit take turns, well before their wait would end in a refusal.
+        search.may_evict = waited > self._wait_seconds / 2
+        search.time_left = self._time_for_prefill(job, traffic) - waited
+        if search.yields and traffic.top_priority < FLEX:
+            search.urgent_ttft = self._slo.ttft or traffic.idle_ttft * tuning.ORDER_SLOWDOWN
+        if job.flex and not search.guards_steps:
+            search.guards_steps = traffic.top_priority < FLEX
+            search.pace_limit = max(traffic.pace_limit, traffic.idle_step * tuning.ORDER_SLOWDOWN)
 
-    def _holds_out(self, best: CostSearch, waited: float, time_left: float) -> bool:
-        """Whether to wait for a place inside the targets. Unless it may be refused, a job does not
-        spend its TTFT on waiting for a TPOT that may be out of reach."""
-        stats = self._stats
-        if stats.slo.refuse_late:
-            return True
-        if stats.ttft == inf:
-            return waited < PATIENCE_SECONDS
-        return waited < stats.ttft / 2 if best.could_start else time_left > 0
+    def _time_for_prefill(self, job: Job, traffic: Traffic) -> float:
+        slo = self._slo
+        if not slo.ttft or job.flex or traffic.ttft_out_of_reach:
+            return inf
+        return (slo.ttft + slo.ttft_per_token * job.tokens) * tuning.MARGIN - traffic.handoff
 
-    def _limit(self, job: Job) -> float:
-        stats = self._stats
-        return stats.ttft * (1 - HANDOFF_SHARE) + stats.slo.ttft_per_token * job.tokens
+    def _decide(self, search: Search, subset: Subset) -> Decision:
+        prefiller, decoder = search.prefiller, search.decoder
+        assert decoder is not None
+        first = prefiller or decoder
+        # An idle worker is always tried, so that no estimate can bar what would correct it.
+        if (
+            self._slo.refuse_late
+            and first.prompts.speed.timed
+            and first.ready * tuning.MARGIN > search.time_left
+            and first.worker.legs
+        ):
+            return Refusal.LATE
+        lost = first.backlog + (search.most_cached - first.cached) * search.traffic.prefill.b
+        search.traffic.note_start(search.job, search.most_cached, lost, search.ttft - first.ready)
+        if prefiller is not None:
+            placement = Placement(prefiller.name, decoder.name, Why.PAIR_AVAILABLE)
+        elif decoder.partners and search.traffic.timed:
+            placement = Placement(None, decoder.name, Why.SOONER_WHOLE)
+        else:
+            placement = subset.candidates.whole_on(decoder.worker)
+        return Choice(placement, forecast(search, subset))
 
-    def _band(self, job: Job, subset: Subset) -> float:
-        return self._packing.band_of(min([c.worker.uncached_tokens(job) for c in subset.members]))
+    def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker:
+        """For one phase, whoever takes the other. Nothing waits, so nothing is barred."""
+        traffic = self._refreshed(job, workers, now)
 
-    def _search(
-        self, job: Job, subsets: list[Subset], constraints: Constraints, now: float
-    ) -> CostSearch:
-        best: CostSearch | None = None
-        for subset in subsets:
-            self._packing.arrange(subset)
-            search = CostSearch(job, subset, self._stats, constraints, now)
-            if best is None or search.cost < best.cost:
-                best = search
-            if best.cost < inf and best.wait <= best.quickest:
-                break
-        assert best is not None
-        return best
+        newest = max([worker.last_pick for worker in workers])
+        copies = 1 + max([sharers(worker, job) for worker in workers])
 
-    def _subsets_for(self, job: Job, subsets: Subsets) -> list[Subset]:
+        def cost(worker: Worker) -> float:
+            prompts, batch = worker.latency.prompts, worker.latency.batch
+            total, cached = 0.0, worker.cached_tokens(job)
+            if phase is not DECODE:
+                speed, tokens = prompts.speed, job.tokens - cached
+                work = tokens * (speed.b + speed.c * (job.tokens + cached) / 2)
+                total += prompts.backlog(now) + speed.a + work / copies
+            if phase is not PREFILL:
+                others = batch.count + batch.foreign
+                total += traffic.answer_tokens * (batch.next_step + others * batch.next_added)
+            if phase is DECODE or cached * 2 < job.tokens:
+                total *= turn_of(worker, newest, len(workers))
+            return total / (1.01 - worker.latency.failing)
+
+        return min(workers, key=cost)
+
+    def urgency(self, job: Job, candidates: Candidates, now: float) -> Urgency:
+        traffic, subsets = self._refreshed(job, candidates.workers, now), _subsets_of(candidates)
+        members = self._sample(job, subsets)[0].members if subsets.all else []
+        cached = max([c.worker.cached_tokens(job) for c in members if c.computes], default=0)
+        work = traffic.prefill_seconds(job.tokens, cached)
+        start_by = self._time_for_prefill(job, traffic) - tuning.LOOKAHEAD_SECONDS
+        if traffic.prefill.timed:  # No job is late on a guess.
+            start_by -= traffic.prefill.a + work
+        # A cache does not outlast a long queue, so a prompt skips as much of it as it has cached.
+        skipped = traffic.wait * cached / (job.tokens or 1) * tuning.XSKIP
+        due = work * tuning.ORDER_SLOWDOWN - skipped if start_by == inf else start_by
+        return Urgency(due, start_by, work, traffic)
+
+    def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
+        if len(fleet) > SUBSET_WORKERS and job.runs_model:
+            self._note_home(job, first.name)
+
+    def on_answered(self, job: Job, worker: Worker, tokens: int) -> None:
+        if (traffic := self._traffic.get(_model_of(job, worker))) is not None and not job.flex:
+            traffic.note_answer(tokens)
+
+    def with_slo(self, slo: Slo) -> Policy:
+        self._slo = slo
+        for traffic in self._traffic.values():
+            traffic.stale, traffic.ttft_out_of_reach, traffic.tpot_out_of_reach = True, False, False
+        return self
+
+    def out_of_reach(self) -> set[str]:
+        traffic = self._traffic.values()
+        flags = {
+            "ttft": any(each.ttft_out_of_reach for each in traffic),
+            "tpot": any(each.tpot_out_of_reach for each in traffic),
+        }
+        return {target for target, flagged in flags.items() if flagged}
+
+    def _refreshed(self, job: Job, workers: Sequence[Worker], now: float) -> Traffic:
+        model = _model_of(job, workers[0])
+        traffic = self._traffic.get(model)
+        if traffic is None:
+            if len(self._traffic) >= MAX_MODELS:
+                del self._traffic[min(self._traffic, key=lambda m: self._traffic[m].refreshed_at)]
+            traffic = self._traffic[model] = Traffic(now)
+        if traffic.stale or not traffic.timed or now - traffic.refreshed_at > TICK_SECONDS / 2:
+            traffic.refresh([worker.latency for worker in workers], self._slo, now)
+        return traffic
+
+    def _sample(self, job: Job, subsets: Subsets) -> list[Subset]:
         """In a large fleet: the subset that holds most of the prompt, and others at random."""
         if len(subsets.all) == 1:
             return subsets.all
@@ -124,7 +195,7 @@ class LeastTime(Policy):
         if second.depth < first.depth:
             first, second = second, first
         home = subsets.by_worker.get(self._home_of(job), first)
-        return [home, first if second is home else second]
+        return [home, second if first is home else first]
 
     def _home_of(self, job: Job) -> str:
         held = job.held
@@ -146,3 +217,14 @@ class LeastTime(Policy):
             homes.move_to_end(digest)
         while len(homes) > MAX_HOMES:
             homes.popitem(last=False)
+
+
+def _model_of(job: Job, worker: Worker) -> str | None:
+    """Only a name that a worker lists, so that no client's text is kept."""
+    return job.model if worker.models is not None and job.model in worker.models else None
+
+
+def _subsets_of(candidates: Candidates) -> Subsets:
+    if not isinstance(candidates.memo, Subsets):
+        candidates.memo = Subsets(candidates)
+    return candidates.memo

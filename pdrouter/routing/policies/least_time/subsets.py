@@ -1,15 +1,14 @@
 """Candidates in subsets of a few workers, so that a fleet's size costs a decision no time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import islice
-from math import inf
 from typing import Final
 
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.types import Mode, Obstacle, Role
 from pdrouter.routing.worker import Worker
 
-SUBSET_WORKERS: Final = 24
+SUBSET_WORKERS: Final = 16
 
 
 class Candidate:
@@ -17,41 +16,46 @@ class Candidate:
 
     def __init__(self, worker: Worker, candidates: Candidates) -> None:
         self.worker = worker
+        self.name = worker.name
         self.latency = worker.latency
+        self.prompts, self.batch = worker.latency.prompts, worker.latency.batch
         self.partners = set(candidates.partners(worker))
-        self.prefills = worker in candidates.prefillers
+        prefills = any(worker in candidates.partners(other) for other in candidates.kv_consumers)
         self.decodes = worker in candidates.decoders
         alone = self.decodes and worker.spec.serves_whole
         self.serves_whole = alone and not (self.partners and candidates.mode is Mode.SPLIT)
+        self.computes = prefills or self.serves_whole
+        self.pairs = prefills or bool(self.partners)
+        self.lends = prefills and self.decodes  # An answer there is at the cost of others' prompts.
         # The operator meant it to receive, so only measured times may say otherwise.
         stands_in = all(other.spec.role is not Role.DECODE for other in candidates.kv_consumers)
         self.meant_to_decode = any(
             worker.spec.role is Role.DECODE or (stands_in and partner.spec.role is Role.PREFILL)
             for partner in self.partners
         )
-        # These two are set by `Packing.arrange`, where gateways share the fleet.
-        self.kept_clear = False  # Of prompts.
-        self.band = 0.0  # From 0, for the shortest prompts, to 1.
-        # What the decision under way has found.
-        self.turn = 1.0
-        self.cached = 0
-        self.backlog = 0.0
-        self.ready = 0.0  # Seconds until it would have computed the prompt.
-        self.cost = 0.0  # Of computing it there.
+        # What the search under way has found, in seconds. First of the prompt, then of the answer.
+        self.usable = False
+        self.cached = -1  # Tokens, if they were looked up.
+        self.backlog = self.seconds = self.ready = self.stall = self.eviction = self.cost = 0.0
+        self.obstacle: Obstacle | None = None
+        self.step = self.answer_cost = self.turn = 0.0
+        self.answer_obstacle: Obstacle | None = None
 
 
 class Subset:
     def __init__(self, candidates: Candidates) -> None:
         self.candidates = candidates
         self.members = [Candidate(worker, candidates) for worker in candidates.workers]
-        self.decoders = [
-            candidate for candidate in self.members if candidate.decodes
-        ]  # In packing order.
-        self.viable = any(
-            candidate.serves_whole or candidate.partners for candidate in self.decoders
-        )
+        self.decoders = [candidate for candidate in self.members if candidate.decodes]
         self.labelled = any(worker.spec.topology for worker in candidates.workers)
-        self.arranged_at = -inf
+
+    def serves_without(self, skip: Set[str], any_role: bool = True) -> bool:
+        return any(
+            (decoder.serves_whole and (any_role or not decoder.meant_to_decode))
+            or any(partner.name not in skip for partner in decoder.partners)
+            for decoder in self.decoders
+            if decoder.name not in skip
+        )
 
     @property
     def depth(self) -> float:
@@ -68,7 +72,7 @@ class Subsets:
         for index in range(0 if parts else count):
             members = [w for role in roles if role for w in role[index % len(role) :: count]]
             parts.append(_with_partners(members, candidates, index))
-        self.all = [subset for subset in map(Subset, parts) if subset.viable]
+        self.all = [subset for subset in map(Subset, parts) if subset.serves_without(set())]
         self.by_worker = {
             candidate.worker.name: subset for subset in self.all for candidate in subset.members
         }

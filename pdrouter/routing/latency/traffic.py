@@ -1,0 +1,185 @@
+"""One model's traffic and workers as a whole: what changes slowly, so that no decision has to.
+
+Its main product is the pace, the time per token that answers are packed to. On an idle fleet that
+is about an idle step. It rises as prompts wait for workers that answers occupy, so that both are
+slowed alike, up to the TPOT target if there is one in reach.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
+from math import exp, inf
+from typing import Final
+
+from pdrouter.routing import tuning
+from pdrouter.routing.latency import decode, prefill
+from pdrouter.routing.latency.linear import Linear
+from pdrouter.routing.latency.model import LatencyModel
+from pdrouter.routing.types import Job, Slo
+
+RECENT_ANSWERS: Final = 512
+ANSWERS_TO_TRUST: Final = 32
+FIRST_ANSWERS: Final = (25, 100, 175)  # Their tokens, until real ones have pushed them out.
+FLEX: Final = inf  # The priority of background work.
+
+
+def priority_of(job: Job) -> float:
+    return FLEX if job.flex else job.priority
+
+
+class Traffic:
+    def __init__(self, now: float) -> None:
+        self.refreshed_at = now
+        self.stale = True
+        self.timed = False  # Whether a prompt and a step have been.
+        self.answers = 0
+        self.prefill = Linear(prefill.FIRST_GUESS)  # Of the best worker.
+        self.answer_tokens = 1.0
+        self.pace = self.pace_limit = inf  # To pack answers to, and to keep in spite of stalls.
+        self.price = 0.0  # Of a worker's time, in seconds of latency for each second.
+        self.busy_share = 0.0  # Of the workers, those that have prompts.
+        self.drain = 0.0  # Their speed, in best workers.
+        self.handoff = 0.0  # What it usually adds to the time to first token.
+        self.lookahead = tuning.LOOKAHEAD_SECONDS
+        self.idle_ttft = self.idle_step = 0.0
+        self.wait = 0.0  # In the gateway's queue.
+        self.ttft_out_of_reach = self.tpot_out_of_reach = self.keeps_tpot = False
+        self.top_priority = FLEX  # The most urgent that was seen lately.
+        self._top_at = self.short_of_memory_at = -inf
+        self._lengths: deque[int] = deque(FIRST_ANSWERS, maxlen=RECENT_ANSWERS)
+        self._sorted: list[int] = []
+        self._tokens_below: list[int] = []
+        self._unsorted = len(FIRST_ANSWERS)
+        # Sums over recent requests.
+        self._started = self._prompt_tokens = self._idle_seconds = 0.0
+        self._waited = self._urgent_waited = 0.0
+
+    @property
+    def overrules_roles(self) -> bool:
+        """Whether enough has been timed to keep a prompt on a worker that is meant to decode."""
+        return self.timed and self.answers >= ANSWERS_TO_TRUST
+
+    def misses(self, stall: float, spare: float, running: int, coming: int) -> float:
+        """How many answers are too short to make up for a stall, at `spare` seconds a token."""
+        shorter = bisect_left(self._sorted, stall / spare + 1 if spare > 0 else inf)
+        if not shorter:
+            return 0.0
+        # Long answers are the likelier to be running.
+        share = self._tokens_below[shorter - 1] / self._tokens_below[-1]
+        return running * share + coming * max(share, tuning.XCOME * shorter / len(self._sorted))
+
+    def yields(self, job: Job, now: float) -> bool:
+        """Whether it has to leave room for more urgent work."""
+        priority = priority_of(job)
+        if priority <= self.top_priority or now - self._top_at > tuning.MEMORY_SECONDS:
+            self.top_priority, self._top_at = priority, now
+        return priority > self.top_priority or job.flex
+
+    def prefill_seconds(self, tokens: int, cached: int) -> float:
+        """Of work, on the best worker."""
+        return (tokens - cached) * (self.prefill.b + self.prefill.c * (tokens + cached) / 2)
+
+    def note_start(self, job: Job, cached: int, lost: float, handoff: float) -> None:
+        """It loses so many seconds to a worker's line, or for want of the best cache."""
+        self.handoff += (handoff - self.handoff) * tuning.NOISE
+        if not job.flex:
+            self._started += 1
+            self._prompt_tokens += job.tokens
+            self._idle_seconds += self.prefill.a + self.prefill_seconds(job.tokens, cached)
+            self._waited += lost * tuning.XLOST
+
+    def note_waiting(self, jobs: int, urgent: int, seconds: float) -> None:
+        self._waited += jobs * seconds
+        self._urgent_waited += urgent * seconds
+
+    def note_answer(self, tokens: int) -> None:
+        if tokens > 1:  # An answer of one token has no pace.
+            self._lengths.append(tokens)
+            self._unsorted += 1
+            self.answers += 1
+
+    def refresh(self, workers: Sequence[LatencyModel], slo: Slo, now: float) -> None:
+        seconds, self.refreshed_at, self.stale = now - self.refreshed_at, now, False
+        tokens = self._prompt_tokens / self._started if self._started else 0.0
+        self._compare(workers, tokens, seconds, now)
+        if self._unsorted * 16 > len(self._lengths):
+            self._sorted, self._unsorted = sorted(self._lengths), 0
+            self._tokens_below = list(accumulate(self._sorted))
+            self.answer_tokens = self._tokens_below[-1] / len(self._sorted)
+        busy = [worker.prompts for worker in workers if worker.prompts.line]
+        kept = exp(-seconds / tuning.MEMORY_SECONDS)
+        self.busy_share += (len(busy) / len(workers) - self.busy_share) * (1 - kept)
+        # A worker whose line outlasts a target is of no use to the jobs that wait now.
+        horizon = slo.ttft or inf
+        shares = [max(0.0, 1 - each.backlog(now) / horizon) / each.speed.b for each in busy]
+        self.drain = sum(shares) * self.prefill.b
+        self._set_pace(sum([worker.batch.count > 0 for worker in workers]) / len(workers), slo)
+        answer_seconds = self.answer_tokens * max([w.batch.next_step for w in workers])
+        for worker in workers:
+            worker.pace, worker.answer_tokens = self.pace_limit, self.answer_tokens
+            worker.answer_seconds = answer_seconds
+        # Not to nothing: after a quiet spell, one request must not speak for all.
+        kept = max(kept, 1 / self._started) if self._started > 1 else 1.0
+        self._started *= kept
+        self._prompt_tokens *= kept
+        self._idle_seconds *= kept
+        kept = exp(-seconds / tuning.MEMORY_SECONDS)
+        self._waited *= kept
+        self._urgent_waited *= kept
+
+    def _compare(
+        self, workers: Sequence[LatencyModel], tokens: float, seconds: float, now: float
+    ) -> None:
+        """Find the best speeds, which are also what is expected of a worker that is not timed."""
+        prefills = [w.prompts.speed for w in workers if w.prompts.speed.timed]
+        steps = [w.batch.speed for w in workers if w.batch.speed.timed]
+        self.timed = bool(prefills and steps)
+        pairs, load = tokens * tokens / 2, tokens + decode.SEQ_TOKENS
+        if prefills:
+            best = min(prefills, key=lambda speed: speed.b * tokens + speed.c * pairs)
+            self.prefill.restore(best.terms, now)
+        fresh = [speed for speed in steps if now - speed.timed_at < tuning.MEMORY_SECONDS]
+        step = min(
+            fresh or steps, key=lambda speed: speed.at(1.0, load), default=workers[0].batch.speed
+        )
+        self.idle_step = step.at(1.0, load)
+        for worker in workers:
+            if not worker.prompts.line or not worker.prompts.speed.timed:
+                worker.prompts.speed.expect(self.prefill.terms, seconds, now)
+            if not worker.batch.count or not worker.batch.speed.timed:
+                worker.batch.speed.expect(step.terms, seconds, now)
+                worker.batch.update()
+            for link in worker.links:
+                if link.timed:
+                    link.expect(link.guess, seconds, now)
+
+    def _set_pace(self, answering_share: float, slo: Slo) -> None:
+        started = self._started or 1.0
+        idle_ttft = self.idle_ttft = self._idle_seconds / started
+        self.wait = self._waited / started
+        waits = self._waited / self._idle_seconds if self._idle_seconds else 0.0
+        slowdown = 1 + tuning.SLOWDOWN_GAIN * answering_share * waits
+        # A split keeps a prompt on two workers, which takes memory that others wait for.
+        if self.refreshed_at - self.short_of_memory_at < tuning.XSHORT:
+            slowdown = max(slowdown, tuning.BATCH_SLOWDOWN)
+        backlog = slowdown >= tuning.BATCH_SLOWDOWN
+        pace, target = self.idle_step * slowdown, slo.tpot or inf
+        ttft = (slo.ttft or inf) + slo.ttft_per_token * self._prompt_tokens / started
+        self.ttft_out_of_reach = self.prefill.timed and idle_ttft > ttft
+        if ttft == inf or self.ttft_out_of_reach:
+            ttft = idle_ttft * tuning.ORDER_SLOWDOWN
+        overloaded = self._urgent_waited / started > ttft and not slo.refuse_late
+        self.tpot_out_of_reach = self.timed and (
+            self.idle_step > target or (pace > target and (overloaded or self.tpot_out_of_reach))
+        )
+        self.keeps_tpot = target < inf and not self.tpot_out_of_reach
+        if self.keeps_tpot:
+            share = max(pace / target, tuning.XBUSY * self.busy_share**2)
+            self.pace, self.pace_limit = target * min(share, tuning.MARGIN), target * tuning.MARGIN
+            self.price = max(0.0, self.pace / self.idle_step - 1)
+        else:
+            self.pace, self.pace_limit = pace, pace + self.idle_step * tuning.IDLE_SLACK
+            self.price = 0.0 if backlog else slowdown - 1
+        deep = backlog and self.pace == pace and self.prefill.timed
+        self.lookahead = tuning.BATCH_LOOKAHEAD_SECONDS if deep else tuning.LOOKAHEAD_SECONDS
