@@ -6,7 +6,7 @@ from pdrouter.config.settings import WorkerEntry
 from pdrouter.routing.types import Role
 
 
-class NewWorker(WorkerEntry, frozen=True, kw_only=True):
+class NewWorker(WorkerEntry, frozen=True, kw_only=True, omit_defaults=True):
     pool: str
 
 

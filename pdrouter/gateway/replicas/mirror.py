@@ -47,6 +47,7 @@ def _worker_state(worker: Worker, endpoint: WorkerEndpoint) -> WorkerState:
         worker.name,
         worker.health,
         worker.has_reported,
+        worker.breaker.tripped,
         replace(report, kv=worker.kv, requests=worker.depth),
         endpoint.cache_hit_rate.value,
         endpoint.transfer_seconds.value,
@@ -132,6 +133,7 @@ class Mirror:
                 dispatch.tell(replace(state.report, worker=worker.name))
             if not usable:
                 dispatch.tell(WorkerReport(worker.name, Probe.REFUSED))
+            worker.breaker.tripped = state.breaker_open
             server.probed.set()
 
     def _copy_pairs(self) -> None:

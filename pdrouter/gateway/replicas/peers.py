@@ -115,7 +115,10 @@ class Peers:
         place, accept = self.place, partial(Link, on_open)
         if place.processes > 1:
             path = place.socket_of(place.process)
-            self._servers.append(await self._loop.create_unix_server(accept, path))
+            try:
+                self._servers.append(await self._loop.create_unix_server(accept, path))
+            except OSError as error:
+                raise UsageError(f"cannot listen on {path}: {error}. Set TMPDIR.") from None
         if (replicas := self._settings.replicas) is not None and place.process == 0:
             server = await self._loop.create_server(
                 accept,

@@ -80,6 +80,7 @@ class WorkerState(Struct, frozen=True):
     name: str
     health: Health
     has_reported: bool
+    breaker_open: bool
     report: WorkerReport
     cache_hit_rate: float
     transfer_seconds: float

@@ -112,6 +112,20 @@ def test_a_port_is_not_shared_with_another_gateway_nor_kept_after_the_parent_die
         wait_until(lambda: all(map(gone, orphans)), 60)
 
 
+def test_a_process_that_cannot_start_stops_the_rest_and_says_why(rig, tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    flags = ("serve", "--worker", rig.engine().url, "--processes", "2")
+    ended = subprocess.run(
+        [*PDROUTER, *flags, "--port", str(net.free_port())],
+        env=os.environ | {"TMPDIR": str(folder)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (ended.returncode, "Set TMPDIR" in ended.stderr) == (2, True), ended.stderr
+    assert list(folder.iterdir()) == []
+
+
 def test_three_replicas_of_two_processes_keep_one_limit_poll_once_and_send_no_secret(rig, tmp_path):
     engine, tls, ports = rig.engine(), certificates(tmp_path), net.free_ports(3)
     engine.api_key = "worker-secret"
