@@ -3,9 +3,10 @@
 from random import Random
 
 from pdrouter.config.settings import BadSetting, Settings, Targets
+from pdrouter.routing.attempts import QueueLimits
 from pdrouter.routing.build import build, policy_name
 from pdrouter.routing.build import policy_names as policy_names
-from pdrouter.routing.dispatcher import Dispatcher, QueueLimits
+from pdrouter.routing.dispatcher import Dispatcher
 from pdrouter.routing.policies.simple import POLICIES
 from pdrouter.routing.types import Slo
 

@@ -4,7 +4,8 @@ from importlib.metadata import EntryPoint, entry_points
 from random import Random
 
 from pdrouter.errors import UsageError
-from pdrouter.routing.dispatcher import Dispatcher, QueueLimits
+from pdrouter.routing.attempts import QueueLimits
+from pdrouter.routing.dispatcher import Dispatcher
 from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Policy
 from pdrouter.routing.policies.least_time.policy import LeastTime

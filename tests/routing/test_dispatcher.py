@@ -13,7 +13,7 @@ from pdrouter.config.settings import Limits, Settings, Targets
 from pdrouter.routing import events as m
 from pdrouter.routing import retry_budget
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.dispatcher import MAX_ATTEMPTS
+from pdrouter.routing.faults import MAX_ATTEMPTS
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.policies.simple import POLICIES
 from pdrouter.routing.types import Fault, Intent, Job, Mode, Phase, Refusal, Role, WorkerSpec

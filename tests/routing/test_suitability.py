@@ -2,7 +2,7 @@
 
 from pdrouter.routing import events as m
 from pdrouter.routing import suitability
-from pdrouter.routing.dispatcher import REST_SECONDS
+from pdrouter.routing.fleet import REST_SECONDS
 from pdrouter.routing.types import Fault, Intent, Job, Mode, Phase, Refusal
 from tests.routing.test_dispatcher import arrive, fleet
 
