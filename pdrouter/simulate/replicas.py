@@ -98,7 +98,9 @@ class Replicas:
         self._clock.call_at(self._clock.now + HANDOVER_SECONDS, self._take_over, 1)
 
     def _take_over(self, heir: int) -> None:
-        self.dispatcher, self._leader = self._new_dispatcher(), heir
+        lost, self.dispatcher, self._leader = self.dispatcher, self._new_dispatcher(), heir
+        for name, worker in self.dispatcher.workers.items():  # A leader tells them every second.
+            worker.latency.restore(lost.workers[name].latency.snapshot(), self._clock.now)
         for jobs in self._gateways:
             for recalled in jobs.recollections():
                 self._decide(recalled)

@@ -54,3 +54,12 @@ def test_the_heir_knows_where_prefixes_are():
     requests = [Request(at, 4200, 5, talks[talk]) for at, talk in enumerate([0, 1, 2, 3, 0, 3, 2])]
     timings = simulate(Setup(fleet, "cache-aware", gateways=2, handover_at=3.9), requests)
     assert [timing.cached_tokens for timing in timings[4:]] == [4096] * 3
+
+
+def test_the_heir_knows_each_workers_speed():
+    setup = Setup([machine("b", 3)], gateways=2, handover_at=20, token_error=0)
+    requests = [*(Request(second, 2000, 5) for second in range(15)), Request(19.9, 10, 200)]
+    world = Simulation(setup, requests, None, None)
+    world.run()
+    learned = world.dispatcher.dispatcher.workers["b"].learned()
+    assert learned["prefill_tokens_per_s"] == pytest.approx(3333, rel=0.2)
