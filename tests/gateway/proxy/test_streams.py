@@ -191,6 +191,12 @@ def test_what_cannot_be_continued_ends_in_an_error(rig, fields, sent, obstacle):
     assert front.metric("requests_total", route=CHAT, outcome="failed") == 1
 
 
+def test_a_continued_stream_goes_on_beyond_what_is_kept(rig):
+    (_, first, _), front = fleet(rig, limits={"failover_bytes": 100})
+    first.once(lambda call: call.serve(4))
+    assert_one_whole_answer(front.events(chat(max_tokens=80, **USAGE)), 80)
+
+
 def test_with_no_worker_left_the_client_is_told(rig):
     engine = rig.engine()
     front = rig.gateway(pool("both", engine))

@@ -92,10 +92,14 @@ class Transcript:
             self.obstacle = str(reason)
         except UNREADABLE:
             self.obstacle = "its events could not be read"
+        self._forget_if_useless()
+
+    def _forget_if_useless(self) -> None:
         if self.answer.size > self._max_bytes:
             self.obstacle = f"it is longer than the {self._max_bytes} bytes that are kept"
         if self.obstacle is not None:
-            self.answer, self._writer = Answer(), None
+            self.answer.ids.clear()  # A stitch shares them.
+            self.answer, self._writer = Answer(self.answer.identity, ids=self.answer.ids), None
 
     def _read(self, events: list[bytes]) -> None:
         if not events:
@@ -108,11 +112,10 @@ class Transcript:
             self._follow(events)
         else:
             self._read_chunks(events)
-        self.answer.text_events += self._pieces
-        self._pieces = 0
 
     def _read_chunks(self, events: list[bytes]) -> None:
         answer = self.answer
+        answer.text_events, self._pieces = answer.text_events + self._pieces, 0
         for chunk in map(json_text.read_object, events):
             if not answer.identity:
                 answer.identity = {name: chunk[name] for name in IDENTITY_FIELDS if name in chunk}
@@ -169,8 +172,11 @@ class Transcript:
 
     def write(self, chunk: Json) -> bytes:
         """A chunk that goes on from here, as the client's events. Raises CannotContinue."""
-        if self._writer is None:
+        self._forget_if_useless()
+        if self._request.api not in TRANSLATORS:
             return encode_event(chunk | self.answer.identity)
+        if self._writer is None:  # Its last events repeat all of the text.
+            raise CannotContinue(self.obstacle)
         return self._translated(partial(self._writer.write, chunk))
 
     def end(self) -> bytes:
