@@ -82,8 +82,11 @@ def test_a_split_stream_that_is_cut_goes_on_from_its_ids(pair, direct, name):
 
     want = direct(name)
     with (
-        stand_in(cut_the_first) as url,
-        calls.named_gateway("split", "--prefill", pair.prefill.url, "--decode", url) as gateway,
+        stand_in(cut_the_first) as one,
+        stand_in(cut_the_first) as another,  # Or the rest would be served whole.
+        calls.named_gateway(
+            "split", "--prefill", pair.prefill.url, "--decode", one, "--decode", another
+        ) as gateway,
         calls.connect(gateway.url) as clients,
         pair.moving(2),
     ):
