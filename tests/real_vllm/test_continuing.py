@@ -40,8 +40,9 @@ class Proxies:
             return reply
         case = headers["baggage"]
         events = re.split(r"(?<=\n\n)", reply.body)[:-1]
-        # The first point is before any output, and the last is before the last event.
-        kept = 1 + round(self.points[case] * (len(events) - 2) / (cuts.POINTS - 1))
+        # From just after the first output to just before the last event.
+        least = next(at + 1 for at, event in enumerate(events) if at and "delta" in event)
+        kept = least + round(self.points[case] * (len(events) - 1 - least) / (cuts.POINTS - 1))
         reply = reply._replace(body="".join(events[:kept]))
         self.exchanges[case].append({"path": path, "request": comparable(body), "cut": reply})
         self.held.append(case)

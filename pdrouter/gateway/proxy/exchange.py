@@ -22,8 +22,7 @@ from pdrouter.routing import events as m
 from pdrouter.routing.types import Fault, Job, Leg, Phase, Refusal
 
 PREFILL = Phase.PREFILL  # An enum's members are slow to look up.
-# So many intervals without a keep-alive for a queued request, whose refusal needs its own status.
-QUEUED_INTERVALS = 3
+MAX_QUEUED_INTERVALS = 3  # With no keep-alive, so that a refusal from the queue has its status.
 Parts = TypeVarTuple("Parts")
 
 
@@ -104,9 +103,10 @@ class Exchange:
         if events > self._events_seen:
             self._quiet_since = now
         self._events_seen = events
-        intervals = 1 if self.attempt or self.head_sent else QUEUED_INTERVALS
-        quiet = now - (self._quiet_since or self.record.arrived)
-        if quiet >= intervals * self.limits.keep_alive_seconds:
+        limits, is_queued = self.limits, not (self.attempt or self.head_sent)
+        if is_queued and limits.queue_seconds <= MAX_QUEUED_INTERVALS * limits.keep_alive_seconds:
+            return
+        if now - (self._quiet_since or self.record.arrived) >= limits.keep_alive_seconds:
             self._quiet_since = now
             self._send_head()
             self.reply.write(KEEP_ALIVE)

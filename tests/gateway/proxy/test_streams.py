@@ -311,9 +311,21 @@ def test_a_long_prefill_is_kept_alive(rig, sequences):
     assert text_in(events_in(rest.decode()), sequences - 1) == answer()
 
 
+def test_a_long_wait_in_the_queue_is_kept_alive(rig):
+    engine = rig.engine()
+    front = rig.gateway(pool("both", engine, max_inflight=1), limits={"keep_alive_seconds": 0.05})
+    engine.once(lambda call: call.serve(2, "hang"))
+    with front.open(chat(stream=True)) as first:
+        read_until(first, b"content")
+        second = front.open(chat(stream=True))
+        assert read_until(second, b": keep-alive").startswith(b"HTTP/1.1 200")
+    with second:
+        assert text_in(events_in(read_until(second, DONE).decode())) == answer()
+
+
 def test_a_refusal_from_the_queue_keeps_its_status(rig):
     engine = rig.engine()
-    limits = {"queue_seconds": 1.2, "keep_alive_seconds": 0.6}  # In the ratio of the defaults.
+    limits = {"queue_seconds": 0.8, "keep_alive_seconds": 0.3}
     front = rig.gateway(pool("both", engine, max_inflight=1), limits=limits)
     engine.once(lambda call: call.serve(2, "hang"))
     with front.open(chat(stream=True)) as sock:
