@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from pdrouter.routing.dispatcher import Dispatcher
-from pdrouter.routing.events import Probe, WorkerReport
+from pdrouter.routing.events import Probe, Stalled, WorkerReport
 from pdrouter.worker.emulated import language
 from tests.support.mock_engine import chunk, sse
 from tests.support.processes import wait_until
@@ -273,17 +273,18 @@ def test_an_error_event_of_messages_has_the_status_of_its_type(rig, kind, status
 
 
 def test_a_silent_stream_waits_just_as_long_as_its_worker_generates(rig, monkeypatch):
-    stalls, note_stall = [], Dispatcher._note_stall
+    stalls, handle = [], Dispatcher.handle
     generating = True
 
-    def overhear(self, leg, seconds):
-        stalls.append(leg)
-        if generating:  # As a report does, whenever one comes.
-            report = WorkerReport(leg.worker, Probe.HEALTHY, output_tokens=len(stalls))
-            self._note_report(self.workers[leg.worker], report)
-        note_stall(self, leg, seconds)
+    def overhear(self, event, now):
+        if isinstance(event, Stalled) and generating:  # A report that no slow machine can delay.
+            stalls.append(event)
+            handle(
+                self, WorkerReport(event.leg.worker, Probe.HEALTHY, output_tokens=len(stalls)), now
+            )
+        return handle(self, event, now)
 
-    monkeypatch.setattr(Dispatcher, "_note_stall", overhear)
+    monkeypatch.setattr(Dispatcher, "handle", overhear)
     (_, first, second), front = fleet(rig, limits={"between_tokens_seconds": 0.1})
     first.once(lambda call: call.serve(3, "hang"))
     with front.open(chat(stream=True)) as sock:
