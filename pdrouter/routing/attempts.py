@@ -133,11 +133,14 @@ class Attempts:
         )
         if self._fleet.crashes.convicts(job.fingerprint, history, self.now):
             return Refusal.CRASHES_WORKERS
-        taken, may_wait = self._fleet.crashes.taken(history), self.now < history.wait_ends
-        if taken and not history.awaits_probes and placer.can_serve(job, fleet, avoid | taken):
-            avoid = avoid | taken
-        elif taken and may_wait and placer.can_serve(job, fleet, avoid):
-            return Wait()  # With no untried worker left, none would be at stake.
+        may_wait = self.now < history.wait_ends
+        for taken in self._fleet.crashes.taken(history):
+            has_place = placer.can_serve(job, fleet, avoid | taken)
+            if has_place and not (may_wait and history.awaits_probes):
+                avoid = avoid | taken
+                break
+            if may_wait and placer.can_serve(job, fleet, avoid):  # Or no new worker is at stake.
+                return Wait()
         decision = placer.place(job, fleet, avoid, self.now, waited, barred)
         if decision is Refusal.NO_WORKER and may_wait and not request.errored:
             may_wake = any(w.stopped_answering and w.name in avoid for w in fleet)

@@ -5,14 +5,14 @@ two strikes is a suspect, and suspects run on different workers. So the third wo
 request names it alone. Requests are known by a hash of their bodies, which a resend shares.
 """
 
-from collections import OrderedDict
-from collections.abc import Collection
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import inf
 
 MOST_CRASHES = 3
 REPORTS_TO_CLEAR = 2  # The first may be of a probe that began before the fault.
-MAX_WAIT_SECONDS = 15.0  # For a worker to itself, or for probes. Then it goes anywhere.
+MAX_WAIT_SECONDS = 15.0  # For a worker to itself, or for probes. Then it shares one.
 # An answer that ran so long on a new worker did not crash the ones before.
 CLEARING_SECONDS = 30.0
 BARRED_SECONDS = 600.0  # Then it gets one more worker.
@@ -22,7 +22,7 @@ MAX_REMEMBERED = 4096
 @dataclass(slots=True, eq=False)
 class Strike:
     worker: str
-    alone: bool  # Whether its request was the only suspect there.
+    alone: bool  # Whether its request was the only one there with so many strikes.
     reports_due: int = REPORTS_TO_CLEAR  # 0 once it is known whether the worker died.
     fatal: bool = False
 
@@ -56,6 +56,7 @@ class Crashes:
         # By fingerprint, the requests that ended unanswered: their strikes, and when.
         self.unanswered: OrderedDict[int, tuple[list[Strike], float]] = OrderedDict()
         self._open: dict[str, list[Strike]] = {}  # By worker.
+        self._dead: set[str] = set()  # Routing tries a worker until it has failed several probes.
         self._on_trial: set[History] = set()
 
     def recall(self, fingerprint: int, now: float) -> History:
@@ -80,19 +81,22 @@ class Crashes:
     def _bars(self, fingerprint: int, now: float) -> bool:
         return fingerprint in self.unanswered and self.recall(fingerprint, now).is_guilty
 
-    def taken(self, history: History) -> set[str]:
-        """The workers whose death would not tell of this request, if it is a suspect."""
-        if history.count < MOST_CRASHES - 1:
-            return set()
-        return {name for other in self._on_trial for name in other.on_trial}.union(self._open)
+    def taken(self, history: History) -> Iterator[set[str]]:
+        """For a suspect, the workers whose death would not tell of it. Then, for one that can wait
+        no longer, those that would leave the most in doubt, in ever smaller sets."""
+        if (count := history.count) < MOST_CRASHES - 1:
+            return
+        peers = (other for other in self._on_trial if other.count >= count)
+        crowds = Counter(worker for other in peers for worker in set(other.on_trial))
+        for most in sorted({0, *crowds.values()}):
+            yield self._dead.union(self._open, (name for name in crowds if crowds[name] > most))
 
     def note_start(self, history: History, workers: tuple[str, ...]) -> None:
-        if history.count < MOST_CRASHES - 1:
+        if (taken := next(self.taken(history), None)) is None:
             return
-        history.alone = self.taken(history).isdisjoint(workers)
+        history.alone, history.on_trial = taken.isdisjoint(workers), workers
         for other in self._on_trial:
-            other.alone &= set(workers).isdisjoint(other.on_trial)
-        history.on_trial = workers
+            other.alone &= other.count > history.count or set(workers).isdisjoint(other.on_trial)
         self._on_trial.add(history)
 
     def note_end(self, history: History) -> None:
@@ -113,12 +117,18 @@ class Crashes:
                 self._open.setdefault(worker, []).append(strike)
 
     def note_alive(self, worker: str) -> None:
+        self._dead.discard(worker)
         strikes = self._open.pop(worker, ())
         for strike in strikes:
             strike.reports_due -= 1
         if still_open := [strike for strike in strikes if strike.reports_due]:
             self._open[worker] = still_open
 
+    def note_gone(self, worker: str) -> None:
+        self.note_dead(worker)
+        self._dead.remove(worker)
+
     def note_dead(self, worker: str) -> None:
+        self._dead.add(worker)
         for strike in self._open.pop(worker, ()):
             strike.reports_due, strike.fatal = 0, True

@@ -70,5 +70,5 @@ class Fleet:
         if idle:
             for name in idle.difference(holders()):
                 self.suitability.note_departure(self.workers.pop(name), now)
-                self.crashes.note_dead(name)
+                self.crashes.note_gone(name)
                 self.placer.fleet_changed()

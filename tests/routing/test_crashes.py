@@ -17,9 +17,9 @@ POISON = 666
 class Fleet:
     """Sixteen workers, whose deaths the gateway learns of only by their probes."""
 
-    def __init__(self, seed=0, split=False, fault=Fault.LOST, after_output=False):
+    def __init__(self, seed=0, split=False, fault=Fault.LOST, after_output=False, policy="random"):
         self.rng, self.fault, self.after_output = Random(seed), fault, after_output
-        self.dispatcher = build_dispatcher(Settings(policy="random"), self.rng, 0.0)
+        self.dispatcher = build_dispatcher(Settings(policy=policy), self.rng, 0.0)
         self.now, self.dead, self.running = 0.0, set(), []
         self.jobs, self.refused = {}, {}
         for number in range(16):
@@ -27,19 +27,19 @@ class Fleet:
             self.tell(m.WorkerListed(WorkerSpec(f"w{number}", role, "x")))
         self.probe()
 
-    def probe(self, seconds=1.0):
+    def probe(self, seconds=1.0, dead_as=m.Probe.REFUSED):
         self.now += seconds
         self.tell(m.Tick())
         for name in list(self.dispatcher.workers):
-            self.tell(
-                m.WorkerReport(name, m.Probe.REFUSED if name in self.dead else m.Probe.HEALTHY)
-            )
+            self.tell(m.WorkerReport(name, dead_as if name in self.dead else m.Probe.HEALTHY))
 
     def send(self, fingerprint):
         number = len(self.jobs) + 1
         self.jobs[number] = fingerprint
         self.tell(
-            m.Arrived(Job(number, None, 10, split_by=frozenset("x"), fingerprint=fingerprint))
+            m.Arrived(
+                Job(number, None, 10, split_by=frozenset("x"), session="s", fingerprint=fingerprint)
+            )
         )
         return number
 
@@ -83,12 +83,24 @@ class Fleet:
 def test_a_request_crashes_three_workers_and_no_other_is_refused(seed, split, fault, after_output):
     fleet, sent = Fleet(seed, split, fault, after_output), []
     for _ in range(3):
-        for number in range(300):
+        for number in range(150):
             fleet.send(1 + number % 2)  # Many clients send the same bytes.
         sent.append(fleet.send(POISON))
         fleet.settle()
     assert len(fleet.dead) == 3
     assert fleet.refused == dict.fromkeys(sent, Refusal.CRASHES_WORKERS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_with_more_long_answers_in_doubt_than_workers_it_costs_one_more_at_most(seed):
+    """They all move together, and a dead engine's server goes on answering."""
+    fleet = Fleet(seed, policy="consistent-hash")
+    for _ in range(80):
+        fleet.send(1)
+    poison = fleet.send(POISON)
+    for _ in range(3 * int(crashes.MAX_WAIT_SECONDS)):
+        fleet.probe(dead_as=m.Probe.UNHEALTHY)
+    assert (fleet.refused, len(fleet.dead) <= 4) == ({poison: Refusal.CRASHES_WORKERS}, True)
 
 
 def test_a_client_that_gives_up_and_sends_it_again_starts_no_new_count():

@@ -50,8 +50,8 @@ def test_a_request_that_crashes_engines_costs_three_of_sixteen(rig, how):
                     client.chat.completions.create(**chat(seed=666))
         finally:
             rig.loop.call_soon_threadsafe(go_on.set)
-        assert all(other.result().status_code == 200 for other in others)
-        assert not any("error" in other.result().text for other in others)
+        replies = [other.result() for other in others]
+    assert [each.text for each in replies if each.is_error or "error" in each.text] == []
     assert len(dead) == 3
     assert content(front.post(chat(seed=667))) == answer()
     front.assert_idle()
