@@ -52,6 +52,7 @@ def _worker_state(worker: Worker, endpoint: WorkerEndpoint) -> WorkerState:
         endpoint.cache_hit_rate.value,
         endpoint.transfer_seconds.value,
         dict(endpoint.peer.discovered),
+        worker.latency.snapshot(),
     )
 
 
@@ -134,6 +135,7 @@ class Mirror:
             if not usable:
                 dispatch.tell(WorkerReport(worker.name, Probe.REFUSED))
             worker.breaker.tripped = state.breaker_open
+            worker.latency.restore(state.speeds, asyncio.get_running_loop().time())
             server.probed.set()
 
     def _copy_pairs(self) -> None:

@@ -10,6 +10,7 @@ from pdrouter.gateway.dispatch.hub import Told
 from pdrouter.gateway.fleet.edits import Edits
 from pdrouter.routing.events import Action, Message, WorkerReport
 from pdrouter.routing.pairs import Pairs
+from pdrouter.routing.types import Speeds
 from pdrouter.routing.worker import Health
 
 PROTOCOL = 1
@@ -85,6 +86,7 @@ class WorkerState(Struct, frozen=True):
     cache_hit_rate: float
     transfer_seconds: float
     discovered: dict[str, str | int]
+    speeds: Speeds
 
 
 class ServerState(Struct, frozen=True):

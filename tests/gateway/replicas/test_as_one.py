@@ -68,6 +68,21 @@ def test_a_conversation_finds_its_cache_through_any_replica_and_under_the_next_l
     assert {topic: worker_for(fronts[1], topic) for topic in "cfbead"} == first
 
 
+def test_the_next_leader_starts_with_the_speeds_that_the_last_one_learned(rig, cluster):
+    engine = rig.engine()
+    engine.token_seconds = 0.002
+    leader, follower = cluster.start(2, pool("both", engine))
+
+    def step_seconds(front):
+        return front.workers()["both-0"]["learned"]["step_seconds"]
+
+    wait_until(lambda: follower.events(chat(max_tokens=20)) and step_seconds(leader), 60)
+    wait_until(lambda: follower.metric("worker_step_seconds") > 0)
+    cluster.kill(0)
+    cluster.wait_joined(1)
+    assert step_seconds(follower) > 0.001
+
+
 def test_any_replica_explains_any_request_and_shows_all_traffic(rig, cluster):
     fronts = cluster.start(3, pool("both", rig.engine()))
     for number, front in enumerate(fronts):
