@@ -70,7 +70,8 @@ def test_claude_code(up):
     with client:
         first = turn(tool_choice={"type": "tool", "name": "read"})
         messages[1]["content"] = "The folder is empty."
-        result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "Empty."}
+        found = [text("Empty."), {"type": "tool_reference", "tool_name": "later"}]
+        result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": found}
         messages.append({"role": "assistant", "content": first.to_dict()["content"]})
         messages.append({"role": "user", "content": [result | cached]})
         second = turn()

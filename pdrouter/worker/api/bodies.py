@@ -50,6 +50,7 @@ class StreamOptions(Struct):
 class Part(Struct):
     type: str
     text: str | None = None
+    name: str | None = None  # Of a `tool_reference`, which a search among deferred tools returns.
 
 
 class CalledFunction(Struct):

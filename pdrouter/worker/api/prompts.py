@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from pdrouter.worker.api.bodies import MAX_CHOICES, Body, Message, Tool
+from pdrouter.worker.api.bodies import MAX_CHOICES, Body, Message, Part, Tool
 from pdrouter.worker.engine.model import Conversation, Model
 from pdrouter.worker.errors import ApiError
 
@@ -81,15 +81,7 @@ def _without_nulls(tool: Tool) -> dict[str, Any]:
 def _plain(message: Message) -> dict[str, Any]:
     content = message.content or ""
     if isinstance(content, list):
-        for part in content:
-            if part.type != "text" or part.text is None:
-                raise ApiError(
-                    400,
-                    f"the built-in worker reads only text, and a part of type {part.type[:40]!r} "
-                    "has none.",
-                    "messages",
-                )
-        content = "\n".join(part.text or "" for part in content)
+        content = "\n".join(map(_text, content))
     role = "system" if message.role == "developer" else message.role
     others = {
         "name": message.name,
@@ -98,3 +90,14 @@ def _plain(message: Message) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
     }
     return {"role": role, "content": content} | {key: own for key, own in others.items() if own}
+
+
+def _text(part: Part) -> str:
+    text = {"text": part.text, "tool_reference": part.name}.get(part.type)
+    if text is None:
+        raise ApiError(
+            400,
+            f"the built-in worker reads only text, and a part of type {part.type[:40]!r} has none.",
+            "messages",
+        )
+    return text
