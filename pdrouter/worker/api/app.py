@@ -76,6 +76,8 @@ class Api:
             pass
         except ApiError as error:
             await _refuse(exchange, api, error)
+        except RecursionError:  # A reply repeats the request's tools, a few levels further in.
+            await _refuse(exchange, api, ApiError(400, "the body nests too deeply."))
         except Exception:
             log.exception("A request failed")
             await _refuse(exchange, api, ApiError(500, "the request failed. See the worker's log."))

@@ -1,6 +1,7 @@
 """The request bodies that the worker reads, and the limits on their fields."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -17,6 +18,9 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+# An escaped backslash, a pair of surrogates, or (in the group) a surrogate alone.
+ESCAPES = re.compile(rb"(?i)\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][0-9a-f]{2})")
 
 # Fields that would change the answer, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -268,10 +272,22 @@ BodyT = TypeVar("BodyT", bound=Struct)
 def decode_fields(data: bytes) -> dict[str, Any]:
     """A body's fields. A null means the same as leaving the field out."""
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = _decode(data)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not a JSON object: {error}") from None
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        # JavaScript can cut a tool's result inside a character, and every later turn repeats it.
+        mended = ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+        fields = msgspec.json.decode(mended, type=dict[str, Any])
+        if "prompt" in fields:  # It is taken exactly as it is written, or not at all.
+            raise
+        return fields
 
 
 def read_body(fields: dict[str, Any], kind: type[BodyT]) -> BodyT:

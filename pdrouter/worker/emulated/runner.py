@@ -88,10 +88,16 @@ class TimedRunner:
                 thought_left = language.thought_left(text)
                 context = Context(chunk.end, crc32(text), thought_left, language.offers_tools(text))
             self._contexts[sequence] = context
-            token = _next_token(sequence, context)
-            alternatives = ((token, 0.0),) if sequence.sampling.logprobs else ()
-            samples.append(Sample(token, 0.0, alternatives))
+            samples.append(_sample(sequence, context))
         return samples
+
+
+def _sample(sequence: Sequence, context: Context) -> Sample:
+    try:
+        token = _next_token(sequence, context)
+    except (ValueError, OverflowError, RecursionError) as error:  # It must not end the engine.
+        return Sample(language.END, failure=f"the schema's values cannot be written: {error}")
+    return Sample(token, 0.0, ((token, 0.0),) if sequence.sampling.logprobs else ())
 
 
 def _next_token(sequence: Sequence, context: Context) -> int:

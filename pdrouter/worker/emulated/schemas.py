@@ -256,8 +256,9 @@ def _number(words: Keywords) -> Maker:
     for step in steps:
         lows = _multiples(step, words.minimum, words.exclusive_minimum)
         highs = _multiples(-step, words.maximum, words.exclusive_maximum)
-        low = max(lows, default=min(0, -max(highs, default=0)))
-        high = min(-max(highs, default=-low - 99), low + 99)
+        highs = [-factor for factor in highs]
+        low = max([*lows, min([0, *highs])])  # As near to zero as the bounds allow.
+        high = min([*highs, low + 99])
         if low <= high:
             kind = int if step.denominator == 1 else float
             return lambda random: kind(step * random.randint(low, high))

@@ -224,6 +224,7 @@ def test_a_stored_response_is_read_continued_and_deleted(gpt):
 
 
 UNFOLLOWABLE = {"text": {"format": FORMAT | {"schema": {"pattern": "a"}}}}
+HUGE = {"text": {"format": FORMAT | {"schema": {"type": "number", "minimum": 10**400}}}}
 
 
 @pytest.mark.parametrize(
@@ -235,6 +236,7 @@ UNFOLLOWABLE = {"text": {"format": FORMAT | {"schema": {"pattern": "a"}}}}
         ("messages/count_tokens", {}, 400, "invalid_request_error", "messages"),
         ("responses", BASE[1] | {"background": True}, 400, "BadRequestError", "background"),
         ("responses", BASE[1] | UNFOLLOWABLE, 400, "BadRequestError", "`pattern`"),
+        ("responses", BASE[1] | HUGE, 400, "BadRequestError", "cannot be written"),
         ("responses", BASE[1] | HOLD | {"stream": True}, 400, "BadRequestError", "KV handle"),
     ],
 )
@@ -242,3 +244,24 @@ def test_refusals_have_their_apis_form(worker, path, body, status, kind, cause):
     reply = worker.http.post(f"/v1/{path}", json=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (status, kind)
     assert cause in reply.json()["error"]["message"]
+
+
+def test_no_depth_of_a_schema_is_a_server_error(worker):
+    tool = {"type": "function", "name": "f", "parameters": {"properties": {"a": {"const": "X"}}}}
+    body = json.dumps(BASE[1] | {"tools": [tool], "max_output_tokens": 1} | REQUIRE[1])
+    statuses = {
+        worker.http.post(
+            "/v1/responses", content=body.replace('"X"', "[" * n + "]" * n)
+        ).status_code
+        for n in (1, *range(950, 1000), 100_000)
+    }
+    assert statuses == {200, 400}
+
+
+def test_half_a_character_in_a_conversation_is_replaced(worker):
+    def ask(content):
+        return [{"role": "tool", "content": content}]
+
+    body = {"messages": ask("😀 \\ud83c \udf89 \ud83c"), "max_tokens": 3}
+    (choice,) = worker.http.post(CHAT, content=json.dumps(body)).json()["choices"]
+    assert choice["message"]["content"] == expected_answer(ask("😀 \\ud83c \ufffd \ufffd"), 3)
