@@ -10,7 +10,8 @@ from typing import Protocol, cast
 import httptools
 
 from pdrouter.http.errors import Failure
-from pdrouter.http.splice import CHUNK_END, Splice
+from pdrouter.http.splice import Splice
+from pdrouter.http.template import CHUNK_END
 
 LINGER_SECONDS = 5.0
 MAX_HEAD_BYTES = 64 * 1024  # Trailers and other framing have the same limit.
@@ -201,7 +202,7 @@ class Connection(asyncio.Protocol):
         if call is None:
             self.transport.abort()
             return False
-        if len(data) <= SLICE_BYTES and not self._unparsed:
+        if not self._unparsed and (len(data) <= SLICE_BYTES or _is_mostly_one_line(data)):
             return self._parse(call, data)
         self._unparsed += (data[at : at + SLICE_BYTES] for at in range(0, len(data), SLICE_BYTES))
         if self.transport.can_write_eof():
@@ -301,6 +302,12 @@ class Connection(asyncio.Protocol):
             call.fail(Failure.STALE, "closed an idle connection")
         else:
             call.fail(Failure.LOST, "closed the connection before the answer was complete")
+
+
+def _is_mostly_one_line(data: bytes) -> bool:
+    """Such as a prompt's token ids. Parsing costs time for each line, and little for each byte."""
+    edge = SLICE_BYTES // 2
+    return data.find(b"\n", edge, -edge) < 0 and data.find(b"\r", edge, -edge) < 0
 
 
 def _keep_alive(sock: socket.socket) -> None:

@@ -1,6 +1,6 @@
 """What is done for each token. `forwarder.pyx` is the same in C, and replaces this once built.
 
-A read is forwarded if it is one chunk: `head`, a text, `gap`, a number and `tail`. With no gap
+A chunk is forwarded if it holds `head`, a text, `gap`, a number and `tail`. With no gap
 there is no number, and with `lists` there may be several. With a `sent_tail`, the client gets that
 after the text, in place of the rest.
 """
@@ -9,9 +9,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from pdrouter.http.template import MAX_EVENT_BYTES, NUMBER, NUMBERS, TEXT, Log
+from pdrouter.http.template import CHUNK_END, MAX_EVENT_BYTES, NUMBER, NUMBERS, TEXT, Log
 
 BATCH_EVENTS = 512
+MAX_READ_BYTES = 8 * 1024  # The rest of a longer read is parsed, in turns.
 # How a chunk starts, by its whole length.
 STARTS = {size + len(b"%x\r\n\r\n" % size): b"%x\r\n" % size for size in range(16, MAX_EVENT_BYTES)}
 is_text = TEXT.fullmatch
@@ -29,6 +30,7 @@ class Forwarder:
         "_is_number",
         "_log",
         "_on_batch",
+        "_sent_bytes",
         "_sent_tail",
         "_tail",
         "_write",
@@ -54,6 +56,7 @@ class Forwarder:
     def look_for(self, head: bytes, gap: bytes, tail: bytes, sent_tail: bytes, lists: bool) -> None:
         """With no head, nothing is forwarded."""
         self._head, self._gap, self._tail, self._sent_tail = head, gap, tail, sent_tail
+        self._sent_bytes = len(head) + len(sent_tail) - 2
         self._is_number = (NUMBERS if lists else NUMBER).fullmatch
         self._fixed_bytes = len(head) + len(tail) if head else MAX_EVENT_BYTES * 2
 
@@ -67,7 +70,7 @@ class Forwarder:
     def return_socket(self) -> None:
         pass
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes, is_part: bool = False) -> None:
         # With the right start for its length, the read is one whole chunk.
         size = len(data)
         start = STARTS.get(size, b"")
@@ -84,11 +87,12 @@ class Forwarder:
             and text
             and (text.translate(UNESCAPED) == text or is_text(text))
         ):
-            self.parse(data)
+            if not is_part:
+                self._take_apart(data)
             return
         if self._sent_tail:
-            data = self._head + text + self._sent_tail
-            data = b"%x\r\n%b" % (len(data) - 2, data)
+            start = b"%x\r\n" % (len(text) + self._sent_bytes)
+            data = b"".join((start, self._head, text, self._sent_tail))
         try:
             self._write(data)
         except RuntimeError:  # The client has just left, and its exchange is about to hear.
@@ -99,3 +103,15 @@ class Forwarder:
         self.events = events = self.events + 1
         if not events % BATCH_EVENTS:
             self._on_batch()
+
+    def _take_apart(self, data: bytes) -> None:
+        """A busy gateway finds several chunks in a read. The event loop joins their writes."""
+        at = 0
+        while (end := data.find(CHUNK_END, at, MAX_READ_BYTES)) > 0:
+            events, end = self.events, end + len(CHUNK_END)
+            self.data_received(data[at:end], is_part=True)
+            if self.events == events:
+                break
+            at = end
+        if at < len(data):
+            self.parse(data[at:])

@@ -1,6 +1,5 @@
 # cython: language_level=3, auto_pickle=False
-"""`forwarder.py` in C, for Linux. It also forwards reads of several chunks, and reads and writes
-plain TCP sockets itself.
+"""`forwarder.py` in C, for Linux. It also reads and writes plain TCP sockets itself.
 
 The event loop's work for one read and one write costs more than the rest of a token outside the
 kernel. So the loop watches one epoll object, which watches the sockets of all spliced streams.

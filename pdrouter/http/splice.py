@@ -1,9 +1,9 @@
 """The token path at its shortest: one read of a worker's socket becomes one write to a client's.
 
-Both sides use chunked encoding. So a read that is exactly one chunk, holding one ordinary token
-event, is already what the client must be sent, but for token ids that it did not ask for. The HTTP
+Both sides use chunked encoding. So a whole chunk that holds one ordinary token
+event is already what the client must be sent, but for token ids that it did not ask for. The HTTP
 parser need not see it either: skipping a whole chunk leaves it waiting for the next one, as it was.
-Any other read takes the usual path.
+Anything else takes the usual path.
 """
 
 import asyncio
@@ -11,10 +11,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pdrouter.http.forwarder import Forwarder
-from pdrouter.http.template import NUMBER, NUMBERS, TEXT, Template, without_ids
+from pdrouter.http.template import CHUNK_END, NUMBER, NUMBERS, TEXT, Template, without_ids
 from pdrouter.http.template import Log as Log
 
-CHUNK_END = b"\n\n\r\n"
 SPLICED = ((TEXT,), (TEXT, NUMBER), (TEXT, NUMBERS))  # The values in all of vLLM's token events.
 
 

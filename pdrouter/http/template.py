@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 MAX_EVENT_BYTES = 640
+CHUNK_END = b"\n\n\r\n"  # Of an event, and of its HTTP chunk.
 # The inside of one JSON string that is not empty.
 TEXT = re.compile(rb'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})++')
 NUMBER = re.compile(rb"0|[1-9][0-9]{0,17}")
@@ -19,7 +20,7 @@ FIELD = re.compile(
     rb'|sequence_number": ?(%b)(?=[,}])'
     rb'|token_ids": ?\[(%b)\])' % tuple(value.pattern for value in VALUES)
 )
-TOKEN_IDS = re.compile(rb'("(?<=[{, ]")token_ids": ?)\[[0-9, ]*+\]')
+TOKEN_IDS = re.compile(rb'("token_ids"(?<=[{, ]"token_ids"): ?)\[[0-9, ]*+\]')
 
 
 class Template(NamedTuple):

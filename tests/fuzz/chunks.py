@@ -1,12 +1,13 @@
 """Whatever a worker's reply holds, a splice passes on what the HTTP parser would have."""
 
 from tests.fuzz.cuts import cut
-from tests.fuzz.sse import TOKEN
+from tests.fuzz.sse import TOKEN, WITH_IDS
 from tests.gateway.proxy.relayed import HEAD, Relayed, framed
 
 READ_END = b"|"
 CHUNK = framed(TOKEN % b"a")
 SEEDS = [
+    READ_END.join([framed(WITH_IDS % (b"a", b"1")) * count for count in (1, 1, 1, 3)]),
     READ_END.join([CHUNK, CHUNK, b"0\r\nx: y\r\n\r\n"]),
     READ_END.join([CHUNK[:2], CHUNK[2:-1], CHUNK[-1:], CHUNK + CHUNK]),
     READ_END.join([b"%x\r\n" % (len(CHUNK) + 2), CHUNK, b"\n\n\r\n", CHUNK]),

@@ -10,8 +10,12 @@ from tests.gateway.proxy.relayed import HEAD, Relayed, framed
 
 TOKEN = b'data: {"choices":[{"delta":{"content":"%b"},"finish_reason":null}]}\n\n'
 DELTA = b'event: d\ndata: {"type":"content_block_delta","delta":{"text":"%b"}}\n\n'
+WITH_IDS = TOKEN[:-5] + b',"token_ids":[%b]}]}\n\n'
+NUMBERED = b'event: d\ndata: {"delta":"%b","sequence_number":%b,"type":"a.delta"}\n\n'
 START = TOKEN % b"a" * 3
 SEEDS = [
+    WITH_IDS % (b"a", b"1") * 3 + WITH_IDS % (b'\\"', b"20,3") + WITH_IDS % (b"b", b"04"),
+    NUMBERED % (b"a", b"1") * 3 + NUMBERED % (b"b", b"20") + NUMBERED % (b"c", b"2,3"),
     START
     + TOKEN % b'\\u00e9\\"'
     + b'data: {"choices":[{"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n',

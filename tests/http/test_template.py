@@ -105,6 +105,21 @@ def test_nothing_else_fits(shape):
     assert not spliced.written
 
 
+@pytest.mark.parametrize("odd", [b"", b"0\r\n\r\n", framed(b": ping"), framed(b"data: {}")[:-1]])
+@pytest.mark.parametrize("count", [2, 20, 200])
+def test_each_chunk_of_a_longer_read_is_forwarded_or_parsed_once_and_in_order(count, odd):
+    numbers = [b"%d" % number for number in range(count)]
+    chunks = [framed(filled(SHAPES["ids"], number, number)) for number in numbers]
+    spliced = Spliced(template_of(filled(SHAPES["ids"]), hide_ids=True))
+    rest = odd and odd + chunks[0]
+    spliced.splice.data_received(b"".join(chunks) + rest)
+    done = spliced.splice.events
+    wanted = [framed(filled(SHAPES["text"], number)) for number in numbers[:done]]
+    assert b"".join(spliced.written) == b"".join(wanted)
+    assert b"".join(spliced.parsed) == b"".join(chunks[done:]) + rest
+    assert done == count or odd or count == 200
+
+
 def outline(value):
     """Without the values that a template leaves open."""
     if isinstance(value, list):

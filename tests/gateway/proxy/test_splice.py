@@ -138,7 +138,8 @@ EVENTS = st.lists(
 @settings(max_examples=200)
 @given(EVENTS, st.data())
 def test_the_unparsed_path_gives_the_parsed_paths_bytes_wherever_reads_are_cut(events, data):
-    events = [chunk({"content": "a"})] * 3 + events
+    first = data.draw(st.sampled_from([chunk({"content": "a"}), with_ids({"content": "a"}, [1])]))
+    events = [first] * 3 + events
     chunks = [framed(piece) for piece in cut(events, data, "chunks")]
     unparsed = Relayed().read(*cut([HEAD, *chunks], data, "reads"))
     assert unparsed.result() == Relayed(parses_all=True).read(HEAD, *chunks).result()
