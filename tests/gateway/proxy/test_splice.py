@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -151,7 +152,8 @@ def test_real_vllms_events_are_skimmed(monkeypatch):
     recorded = Path(__file__).parents[2] / "engines/recorded/whole/chat-stream.json"
     stream = json.loads(recorded.read_text())["exchanges"][0]["reply"][2].encode()
     bench.relay.feed(stream)
-    assert bench.received() == stream
+    assert b'"token_ids":[' in stream
+    assert bench.received() == re.sub(rb'token_ids":\[[0-9,]*\]', b'token_ids":null', stream)
 
 
 @pytest.mark.parametrize("how", ["close", "reset", "hang"])
