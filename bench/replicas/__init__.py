@@ -1,0 +1,1 @@
+"""Real gateway replicas in front of emulated workers, on loopback."""
