@@ -20,7 +20,7 @@ from tests.gateway.admin.fleets import named_pool, status_after
 from tests.gateway.replicas.support import Cluster
 from tests.pair_probe.gateways import probing, wait_for
 from tests.pair_probe.support import spoil
-from tests.support.processes import PDROUTER
+from tests.support.processes import PDROUTER, wait_until
 from tests.support.rig import chat, pool
 
 
@@ -71,7 +71,12 @@ def test_a_follower_shows_the_replicas_and_explains_anothers_request(rig, status
         cluster.plan(4, pool("both", rig.engine()))
         _, second, third = cluster.add(0), cluster.add(1), cluster.add(2, policy="round-robin")
         cluster.wait_joined(0, 1, 2)
-        text = " ".join(status(second.url, "--api-key=root").split())
+
+        def once_the_leader_has_dialled_each_address():
+            text = " ".join(status(second.url, "--api-key=root").split())
+            return "(not listed)" not in text and text
+
+        text = wait_until(once_the_leader_has_dialled_each_address, 60)
         rows = re.findall(r"(127\S+) (leader 1|follower 1|absent -)", text)
         assert [state for _, state in rows] == ["leader 1", "follower 1", "follower 1", "absent -"]
         assert re.findall(r"(\S+) differs: `policy` is", text) == [rows[2][0]]

@@ -112,12 +112,13 @@ def test_every_replica_lists_the_gateway_pods_oldest_first_with_one_leader(relea
     release.delete(replaced := min(release.node.live("gateway")))
     release.settle(without=[replaced])
     old, new = release.node.live("gateway").values()  # In the order in which they came.
-    for pod in (old, new):
+    wanted = [(f"{old.ip}:8700", "leader"), (f"{new.ip}:8700", "follower")]
+
+    def listed(pod):
         replicas = release.http.get(f"{pod.url}/admin/status").json()["replicas"]
-        assert [(it["address"], it["state"]) for it in replicas] == [
-            (f"{old.ip}:8700", "leader"),
-            (f"{new.ip}:8700", "follower"),
-        ]
+        return [(it["address"], it["state"]) for it in replicas]
+
+    wait_until(lambda: listed(old) == listed(new) == wanted, 60, wanted)
 
 
 def test_a_drain_outlives_each_gateway_and_a_new_certificate(release):
