@@ -139,6 +139,7 @@ class Group:
         elif isinstance(frame, wire.Listed) and isinstance(self.role, Leader):
             self._visitors.remove(link)
             self.role.admit(link, frame)
+            self._search.has_newcomer.set()
         elif not isinstance(frame, wire.Standing):
             link.close()
 

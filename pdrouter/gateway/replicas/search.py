@@ -1,6 +1,7 @@
 """Looks for a leader among the other processes. It only asks: each answers for itself."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterable, Set
 from math import inf
 
@@ -25,6 +26,7 @@ Found = tuple[Address, Link]
 class Search:
     def __init__(self, peers: Peers, link_seconds: float, own: Callable[[], Standing]) -> None:
         self.missed: Set[str] = set()  # The URLs for whose sake it last left a leader.
+        self.has_newcomer = asyncio.Event()  # Only a dial tells which address is a follower's.
         self._peers = peers
         self._link_seconds = link_seconds
         self._own = own
@@ -84,7 +86,10 @@ class Search:
         """For a leader: another, which outranks it and reaches the workers that it needs."""
         peers = self._peers
         while True:
-            await asyncio.sleep(REDIAL_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(REDIAL_SECONDS):
+                    await self.has_newcomer.wait()
+            self.has_newcomer.clear()
             joined = followers()
             answers = await self._dial(it for it in peers.others if peers.node_at(it) not in joined)
             best = _best(filter(self._is_better, answers))
