@@ -76,6 +76,10 @@ async def spell(body: Body, answer: Answer, opening: str, tokenizer: Tokenizer) 
     _, opened, raw = written.rpartition(opening)
     if not (marked and opened and answer[REASONING].strip() in raw):
         raise CannotContinue("its chat template does not write an answer as the model does")
+    if answer.calls:  # A template that writes JSON would have gone on as the arguments do.
+        arguments = answer[answer.calls - 1, "arguments"]
+        head, marked, _ = marked_call("", arguments)[1].rpartition(MARK)
+        raw += arguments[len(head) :] if marked and raw.endswith(head) else ""
     return raw
 
 
