@@ -15,8 +15,7 @@ ratio is to whichever of the two costs less CPU in that case. `vllm-router-defau
 flags, and so has every worker tokenize each prompt. That costs nothing for a token, so it runs
 only in the prompt-1k, prompt-100k and latency cases.
 
-The `kind-` cases are `answers` with other kinds of stream, and run pdrouter alone. The mocks write
-each event as vLLM does, with token ids if the router asks for them.
+The mocks write each event as vLLM does, with token ids if the router asks for them.
 
 With `--baseline`, pdrouter is compared with another checkout of itself. In the `kv-events` cases
 the prefill pool has `kv_events` and a publisher that stays silent, so each prompt is tokenized by a
@@ -35,13 +34,11 @@ import gc
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from bench.harness import command, loads, routers
-from bench.harness.answers import KINDS
 from bench.harness.command import Report
 from bench.harness.loads import Figures
 from bench.harness.pacer import LOCKSTEP
@@ -83,6 +80,11 @@ CASES = {
         "64 paced answers of 500 tokens, from request to end",
         partial(loads.whole_answers, streams=64),
     ),
+    "kinds": Case(
+        "32 paced answers of 500 tokens, of each kind of stream in turn",
+        partial(loads.kinds, streams=32),
+        runs_peers=False,
+    ),
     **{f"streams-{count}": _streams(count) for count in (64, 410, 1024, 4096)},
     "prompt-1k": _requests(3000, 1000),
     "prompt-10k": _requests(1500, 10_000),
@@ -108,14 +110,6 @@ CASES |= {
     f"{name}-kv-events": replace(CASES[name], title=f"{name}, with KV events", **KV_EVENTS)
     for name in ("answers", "prompt-1k")
 }
-CASES |= {
-    f"kind-{kind}": Case(
-        f"answers, of the kind {kind}",
-        partial(loads.whole_answers, streams=64, kind=kind),
-        runs_peers=False,
-    )
-    for kind in KINDS
-}
 TENFOLD = {
     "streams, 410 to 4,096": ("streams-410", "streams-4096", "cpu_us_per_token"),
     "prompt, 1,000 to 10,000": ("prompt-1k", "prompt-10k", "cpu_ns_per_prompt_token"),
@@ -128,7 +122,7 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
     allow_open_files(OPEN_FILES)
     launcher = replace(launcher, core=split_cores(), baseline=args.baseline)
     launcher = replace(launcher, peer_flags=routers.PEER_CHEAPEST_FLAGS)
-    names = {name for name in CASES if any(fnmatch(name, own) for own in args.only or ["*"])}
+    names = set(args.only or CASES)
     if "latency" in names and args.load is None:
         if Router.PEER not in args.routers:
             raise BenchError("without vllm-router, the latency case needs --load.")
@@ -144,7 +138,6 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
         "basis": f"Measured on loopback against mock workers, at size {args.size:g}.",
         "cases": cases,
         "tenfold": _tenfold(cases),
-        "kinds": _kinds(cases),
         "passed": not any(case["failures"] for case in cases.values()),
     }
 
@@ -228,18 +221,6 @@ def _tenfold(cases: dict[str, Report]) -> dict[str, dict[Router, float]]:
     }
 
 
-def _kinds(cases: dict[str, Report]) -> dict[str, dict[Router, float]]:
-    text = cases.get("kind-text", {}).get("figures")
-    return {
-        kind: {
-            router: figures["cpu_us_per_token"] / text[router]["cpu_us_per_token"]
-            for router, figures in cases[f"kind-{kind}"]["figures"].items()
-        }
-        for kind in KINDS
-        if text and f"kind-{kind}" in cases
-    }
-
-
 def render(report: Report) -> Iterator[str]:
     for name, case in report["cases"].items():
         figures = case["figures"]
@@ -250,14 +231,10 @@ def render(report: Report) -> Iterator[str]:
         yield from command.table([["", *columns], *rows])
         yield from case["notes"]
         yield f"FAILED: {case['failures']}" if case["failures"] else "Every byte arrived."
-    for title, table in (
-        ("Cost per unit at ten times the size, over that at the smaller size", report["tenfold"]),
-        ("CPU per token, over that of plain text", report["kinds"]),
-    ):
-        if table:
-            yield f"\n{title}"
-            rows = [[label, *row.values()] for label, row in table.items()]
-            yield from command.table([["", *next(iter(table.values()))], *rows])
+    if tenfold := report["tenfold"]:
+        yield "\nCost per unit at ten times the size, over that at the smaller size"
+        rows = [[label, *growth.values()] for label, growth in tenfold.items()]
+        yield from command.table([["", *next(iter(tenfold.values()))], *rows])
 
 
 class _Baseline(argparse.Action):
@@ -265,12 +242,6 @@ class _Baseline(argparse.Action):
         if not (Path(value) / "pdrouter").is_dir():
             raise argparse.ArgumentError(self, f"{value} is no checkout of pdrouter")
         args.baseline, args.routers = Path(value).resolve(), [Router.BASELINE, Router.PDROUTER]
-
-
-def _cases(pattern: str) -> str:
-    if not any(fnmatch(name, pattern) for name in CASES):
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(CASES)}")
-    return pattern
 
 
 def main() -> None:
@@ -281,7 +252,7 @@ def main() -> None:
         parser, [r for r in Router if r is not Router.BASELINE], routers.PEER_CHEAPEST_POLICY
     )
     add = parser.add_argument
-    add("--only", action="append", type=_cases, metavar="CASE", help=", ".join([*CASES, "kind-*"]))
+    add("--only", action="append", choices=CASES, metavar="CASE", help=", ".join(CASES))
     add("--baseline", action=_Baseline, metavar="DIR", help="a checkout to compare with")
     add("--rounds", type=positive_int, help="default: 2, or 1 with --only")
     add("--size", type=positive_float, default=1.0, help="scales the length of every case")

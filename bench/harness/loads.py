@@ -5,6 +5,7 @@ import math
 import random
 import time
 
+from bench.harness.answers import KINDS
 from bench.harness.command import percentile
 from bench.harness.pacer import LOCKSTEP
 from bench.harness.rig import PROMPT_TOKENS, Rig, Usage
@@ -31,6 +32,16 @@ async def whole_answers(rig: Rig, size: float, streams: int, kind: str = "text")
     rig.pacer.set(_pace_ms(streams))
     used = await _answer_all(rig, streams, scaled(ANSWER_TOKENS, size), kind)
     return {"cpu_us_per_token": 1e6 * used.router_cpu / used.tokens, **_rates(used)}
+
+
+async def kinds(rig: Rig, size: float, streams: int) -> Figures:
+    cost = {
+        kind: (await whole_answers(rig, size, streams, kind))["cpu_us_per_token"] for kind in KINDS
+    }
+    text = cost.pop("text")
+    return {"cpu_us_per_token": text} | {
+        f"{kind}_over_text": us / text for kind, us in cost.items()
+    }
 
 
 async def open_streams(rig: Rig, size: float, streams: int) -> Figures:
