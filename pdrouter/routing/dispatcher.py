@@ -186,11 +186,7 @@ class Dispatcher:
             return
         worker.note_progress(leg)
         if isinstance(event, m.Prefilled):
-            if request.timed:
-                worker.latency.note_prefilled(leg, event.cached_tokens, self._attempts.now)
-            worker.latency.note_outcome(failed=False)
-            self._attempts.close(request, leg)
-            self._hand_over(request, leg, worker.spec.lease_seconds)
+            self._note_prefilled(request, worker, event)
             return
         request.answering, request.unread, request.retries = True, None, 0
         if isinstance(event, m.FirstToken):
@@ -206,6 +202,16 @@ class Dispatcher:
         self._attempts.end(request)
         if request.history is not None:
             self._fleet.crashes.unanswered.pop(request.job.fingerprint, None)
+
+    def _note_prefilled(self, request: Request, worker: Worker, event: m.Prefilled) -> None:
+        if request.timed:
+            worker.latency.note_prefilled(event.leg, event.cached_tokens, self._attempts.now)
+        worker.latency.note_outcome(failed=False)
+        self._attempts.close(request, event.leg)
+        if event.decoding and request.reserved is not None:
+            request.running.append(request.reserved)
+            request.reserved = None
+        self._hand_over(request, event.leg, worker.spec.lease_seconds)
 
     def _note_stall(self, leg: Leg, seconds: float) -> None:
         worker = self.workers.get(leg.worker)

@@ -46,6 +46,7 @@ class Prefilled(Message, frozen=True):
 
     leg: Leg
     cached_tokens: int | None = None  # Of the prompt, if the worker tells.
+    decoding: bool = False  # Whether its process has started the reserved decode leg itself.
 
 
 class FirstToken(Message, frozen=True):

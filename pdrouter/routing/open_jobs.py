@@ -16,7 +16,7 @@ from pdrouter.routing import events as m
 from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE, release
 from pdrouter.routing.placement import NOBODY
 from pdrouter.routing.types import DECODE, Fault, Job, Leg, Placement
-from pdrouter.routing.worker import Worker
+from pdrouter.routing.worker import DOWN, Worker
 
 RECALLED_PLACEMENTS: Final = 1024
 
@@ -32,6 +32,7 @@ class _Open:
     started: float = 0.0  # The attempt.
     send_by: float = 0.0
     answering: bool = False
+    adopted: bool = False  # If so, the new dispatcher may yet end this attempt.
     failed: m.Failed | None = None  # What ended the last attempt.
 
 
@@ -116,8 +117,23 @@ class OpenJobs:
             due.append(action)
         return None
 
+    def start_reserved(self, prefill: Leg, now: float) -> m.StartLeg | None:
+        """After a `Prefilled` that is news: the decode leg, unless the dispatcher might object.
+
+        That spares the first token a round trip.
+        """
+        entry = self._jobs[prefill.job]
+        placement = entry.placement
+        if placement is None or entry.running or entry.adopted or now > entry.send_by:
+            return None
+        if self._workers[placement.decode].health is DOWN:
+            return None
+        entry.running = (Leg(prefill.job, prefill.attempt, DECODE, placement.decode),)
+        return m.StartLeg(entry.running[0], placement, send_by=entry.send_by)
+
     def adoption(self, job: int, now: float) -> m.Adopted:
         entry = self._jobs[job]
+        entry.adopted = True
         return m.Adopted(
             entry.job,
             now - entry.arrived,
@@ -148,7 +164,7 @@ class OpenJobs:
         if leg.attempt > entry.attempt:
             self._end_attempt(entry, NOBODY, due)
             entry.attempt, entry.placement, entry.failed = leg.attempt, placement, None
-            entry.started = now
+            entry.started, entry.adopted = now, False
             self._recent.append((placement, entry.job))
         elif leg in entry.running:
             return None

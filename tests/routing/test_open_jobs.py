@@ -4,6 +4,7 @@ from collections import deque
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from pdrouter.routing import events as m
 from pdrouter.routing.open_jobs import OpenJobs
@@ -31,6 +32,11 @@ class Process:
     def tell(self, event):
         due = []
         if self.jobs.report(event, self.now, due):
+            if isinstance(event, m.Prefilled) and (
+                decode := self.jobs.start_reserved(event.leg, self.now)
+            ):
+                due.append(decode)
+                event = replace(event, decoding=True)
             self.up.append(event)
         self.perform(due)
 
@@ -152,9 +158,11 @@ def test_no_leg_count_or_handle_is_lost_or_doubled_in_any_order_of_events(togeth
 
 
 def prefilled():
-    """The dispatcher has not yet heard of the prefill's end."""
+    """A second dispatcher has the job, and has not yet heard of the prefill's end."""
     process = Process(names=("p1", "d1"))
     process.arrive(job(1))
+    process.settle()
+    process.hand_over()
     process.settle()
     process.progress(process.running[0])
     return process
@@ -177,6 +185,16 @@ def test_a_handover_between_prefill_and_decode(seconds, proven, next_leg):
     process.settle()
     assert [(leg.attempt, leg.phase) for leg in process.running] == [next_leg]
     assert len(process.handles) == (next_leg[1] is Phase.DECODE)
+
+
+def test_a_decode_leg_waits_for_no_word_from_the_dispatcher_that_reserved_it():
+    process = Process(names=("p1", "d1"))
+    process.arrive(job(1))
+    process.settle()
+    process.progress(process.running[0])
+    assert [leg.phase for leg in process.running] == [Phase.DECODE]
+    process.settle()
+    process.check_books()
 
 
 def test_a_waiting_job_keeps_its_age_and_the_heir_knows_the_recent_prefixes():

@@ -59,7 +59,14 @@ class LinkedDispatch(Dispatch):
         is_news = self._jobs.report(event, now, due)
         if due:
             self.on_actions(due)
-        if is_news:
+        if not is_news:
+            return
+        if isinstance(event, m.Prefilled) and (
+            decode := self._jobs.start_reserved(event.leg, self._now())
+        ):
+            self._pass_on(replace(event, decoding=True))
+            self.on_actions([decode])
+        else:
             self._pass_on(event)
 
     def perform(self, actions: list[m.Action]) -> None:

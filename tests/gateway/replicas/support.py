@@ -103,9 +103,9 @@ class Cluster:
     def wires(self, number):
         return [wire for pair, wire in self._wires.items() if pair.count(number) == 1]
 
-    def cut(self, number, then=lambda: None):
+    def cut(self, number):
         """Nothing passes, and no connection is closed. To the others it might be frozen."""
-        self._on_loop(lambda: ([wire.flowing.clear() for wire in self.wires(number)], then()))
+        self._on_loop(lambda: [wire.flowing.clear() for wire in self.wires(number)])
 
     def mend(self, number):
         self._on_loop(lambda: [wire.flowing.set() for wire in self.wires(number)])

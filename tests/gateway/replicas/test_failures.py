@@ -48,33 +48,26 @@ def test_losing_the_leader_costs_no_request_on_another_replica(rig, cluster, how
 def test_a_late_action_of_the_old_leader_starts_nothing(rig, cluster):
     prefill, decode = rig.engine(), rig.engine()
     leader, follower = cluster.start(2, pool("prefill", prefill), pool("decode", decode))
-    gate = Gate(rig, prefill)
-    sock = follower.open(chat(stream=True))
-    wait_until(lambda: prefill.open)
     cluster.cut(0)
-    gate.open()
-    finish(sock)  # The heir has started the decode leg.
-    cluster.mend(0)
+    assert follower.post().status_code == 200
+    cluster.mend(0)  # The old leader now reads of that request, and places it too.
     cluster.wait_joined(0, 1)
     assert leader.post().status_code == follower.post().status_code == 200
     assert (len(prefill.served), len(decode.served)) == (3, 3)
     cluster.assert_idle()
 
 
-def test_a_handle_whose_lease_ran_out_during_a_handover_is_not_used(rig, cluster):
+def test_the_next_leader_starts_the_decode_of_a_prefill_that_it_adopted(rig, cluster):
     prefill, decode = rig.engine(), rig.engine()
-    _, follower = cluster.start(
-        2,
-        pool("prefill", prefill, lease_seconds=1.5),
-        pool("decode", decode),
-        limits={"link_seconds": 2},
-    )
+    _, follower = cluster.start(2, pool("prefill", prefill), pool("decode", decode))
     gate = Gate(rig, prefill)
     sock = follower.open(chat(stream=True))
     wait_until(lambda: prefill.open)
-    cluster.cut(0, then=gate.open)
+    cluster.kill(0)
+    cluster.wait_joined(1)
+    gate.open()
     finish(sock)
-    assert len(prefill.served) > len(decode.served)
+    assert (len(prefill.served), len(decode.served)) == (1, 1)
     cluster.assert_idle()
 
 
