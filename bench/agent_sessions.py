@@ -40,7 +40,7 @@ from pdrouter.worker.emulated.language import SPELLINGS
 TRACE = "weka_claude_code_sessions.csv"
 TRACE_BLOCK_TOKENS = 64
 WORKERS = 4
-PROFILE = {"version": 1, "step_ms": 20, "prefill_token_ms": 0.2, "decode_token_ms": 2}
+PROFILE = {"version": 1, "step_ms": 10, "prefill_token_ms": 0.1, "decode_token_ms": 1}
 WORKER_FLAGS = ("--transport=tcp", "--kv-blocks=10000", "--max-model-len=131072")
 LOAD = 0.7
 POINTS = 2.0
