@@ -242,6 +242,7 @@ class Dispatcher:
         self._faults.budget.earn(seconds=seconds)
         self._last_tick = now
         self._fleet.tick(seconds, now, lambda: self.holders)
+        self._fleet.placer.policy.tick(now)
         for job in self._attempts.queue.expired(now):
             self._attempts.refuse(self._attempts.requests[job], Refusal.QUEUE_TIMEOUT)
         for job in self._attempts.queue.tick(seconds, now):

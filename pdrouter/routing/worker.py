@@ -207,7 +207,7 @@ class Worker:
             memory = self.kv_tokens - self._private_tokens - self._unbooked_tokens
             span = self.prefixes.acquire(hashes, computes, max(0, memory))
             self._held[leg] = span, self._held[leg][1]
-        unstarted = len(latency.prompts.line) + len(latency.batch.handed)
+        unstarted = latency.prompts.unstarted + len(latency.batch.handed)
         if unstarted > self._peak_unstarted:
             self._peak_unstarted = unstarted
 
@@ -290,7 +290,7 @@ class Worker:
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()
             self._held = {leg: (None, tokens) for leg, (_, tokens) in self._held.items()}
-            self.latency.failing = 0.0
+            self.latency.retries = 0.0
             self.breaker = Breaker()
             self.whole_only_until = None
         self.report = report
@@ -323,7 +323,7 @@ class Worker:
         unseen = max(0, (report.waiting or 0) - self._peak_unstarted)
         prompts.unseen_seconds = unseen * prompts.usual_seconds
         self._peak_inflight = len(self.legs)
-        self._peak_unstarted = len(prompts.line) + len(batch.handed)
+        self._peak_unstarted = prompts.unstarted + len(batch.handed)
 
 
 def _overlay(reported: KvClaim, declared: KvClaim | None) -> KvClaim:

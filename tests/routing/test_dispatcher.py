@@ -203,7 +203,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
             )
             assert latency.prompts.line.keys() <= worker.legs.keys()
             assert batch.running == sum(a.running for a in answers.values())
-            assert batch.coming == sum(a.paced and not a.running for a in answers.values())
+            assert batch.paced == sum(a.paced for a in answers.values())
             if not worker.legs:
                 assert (worker.prefixes.pinned, latency.prompts.tokens) == (0, 0)
             assert all(0 < value < inf for value in worker.learned().values() if value is not None)

@@ -38,8 +38,9 @@ class Batch:
         self.speed = Linear(FIRST_GUESS)
         self.count = self.paced = self.tokens = 0  # Of all its sequences.
         self.running = self.running_load = 0
-        self.coming = 0  # Of the paced, those with no token yet.
         self.foreign = 0  # Other clients' requests.
+        self.others = 0  # Those and its own.
+        self.most_running = 1 << 30  # Until handoffs are seen to wait for a place.
         # With one more sequence, but none of its tokens: the step, and what that sequence adds.
         self.next_step = self.next_added = 0.0
         self.update()
@@ -51,7 +52,8 @@ class Batch:
 
     def update(self) -> None:
         """Due when its speed or its load has changed."""
-        speed, count = self.speed, self.count + self.foreign + 1
+        self.others = self.count + self.foreign
+        speed, count = self.speed, self.others + 1
         root = sqrt(count)
         self.next_step = speed.a + speed.b * root + speed.c * (self.tokens + count * SEQ_TOKENS)
         self.next_added = speed.b / (2 * root) + speed.c * SEQ_TOKENS
@@ -60,7 +62,6 @@ class Batch:
         self.sequences[leg] = seq
         self.count += 1
         self.paced += seq.paced
-        self.coming += seq.paced
         self.tokens += seq.tokens
         self.update()
 
@@ -69,7 +70,8 @@ class Batch:
         if not seq.running:
             seq.running = True
             self.running += 1
-            self.coming -= seq.paced
+            if self.running > self.most_running:
+                self.most_running = self.running
             self.running_load += seq.tokens + SEQ_TOKENS
 
     def remove(self, leg: Leg) -> None:
@@ -81,8 +83,6 @@ class Batch:
         if seq.running:
             self.running -= 1
             self.running_load -= seq.tokens + SEQ_TOKENS
-        else:
-            self.coming -= seq.paced
         self.count -= 1
         self.paced -= seq.paced
         self.tokens -= seq.tokens

@@ -23,20 +23,27 @@ class LatencyModel:
         self.pace = inf  # The time per token that its answers are to keep, stalls included.
         self.answer_tokens = 1.0  # Of a usual answer, as is the next.
         self.answer_seconds = 0.0
-        self.failing = 0.0  # The share of its recent legs that failed or were empty.
+        self.retries = 0.0  # Of its recent legs, those that failed or were empty for each other.
         # What prompts have cost its answers, as of the last `settle`.
         self.behind = 0.0  # Seconds behind their pace.
         self.stall_per_token = 0.0  # Over a usual answer.
         self._busy = 0.0  # A running total of the time for which it has had prompts.
         self._worked = self._settled = 0.0
 
-    def handoff_delay(self, now: float) -> float:
-        """For how long a handoff has been overdue, as when the engine takes no more sequences."""
-        for seq in self.batch.handed.values():
+    def admission_delay(self, now: float) -> float:
+        """For how long an answer would wait. Engines limit their sequences, and do not say so."""
+        batch, overdue = self.batch, 0.0
+        for seq in batch.handed.values():
             expected = self.links[seq.distance].at(seq.moved, 0.0)
-            waited = now - seq.seen_at - (self._busy - seq.seen_busy)
-            return max(0.0, waited - expected - STEPS_PER_HANDOFF * self.batch.next_step)
-        return 0.0
+            waited = (
+                now - seq.seen_at - (self.prompts.worked(now) - seq.seen_worked) / tuning.MARGIN
+            )
+            overdue = waited - (expected + STEPS_PER_HANDOFF * batch.next_step) / tuning.MARGIN
+            if overdue > tuning.LOOKAHEAD_SECONDS:
+                batch.most_running = batch.running + 1
+            break
+        ahead = (batch.count - batch.most_running) / batch.most_running
+        return max(0.0, overdue, ahead * self.answer_tokens * batch.next_step)
 
     def add_prompt(self, leg: Leg, job: Job, cached: int, now: float) -> None:
         self.settle(now)
@@ -80,7 +87,7 @@ class LatencyModel:
         if seq is None:
             return
         self.settle(now)
-        if leg in batch.handed and batch.speed.timed:
+        if leg in batch.handed and batch.speed.timed and batch.count < batch.most_running:
             link, steps = self.links[seq.distance], STEPS_PER_HANDOFF * batch.step
             expected = link.at(seq.moved, 0.0)
             share = expected / (expected + steps + self._busy - seq.seen_busy)
@@ -104,26 +111,44 @@ class LatencyModel:
         steps, speed = tokens - seq.seen_tokens, batch.speed
         x = sqrt((max(1, batch.running) + seq.seen_count) / 2)
         y = (max(seq.tokens + SEQ_TOKENS, batch.running_load) + seq.seen_load) / 2
-        step, prefill = speed.at(x, y), self._worked - seq.seen_worked
-        if (prompt := seq.prompt) is not None:
-            tokens_x, pairs_y = (
-                prompt.tokens + prompt.tokens_ahead,
-                prompt.pairs + prompt.pairs_ahead,
-            )
-            own = self.prompts.speed.at(tokens_x, pairs_y)
-            prefill = max(own, prefill + self.prompts.speed.a)
-        error = now - seq.seen_at - prefill - steps * step
-        total = steps * step + max(prefill, self._busy - seq.seen_busy)
-        if prompt is not None:
-            self.prompts.speed.learn(
-                tokens_x, pairs_y, own * (1 + error / prefill), prefill / total, now
-            )
-        speed.learn(x, y, step + error / steps, (steps * step / total) ** 2, now)
+        seconds, prefill = now - seq.seen_at, self._worked - seq.seen_worked
+        if leg not in batch.streaming:
+            self._share_out(seq, steps, x, y, seconds, prefill, now)
+        # A time that went mostly on prompts says little of the steps.
+        elif (clear := seconds - max(prefill, self._busy - seq.seen_busy)) > seconds / 4:
+            speed.learn(x, y, (seconds - prefill) / steps, (clear / seconds) ** 2, now)
         batch.update()
         self._mark(seq, tokens, now)
 
+    def _share_out(
+        self,
+        seq: Sequence,
+        steps: int,
+        x: float,
+        y: float,
+        seconds: float,
+        prefill: float,
+        now: float,
+    ) -> None:
+        """Of an answer that does not stream only the whole time is known, so each part is taken to
+        be off by the same factor."""
+        prompt, speed, step = seq.prompt, self.prompts.speed, self.batch.speed.at(x, y)
+        if prompt is not None:
+            tokens, pairs = prompt.tokens + prompt.tokens_ahead, prompt.pairs + prompt.pairs_ahead
+            own = speed.at(tokens, pairs)
+            prefill = max(own, prefill + speed.a)
+        expected = prefill + steps * step
+        if prompt is not None:
+            speed.learn(tokens, pairs, own * seconds / expected, prefill / expected, now)
+        self.batch.speed.learn(x, y, step * seconds / expected, steps * step / expected, now)
+
     def note_outcome(self, failed: bool) -> None:
-        self.failing += (failed - self.failing) * tuning.NOISE
+        self.retries = (
+            self.retries + (1 + self.retries) * tuning.NOISE
+            if failed
+            else self.retries * (1 - tuning.NOISE)
+        )
+        self.retries = min(self.retries, 1 / tuning.NOISE**3)
 
     def release(self, leg: Leg, now: float) -> None:
         if leg in self.prompts.line:
@@ -132,8 +157,8 @@ class LatencyModel:
         self.batch.remove(leg)
 
     def tick(self, seconds: float, now: float) -> None:
-        if self.failing:
-            self.failing *= exp(-seconds / tuning.MEMORY_SECONDS)
+        if self.retries:
+            self.retries *= exp(-seconds / tuning.MEMORY_SECONDS)
         if self.prompts.line:
             self.settle(now)
             while (leg := self.prompts.take_unheard(now)) is not None:
@@ -161,8 +186,8 @@ class LatencyModel:
         if seconds <= 0:
             return
         self._settled, worked = now, self.prompts.worked(now)
-        if self.prompts.line:
-            self._busy += seconds
+        if self.prompts.line and now > self.prompts.began:
+            self._busy += min(seconds, now - self.prompts.began)
         batch = self.batch
         if not batch.streaming:
             self.behind = self.stall_per_token = 0.0

@@ -33,15 +33,20 @@ class Prompts:
         self.unseen_seconds = 0.0  # Of work that waits there by its own report, and not in line.
         self.usual_seconds = 0.0  # Of a prompt.
         self._first: Prompt | None = None
-        self._began = 0.0  # When the first in line did.
+        self.began = 0.0  # When the first in line did.
         self._done = 0.0
+
+    @property
+    def unstarted(self) -> int:
+        """The most of its line that the worker can rightly report as waiting."""
+        return len(self.line) - (self._first is not None and not self._first.heard)
 
     def backlog(self, now: float) -> float:
         """How long a prompt that is sent now would wait for those in line."""
         first, speed = self._first, self.speed
         if first is None:
             return self.unseen_seconds
-        work, spent = speed.b * self.tokens + speed.c * self.pairs, now - self._began
+        work, spent = speed.b * self.tokens + speed.c * self.pairs, now - self.began
         delay = speed.a if speed.a < tuning.LOOKAHEAD_SECONDS else tuning.LOOKAHEAD_SECONDS
         left = work - spent - delay
         if first.heard:
@@ -53,20 +58,20 @@ class Prompts:
 
     def worked(self, now: float) -> float:
         """A running total of the seconds that it has spent on prompts."""
-        if self._first is None or now < self._began:
+        if self._first is None or now < self.began:
             return self._done
         work = self.speed.b * self.tokens + self.speed.c * self.pairs
-        return self._done + min(work, now - self._began)
+        return self._done + min(work, now - self.began)
 
     def work_of(self, prompt: Prompt) -> float:
         return self.speed.b * prompt.tokens + self.speed.c * prompt.pairs
 
     def add(self, leg: Leg, prompt: Prompt, now: float) -> None:
         if self._first is None:
-            self._first, self._began = prompt, now + self.speed.a
+            self._first, self.began = prompt, now + self.speed.a
         else:
             work = self.speed.b * self.tokens + self.speed.c * self.pairs
-            left = min(1.0, max(0.0, 1 - (now + self.speed.a - self._began) / work))
+            left = min(1.0, max(0.0, 1 - (now + self.speed.a - self.began) / work))
             prompt.tokens_ahead, prompt.pairs_ahead = self.tokens * left, self.pairs * left
         self.usual_seconds += (self.work_of(prompt) - self.usual_seconds) * tuning.NOISE
         self.line[leg] = prompt
@@ -80,7 +85,7 @@ class Prompts:
         self._done += min(self.work_of(prompt), max(0.0, now - prompt.sent))
         if prompt is self._first:
             self._first = first = next(iter(self.line.values()), None)
-            self._began = max(now, first.sent + self.speed.a) if first else now
+            self.began = max(now, first.sent + self.speed.a) if first else now
 
     def end(self, leg: Leg, cached: int | None, other_seconds: float, now: float) -> None:
         """`cached` is the worker's own count. `other_seconds` of the latency went on answers."""
@@ -102,7 +107,7 @@ class Prompts:
     def take_unheard(self, now: float) -> Leg | None:
         """The first in line, if it should have ended by now and nothing will say so."""
         first = self._first
-        if first is None or first.heard or (ends := self._began + self.work_of(first)) > now:
+        if first is None or first.heard or (ends := self.began + self.work_of(first)) > now:
             return None
         leg = next(iter(self.line))
         self.remove(leg, ends)

@@ -19,6 +19,7 @@ from pdrouter.routing.latency.model import LatencyModel
 from pdrouter.routing.types import Job, Slo
 
 RECENT_ANSWERS: Final = 512
+SMALL_BATCH_ROOT: Final = 4.0
 ANSWERS_TO_TRUST: Final = 32
 FIRST_ANSWERS: Final = (25, 100, 175)  # Their tokens, until real ones have pushed them out.
 FLEX: Final = inf  # The priority of background work.
@@ -39,14 +40,15 @@ class Traffic:
         self.pace = self.pace_limit = inf  # To pack answers to, and to keep in spite of stalls.
         self.price = 0.0  # Of a worker's time, in seconds of latency for each second.
         self.busy_share = 0.0  # Of the workers, those that have prompts.
+        self.slowness = 1.0  # Of the mean worker at prefill, over the best.
         self.drain = 0.0  # Their speed, in best workers.
         self.handoff = 0.0  # What it usually adds to the time to first token.
         self.lookahead = tuning.LOOKAHEAD_SECONDS
         self.idle_ttft = self.idle_step = 0.0
-        self.wait = 0.0  # In the gateway's queue.
         self.ttft_out_of_reach = self.tpot_out_of_reach = self.keeps_tpot = False
         self.top_priority = FLEX  # The most urgent that was seen lately.
         self._top_at = self.short_of_memory_at = -inf
+        self._step = Linear(decode.FIRST_GUESS)  # Of the best worker.
         self._lengths: deque[int] = deque(FIRST_ANSWERS, maxlen=RECENT_ANSWERS)
         self._sorted: list[int] = []
         self._tokens_below: list[int] = []
@@ -60,14 +62,11 @@ class Traffic:
         """Whether enough has been timed to keep a prompt on a worker that is meant to decode."""
         return self.timed and self.answers >= ANSWERS_TO_TRUST
 
-    def misses(self, stall: float, spare: float, running: int, coming: int) -> float:
-        """How many answers are too short to make up for a stall, at `spare` seconds a token."""
+    def share_missing(self, stall: float, spare: float) -> float:
+        """Of the running answers, those too short to make up a stall at `spare` seconds a token."""
         shorter = bisect_left(self._sorted, stall / spare + 1 if spare > 0 else inf)
-        if not shorter:
-            return 0.0
-        # Long answers are the likelier to be running.
-        share = self._tokens_below[shorter - 1] / self._tokens_below[-1]
-        return running * share + coming * max(share, tuning.XCOME * shorter / len(self._sorted))
+        # By their tokens, since long answers are the likelier to be running.
+        return self._tokens_below[shorter - 1] / self._tokens_below[-1] if shorter else 0.0
 
     def yields(self, job: Job, now: float) -> bool:
         """Whether it has to leave room for more urgent work."""
@@ -80,14 +79,12 @@ class Traffic:
         """Of work, on the best worker."""
         return (tokens - cached) * (self.prefill.b + self.prefill.c * (tokens + cached) / 2)
 
-    def note_start(self, job: Job, cached: int, lost: float, handoff: float) -> None:
-        """It loses so many seconds to a worker's line, or for want of the best cache."""
+    def note_start(self, job: Job, cached: int, handoff: float) -> None:
         self.handoff += (handoff - self.handoff) * tuning.NOISE
         if not job.flex:
             self._started += 1
             self._prompt_tokens += job.tokens
             self._idle_seconds += self.prefill.a + self.prefill_seconds(job.tokens, cached)
-            self._waited += lost * tuning.XLOST
 
     def note_waiting(self, jobs: int, urgent: int, seconds: float) -> None:
         self._waited += jobs * seconds
@@ -113,8 +110,11 @@ class Traffic:
         # A worker whose line outlasts a target is of no use to the jobs that wait now.
         horizon = slo.ttft or inf
         shares = [max(0.0, 1 - each.backlog(now) / horizon) / each.speed.b for each in busy]
-        self.drain = sum(shares) * self.prefill.b
-        self._set_pace(sum([worker.batch.count > 0 for worker in workers]) / len(workers), slo)
+        self.drain = sum(shares, 0.0) * self.prefill.b
+        speeds = [1 / worker.prompts.speed.b for worker in workers]
+        answering = sum([1 / each.prompts.speed.b for each in workers if each.batch.count], 0.0)
+        self.slowness = sum([1 / each for each in speeds], 0.0) / len(speeds) / self.prefill.b
+        self._set_pace(answering / sum(speeds, 0.0), slo)
         answer_seconds = self.answer_tokens * max([w.batch.next_step for w in workers])
         for worker in workers:
             worker.pace, worker.answer_tokens = self.pace_limit, self.answer_tokens
@@ -139,10 +139,12 @@ class Traffic:
         if prefills:
             best = min(prefills, key=lambda speed: speed.b * tokens + speed.c * pairs)
             self.prefill.restore(best.terms, now)
+        # A large batch says little of an idle step.
         fresh = [speed for speed in steps if now - speed.timed_at < tuning.MEMORY_SECONDS]
-        step = min(
-            fresh or steps, key=lambda speed: speed.at(1.0, load), default=workers[0].batch.speed
-        )
+        small = [speed for speed in fresh if speed.usual_x < SMALL_BATCH_ROOT]
+        if known := small or ([] if self._step.timed else steps):
+            self._step.restore(min(known, key=lambda speed: speed.at(1.0, load)).terms, now)
+        step = self._step
         self.idle_step = step.at(1.0, load)
         for worker in workers:
             if not worker.prompts.line or not worker.prompts.speed.timed:
@@ -157,11 +159,11 @@ class Traffic:
     def _set_pace(self, answering_share: float, slo: Slo) -> None:
         started = self._started or 1.0
         idle_ttft = self.idle_ttft = self._idle_seconds / started
-        self.wait = self._waited / started
         waits = self._waited / self._idle_seconds if self._idle_seconds else 0.0
-        slowdown = 1 + tuning.SLOWDOWN_GAIN * answering_share * waits
+        slowdown = 1 + tuning.WAIT_GAIN * answering_share**2 * waits
+        slowdown += tuning.BUSY_GAIN * self.busy_share**2
         # A split keeps a prompt on two workers, which takes memory that others wait for.
-        if self.refreshed_at - self.short_of_memory_at < tuning.XSHORT:
+        if self.refreshed_at - self.short_of_memory_at < tuning.MEMORY_SECONDS:
             slowdown = max(slowdown, tuning.BATCH_SLOWDOWN)
         backlog = slowdown >= tuning.BATCH_SLOWDOWN
         pace, target = self.idle_step * slowdown, slo.tpot or inf
@@ -175,11 +177,11 @@ class Traffic:
         )
         self.keeps_tpot = target < inf and not self.tpot_out_of_reach
         if self.keeps_tpot:
-            share = max(pace / target, tuning.XBUSY * self.busy_share**2)
+            share = max(pace / target, tuning.BUSY_GAIN * self.busy_share**2)
             self.pace, self.pace_limit = target * min(share, tuning.MARGIN), target * tuning.MARGIN
             self.price = max(0.0, self.pace / self.idle_step - 1)
         else:
-            self.pace, self.pace_limit = pace, pace + self.idle_step * tuning.IDLE_SLACK
+            self.pace, self.pace_limit = pace, pace + self.idle_step * tuning.NOISE
             self.price = 0.0 if backlog else slowdown - 1
         deep = backlog and self.pace == pace and self.prefill.timed
         self.lookahead = tuning.BATCH_LOOKAHEAD_SECONDS if deep else tuning.LOOKAHEAD_SECONDS

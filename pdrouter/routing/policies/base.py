@@ -45,6 +45,9 @@ class Policy:
     def on_answered(self, job: Job, worker: Worker, tokens: int) -> None:
         return
 
+    def tick(self, now: float) -> None:
+        return
+
     def out_of_reach(self) -> set[str]:
         """The targets that it has given up for now."""
         return set()

@@ -50,6 +50,10 @@ class PerPhase(Policy):
         for side in self._sides:
             side.on_answered(job, worker, tokens)
 
+    def tick(self, now: float) -> None:
+        for side in self._sides:
+            side.tick(now)
+
     def with_slo(self, slo: Slo) -> Policy:
         sides = [side.with_slo(slo) for side in self._sides]
         return PerPhase(sides[0], sides[-1])

@@ -6,7 +6,8 @@ has waited as long as that harm is worth.
 """
 
 from collections.abc import Set
-from math import inf
+from math import inf, log2
+from operator import attrgetter
 from typing import Final
 
 from pdrouter.routing import tuning
@@ -19,6 +20,7 @@ from pdrouter.routing.worker import Worker
 # An engine takes so many in one step, so they are sent whatever is believed of its speed.
 LEAST_LINE_TOKENS: Final = 2048
 LEAST_CACHED_SHARE: Final = 16  # A match of under one in so many hashes is not looked for.
+LEAST_COST, COST, ANSWER_COST = map(attrgetter, ("least_cost", "cost", "answer_cost"))
 SOONEST_LAST: Final = [
     Obstacle.BUSY,  # Which only stands for no other.
     Obstacle.KV_FULL,
@@ -53,30 +55,32 @@ class Search:
         self.decoder: Candidate | None = None
         self.ttft = 0.0
         self.most_cached = 0
+        self.ranked: list[Candidate] = []  # For the prompt, by the least that each could cost.
+        self.decoders: list[Candidate] = []  # For the answer, likewise.
         self._newest = self._among = 0
-        hashes = job.prefix_hashes
-        self._digest = hashes[len(hashes) // LEAST_CACHED_SHARE][0] if hashes else 0
 
     def run(self, subset: Subset) -> None:
         """The job starts if some free worker could take it, and then takes the cheapest of all."""
         free, busy = self._survey(subset)
-        starters = [candidate for candidate in free if self._price_prompt(candidate) is None]
-        # A long prompt that can wait leaves a worker free for one that cannot.
-        is_last = len(free) == 1 and bool(busy)
-        if not starters or (is_last and starters[0].seconds > self.urgent_ttft / 2):
-            if self.obstacle is Obstacle.EVICTS_SESSIONS and not all(map(self._price_prompt, busy)):
-                self.obstacle = Obstacle.BUSY
-            return
-        for candidate in busy:
-            if self._price_prompt(candidate) is None and self.yields:
-                candidate.obstacle = Obstacle.BUSY
-            elif candidate.obstacle is None:
-                starters.append(candidate)
-        holder = self._credit_cache(free + busy) if self.most_cached else None
-        starters.sort(key=_cost_of)
-        if holder is not None and holder.obstacle is not None and holder.cost < starters[0].cost:
-            self.obstacle = holder.obstacle  # Its cache is worth the wait.
+        self._estimate(free)
+        free.sort(key=LEAST_COST)
+        for first in free:
+            if self._judge(first) is None:
+                break
         else:
+            if self.obstacle is Obstacle.EVICTS_SESSIONS:  # But it may fit on a busy worker.
+                self._estimate(busy)
+                self.obstacle = self.obstacle if all(map(self._judge, busy)) else Obstacle.BUSY
+            return
+        # A long prompt that can wait leaves a worker free for one that cannot.
+        if first.seconds > self.urgent_ttft / 2 and busy and len(free) == 1:
+            return
+        self._estimate(busy)
+        ranked = self.ranked = free + busy
+        if self.most_cached:
+            self._credit_cache(ranked)
+        ranked.sort(key=LEAST_COST)
+        if starters := self._starters(ranked, subset.is_regular):
             self._pair(starters, subset)
 
     def _survey(self, subset: Subset) -> tuple[list[Candidate], list[Candidate]]:
@@ -87,28 +91,73 @@ class Search:
         newest = self.most_cached = 0
         for candidate in subset.members:
             worker, prompts = candidate.worker, candidate.prompts
-            candidate.cached = -1
-            candidate.backlog = backlog = prompts.backlog(now)
-            candidate.usable = usable = worker.has_room and candidate.name not in skip
+            candidate.cached, candidate.cost = -1, inf
+            backlog = prompts.backlog(now) if prompts.line else prompts.unseen_seconds
+            usable = len(worker.legs) < worker.spec.max_inflight and candidate.name not in skip
+            candidate.backlog, candidate.usable = backlog, usable
             if worker.last_pick > newest:
                 newest = worker.last_pick
-            if usable and candidate.computes:
-                full = prompts.tokens > LEAST_LINE_TOKENS or prompts.unseen_seconds
-                (busy if backlog > lookahead and full else free).append(candidate)
+            if not (usable and candidate.computes):
+                continue
+            if backlog > lookahead and (
+                prompts.tokens > LEAST_LINE_TOKENS or prompts.unseen_seconds
+            ):
+                candidate.is_free = False
+                busy.append(candidate)
+            else:
+                candidate.is_free = True
+                free.append(candidate)
         self._newest, self._among = newest, len(subset.members)
         return free, busy
 
-    def _cached(self, candidate: Candidate) -> int:
-        worker = candidate.worker
-        known = self._digest in worker.prefixes.spans or self.job.held is not None
-        candidate.cached = cached = worker.cached_tokens(self.job) if known else 0
-        return cached
+    def _estimate(self, candidates: list[Candidate]) -> None:
+        """When each would have computed the prompt."""
+        job = self.job
+        tokens, hashes, exact = job.tokens, job.prefix_hashes, job.held is not None
+        digest = hashes[len(hashes) // LEAST_CACHED_SHARE][0] if hashes else 0
+        for candidate in candidates:
+            worker, speed, cached = candidate.worker, candidate.prompts.speed, 0
+            if exact or digest in worker.prefixes.spans:
+                cached = worker.cached_tokens(job)
+                if cached > self.most_cached:
+                    self.most_cached = cached
+            seconds = (tokens - cached) * (speed.b + speed.c * (tokens + cached) / 2)
+            candidate.cached, candidate.seconds = cached, seconds
+            candidate.least_cost = candidate.ready = candidate.backlog + speed.a + seconds
+            candidate.is_judged, candidate.obstacle = False, None
+
+    def _starters(self, ranked: list[Candidate], regular: bool) -> list[Candidate]:
+        """Those that may compute the prompt, cheapest first. None if a cache is worth a wait."""
+        starters: list[Candidate] = []
+        holder, best = None, inf
+        for candidate in ranked:
+            # Where any two can pair, the best two are enough for every decoder.
+            if candidate.least_cost >= best and regular and len(starters) > 1:
+                break
+            if self._price_prompt(candidate) is None:
+                starters.append(candidate)
+                best = candidate.cost if candidate.cost < best else best
+            elif holder is None and candidate.cached == self.most_cached > 0:
+                holder = candidate
+        starters.sort(key=COST)
+        if holder is not None and holder.cost < best and holder.cached > starters[0].cached:
+            self.obstacle = holder.obstacle or Obstacle.BUSY
+            return []
+        return starters
 
     def _price_prompt(self, candidate: Candidate) -> Obstacle | None:
-        tokens, cached = self.job.tokens, self._cached(candidate)
-        speed, batch, worker = candidate.prompts.speed, candidate.batch, candidate.worker
-        seconds = (tokens - cached) * (speed.b + speed.c * (tokens + cached) / 2)
-        ready = candidate.backlog + speed.a + seconds
+        obstacle = candidate.obstacle if candidate.is_judged else self._judge(candidate)
+        cost = candidate.least_cost + candidate.stall + candidate.eviction
+        if candidate.ready > self.time_left:
+            cost += tuning.MISS_SECONDS
+        if candidate.cached * 2 < self.job.tokens:
+            cost *= turn_of(candidate.worker, self._newest, self._among)
+        candidate.cost = cost * (1 + candidate.latency.retries)
+        return obstacle
+
+    def _judge(self, candidate: Candidate) -> Obstacle | None:
+        """What the prompt would take from others there, and whether that bars it."""
+        batch = candidate.batch
         obstacle, stall, eviction = None, 0.0, self._eviction(candidate)
         if eviction:
             obstacle = self._memory_obstacle(eviction)
@@ -117,25 +166,21 @@ class Search:
         if batch.paced:
             latency = candidate.latency
             latency.settle(self.now)
-            spare = self.pace_limit - batch.next_step - latency.stall_per_token * tuning.XDUTY
-            behind = latency.behind + seconds / tuning.MARGIN
-            misses = self.traffic.misses(behind, spare, batch.paced - batch.coming, batch.coming)
-            stall = misses * tuning.MISS_SECONDS
+            spare = self.pace_limit - batch.next_step - latency.stall_per_token
+            behind = latency.behind + candidate.seconds / tuning.MARGIN
+            stall = batch.paced * self.traffic.share_missing(behind, spare) * tuning.MISS_SECONDS
             if obstacle is None and stall > self.patience:
                 obstacle = Obstacle.STALLS_OTHERS
         if batch.count or candidate.meant_to_decode:
-            stall += seconds * tuning.XSTALL
-        if obstacle is None and not candidate.pairs:
-            obstacle = self._price_answer(candidate)
+            # In full, prompts would queue for seconds rather than stall a large batch briefly.
+            stall += candidate.seconds * log2(1 + batch.count + candidate.meant_to_decode)
+        if obstacle is None and not candidate.pairs and self.guards_steps:
+            obstacle = self._step_obstacle(candidate)
         if obstacle is not None:
             self._note(obstacle)
-        if cached > self.most_cached:
-            self.most_cached = cached
-        cost = ready + stall + eviction + (tuning.MISS_SECONDS if ready > self.time_left else 0.0)
-        if cached * 2 < tokens:
-            cost *= turn_of(worker, self._newest, self._among)
-        candidate.cost = cost / (1.01 - candidate.latency.failing)  # For the tries that it takes.
-        candidate.seconds, candidate.ready, candidate.obstacle = seconds, ready, obstacle
+        elif self.yields and not candidate.is_free:
+            obstacle = Obstacle.BUSY
+        candidate.is_judged, candidate.obstacle = True, obstacle
         candidate.stall, candidate.eviction = stall, eviction
         return obstacle
 
@@ -162,79 +207,91 @@ class Search:
             return Obstacle.KV_FULL
         return Obstacle.EVICTS_SESSIONS if eviction and not self.may_evict else None
 
-    def _credit_cache(self, priced: list[Candidate]) -> Candidate:
+    def _credit_cache(self, candidates: list[Candidate]) -> None:
         """A miss takes time from later requests too, unless the copy that it makes serves many."""
-        most = self.most_cached
-        holders = [each for each in priced if each.cached == most]
-        weight = 1 + tuning.RECOMPUTE_WEIGHT * self.traffic.busy_share
-        extra = weight / (1 + max([sharers(each.worker, self.job) for each in holders])) - 1
-        for each in priced:
-            speed = self.traffic.prefill if extra > 0 else each.prompts.speed
-            each.cost += (
-                (most - each.cached) * (speed.b + speed.c * (most + each.cached) / 2) * extra
-            )
-        return min(holders, key=_cost_of)
+        most, traffic, copies = self.most_cached, self.traffic, 1
+        for each in candidates:
+            if each.cached == most and len(each.prompts.line) > 1:
+                copies = max(copies, 1 + sharers(each.worker, self.job))
+        extra = (1 + tuning.RECOMPUTE_WEIGHT * traffic.busy_share) / copies - 1
+        for each in candidates:
+            speed, cached = traffic.prefill if extra > 0 else each.prompts.speed, each.cached
+            each.least_cost += (most - cached) * (speed.b + speed.c * (most + cached) / 2) * extra
 
-    def _price_answer(self, candidate: Candidate) -> Obstacle | None:
-        traffic, batch, job = self.traffic, candidate.batch, self.job
-        added = batch.speed.c * job.tokens
-        step = candidate.step = batch.next_step + added
-        others = batch.count + batch.foreign
-        cost = step + others * (batch.next_added + added)
-        if traffic.price and candidate.lends and (batch.paced or job.streamed):
-            # Prompts would take up its slack anyway, so what counts is its share of the worker.
-            worth = traffic.price * traffic.prefill.b / candidate.prompts.speed.b
-            cost = (cost if step > traffic.pace else traffic.pace) + worth * step / (others + 1)
-            candidate.turn = 1.0
-        else:
-            candidate.turn = turn_of(candidate.worker, self._newest, self._among)
-        cost *= candidate.turn / (1.01 - candidate.latency.failing)
-        candidate.answer_cost = cost * traffic.answer_tokens
-        if step > self.pace_limit and self.guards_steps and others:
-            excess = (step - self.pace_limit) * (others + 1) * (1 + traffic.price)
-            candidate.answer_cost += excess * traffic.answer_tokens
-            missing = min(1.0, (step / self.pace_limit - 1) / (1 - tuning.MARGIN) - 1 / 2)
-            if missing * (batch.paced + self.yields) * tuning.MISS_SECONDS > self.patience:
-                return Obstacle.SLOW_TOKENS
-        return None
+    def _rank_decoders(self, subset: Subset) -> list[Candidate]:
+        """By the answer's steps, and what it adds to those of the others there."""
+        traffic, tokens, decoders = self.traffic, self.job.tokens, self.decoders
+        length, pace, worth = traffic.answer_tokens, traffic.pace, traffic.price * traffic.prefill.b
+        streamed = self.job.streamed
+        decoders.clear()
+        for candidate in subset.decoders:
+            if not candidate.usable:
+                continue
+            batch = candidate.batch
+            added, others = batch.speed.c * tokens, batch.others
+            step = candidate.step = batch.next_step + added
+            cost = step + others * (batch.next_added + added)
+            candidate.packs = packs = (
+                worth > 0 and candidate.lends and (streamed or batch.paced > 0)
+            )
+            if packs:
+                # Prompts would take up its slack anyway, so what counts is its share of the worker.
+                share = step / (others + 1) * worth / candidate.prompts.speed.b
+                cost = (cost if step > pace else pace) + share
+            candidate.answer_cost, candidate.answer_obstacle = cost * length, None
+            decoders.append(candidate)
+        decoders.sort(key=ANSWER_COST)
+        return decoders
+
+    def _step_obstacle(self, candidate: Candidate) -> Obstacle | None:
+        batch = candidate.batch
+        over = (batch.next_step + batch.speed.c * self.job.tokens) / self.pace_limit - 1
+        missing = min(1.0, over / (1 - tuning.MARGIN) - 1 / 2) * (batch.paced + self.yields)
+        harms = batch.others and missing * tuning.MISS_SECONDS > self.patience
+        return Obstacle.SLOW_TOKENS if harms else None
 
     def _pair(self, starters: list[Candidate], subset: Subset) -> None:
         traffic, least = self.traffic, starters[0].cost
-        decoders = []
-        for candidate in subset.decoders:
-            if candidate.usable:
-                candidate.answer_obstacle = obstacle = self._price_answer(candidate)
-                if obstacle is None:
-                    decoders.append(candidate)
-                else:
-                    self._note(obstacle)
-        decoders.sort(key=_answer_cost_of)
-        for candidate in decoders:
+        for candidate in self._rank_decoders(subset):
             cost = candidate.answer_cost
-            if cost / (1 + tuning.TURN_SHARE) + least >= self.cost:
+            if cost + least >= self.cost:
                 return
+            obstacle, delay = None, candidate.latency.admission_delay(self.now)
+            if delay > self.lookahead:
+                obstacle = Obstacle.SATURATED
+            elif candidate.step > self.pace_limit and self.guards_steps and candidate.batch.others:
+                excess = (candidate.step - self.pace_limit) * (candidate.batch.others + 1)
+                cost += excess * (1 + traffic.price) * traffic.answer_tokens
+                obstacle = self._step_obstacle(candidate)
+            if obstacle is not None:
+                candidate.answer_obstacle = obstacle
+                self._note(obstacle)
+                continue
+            cost += delay
+            cost *= 1 + candidate.latency.retries
+            turn = 1.0 if candidate.packs else turn_of(candidate.worker, self._newest, self._among)
             # Until speeds are known, roles decide.
             if candidate.serves_whole and (
                 not candidate.meant_to_decode or traffic.overrules_roles
             ):
-                if candidate.obstacle is None:
-                    cost /= candidate.turn if candidate.cached * 2 >= self.job.tokens else 1.0
-                    self._keep(cost + candidate.cost, None, candidate, candidate.ready)
+                whole = cost * turn if candidate.cached * 2 < self.job.tokens else cost
+                if whole + candidate.least_cost < self.cost and not self._price_prompt(candidate):
+                    self._keep(whole + candidate.cost, None, candidate, candidate.ready)
                 if not traffic.timed:
                     continue
             if candidate.partners:
-                self._offer_handoff(candidate, starters, subset.labelled)
+                self._offer_handoff(candidate, cost * turn, starters, subset.labelled)
 
-    def _offer_handoff(self, decoder: Candidate, starters: list[Candidate], labelled: bool) -> None:
-        latency, cost = decoder.latency, decoder.answer_cost
+    def _offer_handoff(
+        self, decoder: Candidate, cost: float, starters: list[Candidate], labelled: bool
+    ) -> None:
+        latency = decoder.latency
         if cost + starters[0].cost + STEPS_PER_HANDOFF * decoder.step >= self.cost:
             return
         if decoder.cached < 0:
-            self._cached(decoder)
-        delay = latency.handoff_delay(self.now) if decoder.batch.handed else 0.0
+            decoder.cached = decoder.worker.cached_tokens(self.job)
         eviction = self._eviction(decoder)
-        obstacle = Obstacle.SATURATED if delay > self.patience else self._memory_obstacle(eviction)
-        if obstacle is not None:
+        if eviction and (obstacle := self._memory_obstacle(eviction)):
             decoder.answer_obstacle = obstacle
             self._note(obstacle)
             return
@@ -246,11 +303,11 @@ class Search:
                 continue
             link = latency.links[decoder.worker.distance_to(prefiller.worker) if labelled else 1]
             handoff = link.a + link.b * (self.job.tokens - decoder.cached)
-            handoff += delay + STEPS_PER_HANDOFF * decoder.step
+            handoff += STEPS_PER_HANDOFF * decoder.step
             harm = 0.0
             if (stall := decoder.backlog - prefiller.ready) > 0:
-                misses = self.traffic.misses(stall, self.pace_limit - decoder.step, 0, 1)
-                harm = stall + misses * tuning.MISS_SECONDS
+                missing = self.traffic.share_missing(stall, self.pace_limit - decoder.step)
+                harm = stall + missing * tuning.MISS_SECONDS
             total = cost + prefiller.cost + handoff + harm
             self._keep(total, prefiller, decoder, prefiller.ready + handoff)
             if not labelled:
@@ -281,11 +338,3 @@ def sharers(worker: Worker, job: Job) -> int:
     """The prompts in its line that build on the same prefix."""
     waiting = len(worker.latency.prompts.line)
     return min(waiting, worker.prefixes.in_use(job.prefix_hashes)[1]) if waiting > 1 else 0
-
-
-def _cost_of(candidate: Candidate) -> float:
-    return candidate.cost
-
-
-def _answer_cost_of(candidate: Candidate) -> float:
-    return candidate.answer_cost

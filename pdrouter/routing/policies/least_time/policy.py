@@ -47,6 +47,7 @@ class LeastTime(Policy):
         self._wait_seconds = wait_seconds
         self._rng = rng
         self._traffic: dict[str | None, Traffic] = {}  # By model.
+        self._in_use: dict[Traffic, Sequence[Worker]] = {}  # Since the last tick.
         self._plain = PerPhase(self, self)  # For when there is little or no choice.
         self._homes: OrderedDict[int, str] = OrderedDict()  # Who computed a prefix, by its hash.
 
@@ -108,15 +109,14 @@ class LeastTime(Policy):
             and first.worker.legs
         ):
             return Refusal.LATE
-        lost = first.backlog + (search.most_cached - first.cached) * search.traffic.prefill.b
-        search.traffic.note_start(search.job, search.most_cached, lost, search.ttft - first.ready)
+        search.traffic.note_start(search.job, search.most_cached, search.ttft - first.ready)
         if prefiller is not None:
             placement = Placement(prefiller.name, decoder.name, Why.PAIR_AVAILABLE)
         elif decoder.partners and search.traffic.timed:
             placement = Placement(None, decoder.name, Why.SOONER_WHOLE)
         else:
             placement = subset.candidates.whole_on(decoder.worker)
-        return Choice(placement, forecast(search, subset))
+        return Choice(placement, forecast(search))
 
     def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker:
         """For one phase, whoever takes the other. Nothing waits, so nothing is barred."""
@@ -133,11 +133,11 @@ class LeastTime(Policy):
                 work = tokens * (speed.b + speed.c * (job.tokens + cached) / 2)
                 total += prompts.backlog(now) + speed.a + work / copies
             if phase is not PREFILL:
-                others = batch.count + batch.foreign
+                others = batch.others
                 total += traffic.answer_tokens * (batch.next_step + others * batch.next_added)
             if phase is DECODE or cached * 2 < job.tokens:
                 total *= turn_of(worker, newest, len(workers))
-            return total / (1.01 - worker.latency.failing)
+            return total * (1 + worker.latency.retries)
 
         return min(workers, key=cost)
 
@@ -149,9 +149,7 @@ class LeastTime(Policy):
         start_by = self._time_for_prefill(job, traffic) - tuning.LOOKAHEAD_SECONDS
         if traffic.prefill.timed:  # No job is late on a guess.
             start_by -= traffic.prefill.a + work
-        # A cache does not outlast a long queue, so a prompt skips as much of it as it has cached.
-        skipped = traffic.wait * cached / (job.tokens or 1) * tuning.XSKIP
-        due = work * tuning.ORDER_SLOWDOWN - skipped if start_by == inf else start_by
+        due = work * traffic.slowness * tuning.ORDER_SLOWDOWN if start_by == inf else start_by
         return Urgency(due, start_by, work, traffic)
 
     def on_placed(self, job: Job, first: Worker, fleet: Collection[Worker], now: float) -> None:
@@ -161,6 +159,11 @@ class LeastTime(Policy):
     def on_answered(self, job: Job, worker: Worker, tokens: int) -> None:
         if (traffic := self._traffic.get(_model_of(job, worker))) is not None and not job.flex:
             traffic.note_answer(tokens)
+
+    def tick(self, now: float) -> None:
+        for traffic, workers in self._in_use.items():
+            traffic.refresh([worker.latency for worker in workers], self._slo, now)
+        self._in_use.clear()
 
     def with_slo(self, slo: Slo) -> Policy:
         self._slo = slo
@@ -183,8 +186,10 @@ class LeastTime(Policy):
             if len(self._traffic) >= MAX_MODELS:
                 del self._traffic[min(self._traffic, key=lambda m: self._traffic[m].refreshed_at)]
             traffic = self._traffic[model] = Traffic(now)
-        if traffic.stale or not traffic.timed or now - traffic.refreshed_at > TICK_SECONDS / 2:
+        if traffic.stale or not traffic.timed or now - traffic.refreshed_at > 2 * TICK_SECONDS:
             traffic.refresh([worker.latency for worker in workers], self._slo, now)
+        if traffic not in self._in_use:
+            self._in_use[traffic] = list(workers)
         return traffic
 
     def _sample(self, job: Job, subsets: Subsets) -> list[Subset]:

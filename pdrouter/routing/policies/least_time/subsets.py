@@ -34,11 +34,12 @@ class Candidate:
             for partner in self.partners
         )
         # What the search under way has found, in seconds. First of the prompt, then of the answer.
-        self.usable = False
+        self.usable = self.is_free = self.is_judged = self.packs = False
         self.cached = -1  # Tokens, if they were looked up.
-        self.backlog = self.seconds = self.ready = self.stall = self.eviction = self.cost = 0.0
+        self.backlog = self.seconds = self.ready = self.stall = self.eviction = 0.0
+        self.least_cost = self.cost = 0.0
         self.obstacle: Obstacle | None = None
-        self.step = self.answer_cost = self.turn = 0.0
+        self.step = self.answer_cost = 0.0
         self.answer_obstacle: Obstacle | None = None
 
 
@@ -48,6 +49,13 @@ class Subset:
         self.members = [Candidate(worker, candidates) for worker in candidates.workers]
         self.decoders = [candidate for candidate in self.members if candidate.decodes]
         self.labelled = any(worker.spec.topology for worker in candidates.workers)
+        computing = {each.worker for each in self.members if each.computes and not each.decodes}
+        computing |= {worker for each in self.decoders for worker in each.partners}
+        # Whether every decoder can take KV from the same workers, and at the same distance.
+        self.is_regular = not self.labelled and all(
+            computing - {each.worker} == each.partners and (each.lends or not each.computes)
+            for each in self.decoders
+        )
 
     def serves_without(self, skip: Set[str], any_role: bool = True) -> bool:
         return any(
