@@ -60,7 +60,13 @@ class Replicas:
 
     def _report(self, gateway: int, event: m.RequestEvent) -> None:
         due: list[m.Action] = []
-        is_news = self._gateways[gateway].report(event, self._clock.now, due)
+        jobs, now = self._gateways[gateway], self._clock.now
+        is_news = jobs.report(event, now, due)
+        if is_news and isinstance(event, m.Prefilled):
+            decode = jobs.start_reserved(event.leg, now)
+            if decode is not None:
+                due.append(decode)
+                event = replace(event, decoding=True)
         self._perform(due)
         if is_news:
             self._cross(gateway, lambda: self._decide(event))

@@ -13,15 +13,15 @@ from pdrouter.workloads.request import Request
 from tests.simulate.support import machine
 
 
-@pytest.mark.parametrize(("names", "crossings"), [(["b"], 2), (["p", "d"], 4)])
-def test_a_follower_waits_for_a_round_trip_before_each_leg(names, crossings):
+@pytest.mark.parametrize("names", [["b"], ["p", "d"]])
+def test_a_follower_waits_for_one_round_trip(names):
     one = Setup([machine(name) for name in names], "least-loaded", noise=0)
     requests = [Request(second, 1000, 5) for second in range(40)]
     alone, shared = (
         simulate(setup, requests) for setup in (one, replace(one, gateways=4, link_seconds=0.01))
     )
     delays = [round((b.ttft - a.ttft) / 0.01, 6) for a, b in zip(alone, shared, strict=True)]
-    assert set(delays) == {0, crossings}
+    assert set(delays) == {0, 2}
     assert delays.count(0) < 20  # The leader's own.
 
 
