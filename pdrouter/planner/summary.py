@@ -38,6 +38,7 @@ def report_of(
         trace.multiple * trace.peak_requests_per_s if trace else best.rate,
         fmean(request.input_tokens for request in inputs.requests),
         fmean(request.output_tokens for request in inputs.requests),
+        best.arrangement.workers,
     )
     kinds = {group.hardware.name: group.profile for group in best.arrangement.groups}
     return Report(

@@ -155,7 +155,7 @@ def test_spread_experts_reach_the_engine_the_chart_and_the_simulator(engine, wan
 
 
 def test_gateways_are_counted_as_the_manual_counts_them():
-    gateways = gateways_for(73_000 / 500, 5000, 500)
+    gateways = gateways_for(73_000 / 500, 5000, 500, 16)
     assert (round(gateways.cores, 1), gateways.replicas, gateways.processes_per_replica) == (
         1.7,
         3,
@@ -165,10 +165,16 @@ def test_gateways_are_counted_as_the_manual_counts_them():
 
 @pytest.mark.parametrize("rate", [0.01, 50, 200, 700, 5000, 100_000])
 def test_the_load_fits_with_a_replica_lost(rate):
-    gateways = gateways_for(rate, 1000, 300)
+    gateways = gateways_for(rate, 1000, 300, 16)
     each = gateways.processes_per_replica
     assert 1 <= each <= 8
     assert (
         (gateways.replicas - 1) * each >= 2 * gateways.cores > (gateways.replicas - 1) * (each - 1)
     )
-    assert (gateways.dispatchers > 1) == (rate >= 5000)
+
+
+@pytest.mark.parametrize(
+    ("rate", "workers", "fleets"), [(1900, 4, 1), (2100, 4, 2), (550, 256, 1), (1200, 256, 2)]
+)
+def test_a_fleet_is_divided_past_half_of_what_its_dispatcher_decides(rate, workers, fleets):
+    assert gateways_for(rate, 1000, 300, workers).dispatchers == fleets
