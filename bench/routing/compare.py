@@ -8,7 +8,7 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -29,9 +29,15 @@ FIRST_GUESSES = {Given.URLS: 1.1, Given.TARGETS: 1.3, Given.REFUSAL: 1.4}  # Ove
 GUESS_WITH_NO_BASELINE = 4.0
 
 
-def goodput(trials: Trials[C], contender: C, limits: str, guess: float, stride: int) -> float:
-    passes = partial(trials.passes, contender, limits)
-    return round(rate_at(highest_step(passes, step_of(guess), stride)), 3)
+def goodput(
+    trials: Trials[C], contender: C, limits: str, guess: float, stride: int, every: int = 1
+) -> float:
+    """Only one rate in `every` is tried, so the true figure may be that many steps higher."""
+
+    def passes(step: int) -> bool:
+        return trials.passes(contender, limits, step * every)
+
+    return round(rate_at(every * highest_step(passes, step_of(guess) // every, stride)), 3)
 
 
 @lru_cache(maxsize=len(Given))
@@ -127,7 +133,7 @@ def compare(args: argparse.Namespace) -> int:
             guess, stride = first_guess(case, given, ledger.read() | baselines)
             # With URLs alone no limit is told, so the trials under one serve the other too.
             trials = trials_of(replace(case, limits="server") if given is Given.URLS else case)
-            rate = goodput(trials, given, case.limits, guess, stride)
+            rate = goodput(trials, given, case.limits, guess, stride, 1 + args.coarse)
             ledger.add(Found(case.name, given, rate, "", key))
             progress(f"{case.name}, {given}: {rate} against {baselines[case.name, BEST].rate}")
     known = baselines | ledger.read(key)
@@ -150,6 +156,7 @@ def main() -> None:
     add("--only", nargs="+", default=[], metavar="WORD", help="such as tuning, or gpt azure-code")
     add("--quick", action="store_true", help="four of the tuning cases")
     add("--set-ups", nargs="+", type=Given, choices=list(Given), default=list(Given))
+    add("--coarse", action="store_true", help="to 4%%, rounded down, in fewer trials")
     add("--backwards", action="store_true", help="for a second process on the same ledger")
     gc.set_threshold(200_000, 20, 100)  # A run makes many objects, and few cycles.
     try:

@@ -28,7 +28,7 @@ class Fleet:
         before, was_down, restarts = worker.eligibility, worker.health is DOWN, worker.restarts
         if (report.output_tokens or 0) > (worker.report.output_tokens or 0):
             worker.generated_at = now
-        worker.note_report(report)
+        worker.note_report(report, now)
         self.review(worker, before, now)
         self.suitability.note_context(worker)
         went = was_down or worker.health is DOWN or worker.restarts > restarts

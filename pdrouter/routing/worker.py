@@ -263,10 +263,10 @@ class Worker:
             self.breaker.note_failure(now)
             self.latency.note_outcome(failed=True)
 
-    def note_report(self, report: WorkerReport) -> None:
+    def note_report(self, report: WorkerReport, now: float) -> None:
         self.has_reported, self.is_stalled = True, report.probe is Probe.STALLED
         if report.probe is Probe.HEALTHY:
-            self._come_up(report)
+            self._come_up(report, now)
         elif report.probe is Probe.REFUSED:
             self._go_down()
         elif report.probe is Probe.BUSY:
@@ -280,7 +280,7 @@ class Worker:
         if self.health is Health.HEALTHY:
             self.health = Health.DOWN
 
-    def _come_up(self, report: WorkerReport) -> None:
+    def _come_up(self, report: WorkerReport, now: float) -> None:
         self._missed_probes = 0
         restarted = report.started is not None and self._started not in (None, report.started)
         if report.started is None and report.output_tokens is not None:
@@ -300,9 +300,9 @@ class Worker:
             self.models, self.context_tokens = report.models, report.context_tokens or inf
         self._reported_kv = report.kv or self._reported_kv
         self.kv = _overlay(self._reported_kv, self.spec.kv)
-        self._note_load(report)
+        self._note_load(report, now)
 
-    def _note_load(self, report: WorkerReport) -> None:
+    def _note_load(self, report: WorkerReport, now: float) -> None:
         self.kv_tokens = report.kv_tokens or self.kv_tokens
         prompts, batch = self.latency.prompts, self.latency.batch
         # A report tells of some moment since the one before it.
@@ -320,8 +320,9 @@ class Worker:
         # So it may count our own requests that have since ended, or begun.
         self.foreign_requests = batch.foreign = max(0, (report.requests or 0) - self._peak_inflight)
         batch.update()
-        unseen = max(0, (report.waiting or 0) - self._peak_unstarted)
-        prompts.unseen_seconds = unseen * prompts.usual_seconds
+        waiting = report.waiting or 0
+        unseen = max(0, waiting - self._peak_unstarted)
+        self.latency.note_report(unseen, waiting, report.prompt_tokens, now)
         self._peak_inflight = len(self.legs)
         self._peak_unstarted = prompts.unstarted + len(batch.handed)
 

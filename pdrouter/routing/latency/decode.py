@@ -8,7 +8,6 @@ from math import sqrt
 from typing import Final
 
 from pdrouter.routing.latency.linear import Linear, Terms
-from pdrouter.routing.latency.prefill import Prompt
 from pdrouter.routing.types import Leg
 
 FIRST_GUESS: Terms = (0.005, 2e-4, 2e-8)
@@ -22,7 +21,6 @@ class Sequence:
         self.moved = moved  # Tokens of KV that it has to fetch.
         self.distance = distance
         self.running = False
-        self.prompt: Prompt | None = None  # If nothing is heard of it until the answer ends.
         # How things stood when it was last heard of.
         self.seen_tokens = 0
         self.seen_at = -1.0

@@ -29,6 +29,7 @@ class LatencyModel:
         self.stall_per_token = 0.0  # Over a usual answer.
         self._busy = 0.0  # A running total of the time for which it has had prompts.
         self._worked = self._settled = 0.0
+        self._queued_at = -inf  # When it last reported a queue that was not known of.
 
     def admission_delay(self, now: float) -> float:
         """For how long an answer would wait. Engines limit their sequences, and do not say so."""
@@ -56,7 +57,6 @@ class LatencyModel:
         if leg.phase is not PREFILL:
             seq = self.expect(leg, job, job.tokens, 0)
             if not job.streamed:
-                seq.prompt = prompt
                 self._mark(seq, 0, now)
 
     def expect(self, leg: Leg, job: Job, cached: int, distance: int) -> Sequence:
@@ -95,7 +95,6 @@ class LatencyModel:
             link.learn(seq.moved, 0.0, seconds, share, now)
         batch.begin(leg, seq)
         batch.streaming[leg] = seq
-        seq.prompt = None
         self._mark(seq, 1, now)
 
     def note_tokens(self, leg: Leg, tokens: int, now: float) -> None:
@@ -105,42 +104,27 @@ class LatencyModel:
         if seq is None or seq.seen_at < 0 or tokens <= seq.seen_tokens:
             return
         # Answers overlap, so a short span that was just timed by another tells nothing new.
-        if leg in batch.streaming and now - batch.speed.timed_at < tuning.LOOKAHEAD_SECONDS:
+        if now - batch.speed.timed_at < tuning.LOOKAHEAD_SECONDS:
             return
         self.settle(now)
         steps, speed = tokens - seq.seen_tokens, batch.speed
         x = sqrt((max(1, batch.running) + seq.seen_count) / 2)
         y = (max(seq.tokens + SEQ_TOKENS, batch.running_load) + seq.seen_load) / 2
         seconds, prefill = now - seq.seen_at, self._worked - seq.seen_worked
-        if leg not in batch.streaming:
-            self._share_out(seq, steps, x, y, seconds, prefill, now)
         # A time that went mostly on prompts says little of the steps.
-        elif (clear := seconds - max(prefill, self._busy - seq.seen_busy)) > seconds / 4:
+        clear = seconds - max(prefill, self._busy - seq.seen_busy)
+        if clear > seconds / 4 and (leg in batch.streaming or self._queued_at < seq.seen_at):
             speed.learn(x, y, (seconds - prefill) / steps, (clear / seconds) ** 2, now)
         batch.update()
         self._mark(seq, tokens, now)
 
-    def _share_out(
-        self,
-        seq: Sequence,
-        steps: int,
-        x: float,
-        y: float,
-        seconds: float,
-        prefill: float,
-        now: float,
-    ) -> None:
-        """Of an answer that does not stream only the whole time is known, so each part is taken to
-        be off by the same factor."""
-        prompt, speed, step = seq.prompt, self.prompts.speed, self.batch.speed.at(x, y)
-        if prompt is not None:
-            tokens, pairs = prompt.tokens + prompt.tokens_ahead, prompt.pairs + prompt.pairs_ahead
-            own = speed.at(tokens, pairs)
-            prefill = max(own, prefill + speed.a)
-        expected = prefill + steps * step
-        if prompt is not None:
-            speed.learn(tokens, pairs, own * seconds / expected, prefill / expected, now)
-        self.batch.speed.learn(x, y, step * seconds / expected, steps * step / expected, now)
+    def note_report(self, unseen: int, waiting: int, computed: float | None, now: float) -> None:
+        """Of the requests that wait in the engine, `unseen` are not in line here."""
+        if unseen:
+            self._queued_at = now
+        if computed is not None:
+            self.prompts.note_counter(computed, waiting > 0, now)
+        self.prompts.unseen_seconds = unseen * self.prompts.usual_seconds
 
     def note_outcome(self, failed: bool) -> None:
         self.retries = (

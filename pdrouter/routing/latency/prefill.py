@@ -35,6 +35,8 @@ class Prompts:
         self._first: Prompt | None = None
         self.began = 0.0  # When the first in line did.
         self._done = 0.0
+        self._last: Prompt | None = None  # To be sent.
+        self._counted: tuple[float, float] | None = None  # Its tokens and the time, in a backlog.
 
     @property
     def unstarted(self) -> int:
@@ -74,7 +76,7 @@ class Prompts:
             left = min(1.0, max(0.0, 1 - (now + self.speed.a - self.began) / work))
             prompt.tokens_ahead, prompt.pairs_ahead = self.tokens * left, self.pairs * left
         self.usual_seconds += (self.work_of(prompt) - self.usual_seconds) * tuning.NOISE
-        self.line[leg] = prompt
+        self.line[leg] = self._last = prompt
         self.tokens += prompt.tokens
         self.pairs += prompt.pairs
 
@@ -103,6 +105,27 @@ class Prompts:
         doubt = other_seconds + self.unseen_seconds + self.speed.b * unsure / tuning.NOISE / 2
         expected = self.speed.at(x, y)
         self.speed.learn(x, y, seconds - other_seconds, expected / (expected + doubt), now)
+
+    def note_counter(self, computed: float, backlogged: bool, now: float) -> None:
+        """Nothing tells when an unstreamed answer's prompt ends. But while prompts wait in the
+        engine, its count of their tokens rises as fast as it can compute them."""
+        last, before = self._last, self._counted
+        self._counted = (computed, now) if backlogged else None
+        if last is None or last.heard:
+            return
+        tokens, seconds = last.tokens, self.work_of(last)
+        if backlogged and before is not None and computed > before[0]:
+            seconds = (now - before[1]) * tokens / (computed - before[0])
+        elif backlogged:
+            self._counted = before or self._counted
+            return
+        elif len(self.line) > (not self.speed.timed):  # It is ahead, by how much is unknown.
+            seconds *= 1 - tuning.NOISE
+        else:
+            return
+        was = self.work_of(last)
+        self.speed.learn(tokens, last.pairs, self.speed.a + seconds, 1.0, now)
+        self.usual_seconds *= self.work_of(last) / was
 
     def take_unheard(self, now: float) -> Leg | None:
         """The first in line, if it should have ended by now and nothing will say so."""

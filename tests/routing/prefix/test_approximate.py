@@ -1,3 +1,6 @@
+from itertools import count
+from random import Random
+
 import pytest
 import xxhash
 from hypothesis import given
@@ -9,6 +12,7 @@ from pdrouter.routing.prefix.approximate import (
     PrefixIndex,
     hash_prefixes,
 )
+from pdrouter.simulate.memory import Memory
 
 PIECES = st.lists(st.binary(min_size=1, max_size=300), min_size=1, max_size=20)
 
@@ -86,3 +90,27 @@ def test_the_index_keeps_to_its_cap_and_keeps_what_is_used():
         index.add([(number, 16)] if number % 500 else hot)
     assert len(index) == 1000
     assert (index.held_tokens(hot), index.held_tokens([(1, 16)])) == (75, 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_holds_what_an_engine_would_and_counts_each_token_once(seed):
+    rng, index, memory = Random(seed), PrefixIndex(), Memory(60, 1)
+    known, running = [()], []
+    for step in range(150):
+        if running and (rng.random() < 0.5 or memory.used > 30):
+            span, end = running.pop(rng.randrange(len(running)))
+            index.release(span, step)
+            memory.release(end, 0)
+        else:
+            start = rng.choice(known)[: rng.randint(0, 20)]
+            blocks = start + tuple(range(10 * step, 10 * step + rng.randint(not start, 6)))
+            known.append(blocks)
+            hits = memory.cached_blocks(blocks)
+            end = memory.publish(
+                memory.acquire(blocks[:hits], len(blocks) - hits, 0), blocks[hits:]
+            )
+            running.append((index.acquire(list(zip(blocks, count(1))), True, 60), end))
+        index.age(step - 10)
+        assert index.pinned == memory.used
+        for blocks in rng.sample(known, min(5, len(known))):
+            assert index.held_tokens(list(zip(blocks, count(1)))) == memory.cached_blocks(blocks)
