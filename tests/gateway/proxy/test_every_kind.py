@@ -17,7 +17,7 @@ from tests.worker.api import test_apis as apis
 from tests.worker.support import workers
 
 APIS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
-STRIDE = 5
+STRIDE = 7
 AT_ONCE = threading.Event()
 AT_ONCE.set()
 

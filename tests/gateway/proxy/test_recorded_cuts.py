@@ -16,7 +16,7 @@ from tests.support.rig import pool
 recording_of = functools.cache(cuts.load)
 
 
-@pytest.mark.parametrize("model", ["gpt-oss"])
+@pytest.mark.parametrize("model", cuts.MODELS)
 @pytest.mark.parametrize("temperature", [0, cuts.SAMPLED])
 def test_each_goes_on_as_it_did(rig, model, temperature):
     recording, expected, unexpected = recording_of(model), [], []
