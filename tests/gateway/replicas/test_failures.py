@@ -125,7 +125,7 @@ def test_each_side_of_a_partition_serves_its_share_and_says_so(rig, cluster, mon
         200,
     )
     wait_until(lambda: states(fronts[1]) == ["leader", "follower", "apart"])
-    assert states(fronts[2]) == ["apart", "apart", "leader"]
+    wait_until(lambda: states(fronts[2]) == ["apart", "apart", "leader"])
     fronts[2].http.patch("/admin/workers/both-1", json={"draining": True}, headers=ADMIN)
     gates = Gate(rig, engine), Gate(rig, other)
     socks = [front.open(chat(stream=True)) for front in fronts[1:] for _ in range(5)]

@@ -25,9 +25,15 @@ def write(path, **settings):
     return path
 
 
+def gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def children(server):
-    alive = psutil.Process(server.process.pid).children()
-    return sorted(child.pid for child in alive if child.status() != psutil.STATUS_ZOMBIE)
+    listed = psutil.Process(server.process.pid).children()
+    return sorted(child.pid for child in listed if not gone(child))
 
 
 def status(server):
@@ -103,12 +109,6 @@ def test_a_port_is_not_shared_with_another_gateway_nor_kept_after_the_parent_die
         assert (ended.returncode, "already in use" in ended.stderr) == (2, True)
         orphans = [psutil.Process(pid) for pid in children(server)]
         server.kill()
-
-        def gone(orphan):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                return orphan.status() == psutil.STATUS_ZOMBIE
-            return True
-
         wait_until(lambda: all(map(gone, orphans)), 60)
 
 
