@@ -159,6 +159,7 @@ def test_an_engine_that_passes_health_and_runs_nothing_is_out_until_it_does(rig,
 def test_requests_wait_for_the_only_worker_while_it_answers_nothing(rig):
     engine, awake = rig.engine(), asyncio.Event()
     front = rig.gateway(pool("both", engine), limits={"probe_timeout_seconds": 0.3})
+    front.wait_state("both-0", "healthy")  # A slow machine can miss the first probe.
 
     async def serve_on_waking(call):
         await awake.wait()
@@ -166,7 +167,8 @@ def test_requests_wait_for_the_only_worker_while_it_answers_nothing(rig):
 
     def wake(call):
         for each in (*probes, call):
-            each.reply(200, b"")
+            if not each.writer.is_closing():  # The gateway keeps only one overdue probe open.
+                each.reply(200, b"")
         probes.clear()
 
     engine.behaviour, probes = serve_on_waking, []
