@@ -57,7 +57,7 @@ class InferenceHandler(RequestHandler):
 
     def _serve(self) -> None:
         frontend, request = self._frontend, None
-        self._envelope.fingerprint = xxh3_64_intdigest(self._request.body)
+        self._take_fingerprint()
         encoding = self._request.headers.get(b"content-encoding")
         steps = self._read() if encoding is None else self._decompress_and_read(encoding.lower())
         try:
@@ -68,6 +68,11 @@ class InferenceHandler(RequestHandler):
             self._task = frontend.context.tasks.spawn(self._start_later(request, steps))
         else:
             self._start(request, None)
+
+    def _take_fingerprint(self) -> None:
+        """With the path, since some requests have no body, and several routes take the same."""
+        path = xxh3_64_intdigest(self._request.path)
+        self._envelope.fingerprint = xxh3_64_intdigest(self._request.body, path)
 
     def _read(self) -> Steps[ClientRequest]:
         depth = self._frontend.context.limits.json_depth
@@ -82,8 +87,7 @@ class InferenceHandler(RequestHandler):
                 if len(request.body) > len(packed):
                     self._hold_body()
                 yield
-            # A gzip header has the time in it.
-            self._envelope.fingerprint = xxh3_64_intdigest(request.body)
+            self._take_fingerprint()  # Anew, since a gzip header has the time in it.
         return (yield from self._read())
 
     async def _start_later(
