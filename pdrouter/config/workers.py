@@ -62,6 +62,7 @@ class ServerConfig:
                 kv=claim,
                 topology=self.topology,
                 takes_adapter_suffix=able.takes_adapter_suffix,
+                first_rank="" if ranks == 1 else f"{self.name}/dp0",
             )
             for rank in range(ranks)
         ]

@@ -134,7 +134,7 @@ class Attempts:
         if self._fleet.crashes.convicts(job.fingerprint, history, self.now):
             return Refusal.CRASHES_WORKERS
         may_wait = self.now < history.wait_ends
-        for taken in self._fleet.crashes.taken(history):
+        for taken in map(self._fleet.ranks_of, self._fleet.crashes.taken(history)):
             has_place = placer.can_serve(job, fleet, avoid | taken)
             if has_place and not (may_wait and history.awaits_probes):
                 avoid = avoid | taken
@@ -157,7 +157,8 @@ class Attempts:
         request.answering = False
         first = self.workers[placement.prefill or placement.decode]
         if request.history is not None:
-            self._fleet.crashes.note_start(request.history, (first.name, placement.decode))
+            servers = first.spec.server, self.workers[placement.decode].spec.server
+            self._fleet.crashes.note_start(request.history, servers)
         self._fleet.placer.policy.on_placed(request.job, first, self.workers.values(), self.now)
         if placement.prefill is None:
             self.start(request, self._reserve(request, Phase.WHOLE, first.name))

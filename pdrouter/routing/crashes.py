@@ -3,6 +3,8 @@
 A fault is a strike against its request until that worker's probes show it alive. A request with
 two strikes is a suspect, and suspects run on different workers. So the third worker to die under a
 request names it alone. Requests are known by a hash of their bodies, which a resend shares.
+
+Workers are named here by `WorkerSpec.server`, so that a server's death counts once.
 """
 
 from collections import Counter, OrderedDict

@@ -64,6 +64,8 @@ class Faults:
         retry = can_retry and self._pay_for_retry(request, leg, fault)
         if fault not in (Fault.STALE, Fault.REJECTED):
             request.avoid.add(leg.worker)
+        if fault is Fault.LOST and (lost := self.workers.get(leg.worker)) and lost.spec.first_rank:
+            request.avoid |= self._fleet.ranks_of({lost.spec.server})
         if not retry:
             self._attempts.refuse(request, Refusal.FAILED)
             return
@@ -76,7 +78,8 @@ class Faults:
     def _add_strikes(self, request: Request, legs: list[Leg]) -> None:
         history = request.history = request.history or History()
         # A worker that is being taken away is expected to stop.
-        running = [leg.worker for leg in legs if self.workers[leg.worker].intent is SERVE]
+        workers = (self.workers[leg.worker] for leg in legs)
+        running = [worker.spec.server for worker in workers if worker.intent is SERVE]
         answered = self._attempts.now - request.answering_since if request.answering else 0.0
         self._fleet.crashes.note_fault(history, running, answered, self._attempts.now)
 

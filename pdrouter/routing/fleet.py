@@ -1,6 +1,6 @@
 """The workers and pairs as a dispatcher knows them, kept up with reports and with time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from pdrouter.routing import events as m
 from pdrouter.routing.crashes import Crashes
@@ -33,9 +33,12 @@ class Fleet:
         self.suitability.note_context(worker)
         went = was_down or worker.health is DOWN or worker.restarts > restarts
         if went or report.probe is m.Probe.UNHEALTHY:
-            self.crashes.note_dead(worker.name)
-        elif report.probe in (m.Probe.HEALTHY, m.Probe.BUSY):
-            self.crashes.note_alive(worker.name)
+            self.crashes.note_dead(worker.spec.server)
+        elif report.probe in (m.Probe.HEALTHY, m.Probe.BUSY) and worker.name == worker.spec.server:
+            self.crashes.note_alive(worker.name)  # Once, though every rank reports the probe.
+
+    def ranks_of(self, servers: Set[str]) -> set[str]:
+        return {name for name, worker in self.workers.items() if worker.spec.server in servers}
 
     def review(self, worker: Worker, eligibility_before: tuple[object, ...], now: float) -> None:
         if worker.eligibility != eligibility_before:
@@ -69,6 +72,6 @@ class Fleet:
         idle = {w.name for w in self.workers.values() if not w.legs and w.intent is Intent.LEAVE}
         if idle:
             for name in idle.difference(holders()):
-                self.suitability.note_departure(self.workers.pop(name), now)
-                self.crashes.note_gone(name)
+                self.suitability.note_departure(worker := self.workers.pop(name), now)
+                self.crashes.note_gone(worker.spec.server)
                 self.placer.fleet_changed()

@@ -108,6 +108,12 @@ class WorkerSpec(Struct, frozen=True):
     kv: KvClaim | None = None  # As the operator declared it.
     topology: Mapping[str, str] = {}
     takes_adapter_suffix: bool = False  # Whether it serves `MODEL:ADAPTER`, which it does not list.
+    first_rank: str = ""  # Of its server, if that has several.
+
+    @property
+    def server(self) -> str:
+        """One name for all the ranks of a server, which die together."""
+        return self.first_rank or self.name
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -125,7 +131,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     flex: bool = False  # Background work: it has no target, and runs only on slack.
     # Prompt tokens in each worker's cache, for the workers whose KV events tell.
     held: Mapping[str, int] | None = None
-    fingerprint: int = 0  # A hash of the request's body.
+    fingerprint: int = 0  # A hash of the request's path and body.
     stored: int = 0  # A hash of the id of the stored response that it needs, if any.
     process: int = 0  # Which of the gateway's processes relays it.
 

@@ -17,14 +17,18 @@ POISON = 666
 class Fleet:
     """Sixteen workers, whose deaths the gateway learns of only by their probes."""
 
-    def __init__(self, seed=0, split=False, fault=Fault.LOST, after_output=False, policy="random"):
+    def __init__(
+        self, seed=0, split=False, fault=Fault.LOST, after_output=False, policy="random", ranks=1
+    ):
         self.rng, self.fault, self.after_output = Random(seed), fault, after_output
         self.dispatcher = build_dispatcher(Settings(policy=policy), self.rng, 0.0)
         self.now, self.dead, self.running = 0.0, set(), []
         self.jobs, self.refused = {}, {}
         for number in range(16):
             role = (Role.PREFILL if number < 4 else Role.DECODE) if split else Role.BOTH
-            self.tell(m.WorkerListed(WorkerSpec(f"w{number}", role, "x")))
+            first = f"w{number}" if ranks > 1 else ""
+            for name in (f"w{number}" + "+" * rank for rank in range(ranks)):
+                self.tell(m.WorkerListed(WorkerSpec(name, role, "x", first_rank=first)))
         self.probe()
 
     def probe(self, seconds=1.0, dead_as=m.Probe.REFUSED):
@@ -63,9 +67,10 @@ class Fleet:
         return [m.FirstToken(leg)] * self.after_output + self.kill(leg.worker)
 
     def kill(self, worker):
-        self.dead.add(worker)
-        lost = [leg for leg in self.running if leg.worker == worker]
-        self.running = [leg for leg in self.running if leg.worker != worker]
+        ranks = {name for name in self.dispatcher.workers if name.strip("+") == worker.strip("+")}
+        self.dead |= ranks
+        lost = [leg for leg in self.running if leg.worker in ranks]
+        self.running = [leg for leg in self.running if leg.worker not in ranks]
         self.rng.shuffle(lost)
         return [m.Failed(leg, self.fault) for leg in lost]
 
@@ -101,6 +106,25 @@ def test_with_more_long_answers_in_doubt_than_workers_it_costs_one_more_at_most(
     for _ in range(3 * int(crashes.MAX_WAIT_SECONDS)):
         fleet.probe(dead_as=m.Probe.UNHEALTHY)
     assert (fleet.refused, len(fleet.dead) <= 4) == ({poison: Refusal.CRASHES_WORKERS}, True)
+
+
+@pytest.mark.parametrize("policy", ["round-robin", "random"])
+@pytest.mark.parametrize("others", [0, 600])
+def test_the_ranks_of_a_server_die_as_one(policy, others):
+    fleet = Fleet(policy=policy, ranks=8)
+    for _ in range(others):
+        fleet.send(1)
+    poison = fleet.send(POISON)
+    fleet.settle()
+    assert (fleet.refused, len(fleet.dead)) == ({poison: Refusal.CRASHES_WORKERS}, 3 * 8)
+
+
+def test_one_servers_death_convicts_nobody():
+    fleet = Fleet(policy="round-robin", ranks=8)
+    fleet.send(1)
+    fleet.tell(*fleet.kill(fleet.running[0].worker))
+    fleet.settle()
+    assert not fleet.refused
 
 
 def test_a_client_that_gives_up_and_sends_it_again_starts_no_new_count():
