@@ -1,8 +1,11 @@
 """A call to a route that generates no text. Its answer passes back as it is, whatever its type."""
 
-from pdrouter.engines.base import Message
+import msgspec
+
+from pdrouter.engines.base import Api, Message
 from pdrouter.gateway.protocol.answers import answer_fields
 from pdrouter.gateway.protocol.request import Verbatim
+from pdrouter.gateway.protocol.scrub import scrub_fields
 from pdrouter.gateway.protocol.streams import MAX_EVENT_BYTES
 from pdrouter.gateway.proxy.legs import AnswerCall
 from pdrouter.gateway.proxy.reply import Reply
@@ -51,15 +54,18 @@ class PassedCall(AnswerCall):
             self._fail_with_status()
         elif self._splitter is not None and self._exchange.streaming:
             self.on_stream_complete(b"")
-        elif self._splitter is None and self._is_whole():
+        elif self._splitter is None and self._read_whole():
             self._exchange.on_answer(self, self.body)
         else:
             self.on_fault(Fault.ERROR, "answered 200 with an empty stream, or broken JSON")
 
-    def _is_whole(self) -> bool:
+    def _read_whole(self) -> bool:
+        """False if it is cut. A stored response may have been split, and tell of its handoff."""
         try:
             if self.headers.get(b"content-type", JSON).startswith(JSON):
-                answer_fields(self.body)
+                fields = answer_fields(self.body)
+                if self._exchange.request.api is Api.STORED and scrub_fields(fields, None):
+                    self.body = bytearray(msgspec.json.encode(fields))
         except (ValueError, RecursionError):
             return False
         return True

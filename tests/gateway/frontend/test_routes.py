@@ -133,7 +133,8 @@ def test_audio_is_passed_on_as_a_form(rig):
 
 def keep_responses(engine):
     def found(call):
-        call.reply(200, {"method": call.method, "path": call.path})
+        handoff = {"kv_transfer_params": {"remote_host": "decode"}}  # vLLM stores it too.
+        call.reply(200, {"method": call.method, "path": call.path} | handoff)
 
     def create(call):
         earlier = call.body.get("previous_response_id")
