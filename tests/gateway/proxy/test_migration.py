@@ -2,10 +2,11 @@
 
 import json
 
+import msgspec
 import pytest
 
 from pdrouter.engines.base import Api
-from pdrouter.gateway.protocol.request import describe, read_envelope
+from pdrouter.gateway.protocol.request import describe, parse, read_envelope
 from pdrouter.gateway.proxy.migration import continuation, grammar, harmony, markup
 from pdrouter.gateway.proxy.migration.answer import Answer, CannotContinue
 from pdrouter.gateway.proxy.migration.stitch import Diverged, Stitch
@@ -139,6 +140,14 @@ def test_the_seam_is_the_last_sure_place_where_parsers_can_start(raw, said, has_
     sent.add_choice({"delta": said})
     at = markup.find_seam(raw, sent, has_grammar).at
     assert raw[:at].endswith(before) if before else at == 0
+
+
+@pytest.mark.parametrize(("api", "key"), [(Api.MESSAGES, "messages"), (Api.RESPONSES, "input")])
+def test_half_a_character_survives_translation(api, key):
+    messages = [{"role": "user", "content": "cut \ud83c"}]
+    request = parse(api, read_envelope({}, False), json.dumps({key: messages}).encode(), 8)
+    body = Transcript(request, 100).chat_request().body
+    assert json.loads(msgspec.json.encode(body))["messages"] == messages
 
 
 def test_cut_arguments_become_whole_json_wherever_they_end():

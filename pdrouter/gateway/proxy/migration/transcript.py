@@ -161,9 +161,10 @@ class Transcript:
                 self.prompt_ids = b""
             if request.api not in TRANSLATORS:
                 return request
-            body: Body = TRANSLATORS[request.api].to_chat(self._decoded_body())
+            chat = TRANSLATORS[request.api].to_chat(self._decoded_body())
         except ValueError as reason:
             raise CannotContinue(str(reason)) from None
+        body: Body = {name: _encodable(value) for name, value in chat.items()}
         return msgspec.structs.replace(request, api=Api.CHAT, body=body)
 
     @property
@@ -192,6 +193,15 @@ class Transcript:
         if events:
             self._note_sent(events[-1])
         return translate.encode(events)
+
+
+def _encodable(value: object) -> object:
+    """A field with half a character stays undecoded, as it does in a client's own request."""
+    try:
+        msgspec.json.encode(value)
+    except UnicodeError:
+        return msgspec.Raw(json_text.write(value))
+    return value
 
 
 def _is_piece(entry: bytes | Template) -> bool:
