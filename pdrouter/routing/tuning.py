@@ -19,6 +19,7 @@ KEPT_SHARE = 0.25  # Of the time to fill it, for which an idle session is expect
 # The pace of answers, as a multiple of an idle worker's step.
 WAIT_GAIN = 20.0  # For each of their own times that prompts wait.
 BUSY_GAIN = 2.0  # As workers fill with prompts, before any wait.
+RISE_WEIGHT = 0.15  # Of each tick in which they do, so that a burst finds answers packed.
 BATCH_SLOWDOWN = 100.0  # Beyond it, only throughput counts.
 
 # Learning.

@@ -13,6 +13,9 @@ from pdrouter.routing.types import PREFILL, Job, Leg, Speeds
 FIRST_LINK_SECONDS: Final[tuple[float, ...]] = (0.5e-6, 1e-6, 2e-6, 10e-6)
 FIRST_HANDOFF_SECONDS: Final = 0.01
 STEPS_PER_HANDOFF: Final = 2.0  # Half a step to be admitted, half to join, and one to sample.
+# With fewer, a late handoff is taken to have a cause of its own, and not to be in a queue.
+FEWEST_WAITING: Final = 4
+FEWEST_RUNNING: Final = 16
 
 
 class LatencyModel:
@@ -34,15 +37,15 @@ class LatencyModel:
     def admission_delay(self, now: float) -> float:
         """For how long an answer would wait. Engines limit their sequences, and do not say so."""
         batch, overdue = self.batch, 0.0
-        for seq in batch.handed.values():
+        if len(batch.handed) >= FEWEST_WAITING:
+            seq = next(iter(batch.handed.values()))
             expected = self.links[seq.distance].at(seq.moved, 0.0)
             waited = (
                 now - seq.seen_at - (self.prompts.worked(now) - seq.seen_worked) / tuning.MARGIN
             )
             overdue = waited - (expected + STEPS_PER_HANDOFF * batch.next_step) / tuning.MARGIN
-            if overdue > tuning.LOOKAHEAD_SECONDS:
+            if overdue > tuning.LOOKAHEAD_SECONDS and batch.running >= FEWEST_RUNNING:
                 batch.most_running = batch.running + 1
-            break
         ahead = (batch.count - batch.most_running) / batch.most_running
         return max(0.0, overdue, ahead * self.answer_tokens * batch.next_step)
 
@@ -93,6 +96,9 @@ class LatencyModel:
             share = expected / (expected + steps + self._busy - seq.seen_busy)
             seconds = now - seq.seen_at - steps - (self._worked - seq.seen_worked)
             link.learn(seq.moved, 0.0, seconds, share, now)
+        # Engines admit in order, so those before it do not wait for a place either.
+        while leg in batch.handed:
+            del batch.handed[next(iter(batch.handed))]
         batch.begin(leg, seq)
         batch.streaming[leg] = seq
         self._mark(seq, 1, now)
@@ -141,6 +147,8 @@ class LatencyModel:
         self.batch.remove(leg)
 
     def tick(self, seconds: float, now: float) -> None:
+        if self.batch.count >= self.batch.most_running:  # Until handoffs wait again.
+            self.batch.most_running += 1 + self.batch.most_running // 256
         if self.retries:
             self.retries *= exp(-seconds / tuning.MEMORY_SECONDS)
         if self.prompts.line:

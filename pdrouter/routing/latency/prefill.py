@@ -30,6 +30,8 @@ class Prompts:
         self.line: dict[Leg, Prompt] = {}
         self.speed = Linear(FIRST_GUESS)
         self.tokens = self.pairs = 0.0  # Of the line.
+        # As of the last `backlog`, and without a first that is so late that it may have ended.
+        self.due_tokens = 0.0
         self.unseen_seconds = 0.0  # Of work that waits there by its own report, and not in line.
         self.usual_seconds = 0.0  # Of a prompt.
         self._first: Prompt | None = None
@@ -46,6 +48,7 @@ class Prompts:
     def backlog(self, now: float) -> float:
         """How long a prompt that is sent now would wait for those in line."""
         first, speed = self._first, self.speed
+        self.due_tokens = self.tokens
         if first is None:
             return self.unseen_seconds
         work, spent = speed.b * self.tokens + speed.c * self.pairs, now - self.began
@@ -56,6 +59,8 @@ class Prompts:
             own = speed.b * first.tokens + speed.c * first.pairs
             if (overdue := spent - own - tuning.LOOKAHEAD_SECONDS) > 0:
                 left += 2 * overdue if spent > work else overdue
+                if overdue > own:
+                    self.due_tokens -= first.tokens
         return self.unseen_seconds + (left if left > 0 else 0.0)
 
     def worked(self, now: float) -> float:
@@ -92,6 +97,9 @@ class Prompts:
     def end(self, leg: Leg, cached: int | None, other_seconds: float, now: float) -> None:
         """`cached` is the worker's own count. `other_seconds` of the latency went on answers."""
         prompt = self.line[leg]
+        self.backlog(now)
+        if prompt is not self._first and self.due_tokens < self.tokens:
+            self.remove(next(iter(self.line)), now)  # It has, since engines compute in order.
         self.remove(leg, now)
         # The two counts differ a little even when the cache was as expected.
         unsure = prompt.cached if cached is None else abs(cached - prompt.cached)

@@ -106,7 +106,8 @@ class Traffic:
             self.answer_tokens = self._tokens_below[-1] / len(self._sorted)
         busy = [worker.prompts for worker in workers if worker.prompts.line]
         kept = exp(-seconds / tuning.MEMORY_SECONDS)
-        self.busy_share += (len(busy) / len(workers) - self.busy_share) * (1 - kept)
+        rise = len(busy) / len(workers) - self.busy_share
+        self.busy_share += rise * (tuning.RISE_WEIGHT if rise > 0 else 1 - kept)
         # A worker whose line outlasts a target is of no use to the jobs that wait now.
         horizon = slo.ttft or inf
         shares = [max(0.0, 1 - each.backlog(now) / horizon) / each.speed.b for each in busy]

@@ -119,3 +119,16 @@ def test_an_explanation_names_what_decided_and_what_was_waited_for():
     assert dispatcher.queued_for == Counter({Obstacle.BUSY: 1})
     [late] = [a for a in dispatcher.handle(m.ClientLeft(6), 5.1) if isinstance(a, m.StartLeg)]
     assert late.waited_for is Obstacle.BUSY
+
+
+@pytest.mark.parametrize("names", [["b1"], ["p", "d"]])
+def test_a_request_whose_first_token_never_comes_holds_up_no_others(names):
+    dispatcher = fleet(names, Mode.SPLIT)
+    for number in range(3):
+        serve(dispatcher, number, number)
+    [stuck] = start(dispatcher, 3, 3.0, tokens=5000, flex=True)  # So no answer of its is guarded.
+    if len(names) > 1:
+        dispatcher.handle(m.Prefilled(stuck.leg), 3.5)
+    for number in range(10, 20):
+        dispatcher.handle(m.Tick(), number)
+        assert serve(dispatcher, number, number).leg.job == number

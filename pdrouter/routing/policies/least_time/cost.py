@@ -100,7 +100,7 @@ class Search:
             if not (usable and candidate.computes):
                 continue
             if backlog > lookahead and (
-                prompts.tokens > LEAST_LINE_TOKENS or prompts.unseen_seconds
+                prompts.unseen_seconds or prompts.due_tokens > LEAST_LINE_TOKENS
             ):
                 candidate.is_free = False
                 busy.append(candidate)

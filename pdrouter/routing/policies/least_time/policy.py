@@ -121,7 +121,6 @@ class LeastTime(Policy):
     def pick(self, workers: Sequence[Worker], job: Job, phase: Phase, now: float) -> Worker:
         """For one phase, whoever takes the other. Nothing waits, so nothing is barred."""
         traffic = self._refreshed(job, workers, now)
-
         newest = max([worker.last_pick for worker in workers])
         copies = 1 + max([sharers(worker, job) for worker in workers])
 
@@ -186,7 +185,7 @@ class LeastTime(Policy):
             if len(self._traffic) >= MAX_MODELS:
                 del self._traffic[min(self._traffic, key=lambda m: self._traffic[m].refreshed_at)]
             traffic = self._traffic[model] = Traffic(now)
-        if traffic.stale or not traffic.timed or now - traffic.refreshed_at > 2 * TICK_SECONDS:
+        if traffic.stale or now - traffic.refreshed_at > 2 * TICK_SECONDS:
             traffic.refresh([worker.latency for worker in workers], self._slo, now)
         if traffic not in self._in_use:
             self._in_use[traffic] = list(workers)
