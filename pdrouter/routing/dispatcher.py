@@ -102,7 +102,9 @@ class Dispatcher:
             if worker is not None and event.leg in worker.latency.batch.streaming:
                 worker.latency.note_tokens(event.leg, event.tokens, now)
             return actions
-        elif isinstance(event, (m.ClientLeft, m.Stored, m.Adopted, m.Recalled, m.Barred)):
+        elif isinstance(
+            event, (m.ClientLeft, m.Abandoned, m.Stored, m.Adopted, m.Recalled, m.Barred)
+        ):
             self._note_process(event)
         elif isinstance(event, m.Stalled):
             self._note_stall(event.leg, event.seconds)
@@ -137,11 +139,14 @@ class Dispatcher:
             )
 
     def _note_process(
-        self, event: m.ClientLeft | m.Stored | m.Adopted | m.Recalled | m.Barred
+        self, event: m.ClientLeft | m.Abandoned | m.Stored | m.Adopted | m.Recalled | m.Barred
     ) -> None:
         if isinstance(event, m.ClientLeft):
             if request := self._attempts.requests.get(event.job):
                 self._attempts.end(request)
+        elif isinstance(event, m.Abandoned):
+            for job in event.jobs:
+                self._note_process(m.ClientLeft(job))
         elif isinstance(event, m.Stored):
             self._fleet.suitability.note_stored(event.response, event.leg.worker)
         elif isinstance(event, m.Adopted):

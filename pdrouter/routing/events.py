@@ -111,6 +111,12 @@ class Recalled(Message, frozen=True):
     prefix_hashes: tuple[PrefixHash, ...]
 
 
+class Abandoned(Struct, frozen=True):
+    """These jobs end together, so that none is started in the room that another frees."""
+
+    jobs: tuple[int, ...]
+
+
 class Barred(Struct, frozen=True):
     """The workers that one process cannot call, in place of those that it could not before."""
 
@@ -170,6 +176,7 @@ Event = (
     RequestEvent
     | Adopted
     | Recalled
+    | Abandoned
     | Barred
     | WorkerReport
     | WorkerListed

@@ -1,6 +1,8 @@
 """One dispatcher for many processes, each with its own job ids and its own names for workers."""
 
+import asyncio
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,6 +14,8 @@ from pdrouter.routing.dispatcher import Dispatcher
 from pdrouter.routing.types import DECODE, PREFILL, Fault, Forecast, Job, Leg, Placement
 
 Told = m.RequestEvent | m.Adopted | m.Recalled
+
+ADOPTIONS_AT_ONCE = 32  # A long queue taken up in one turn of the loop would look like a freeze.
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +55,11 @@ class Hub:
         self._now = clock
         self._jobs: dict[int, _Job] = {}
         self._job_ids = count(1)  # In order of arrival, which breaks the queue's ties.
-        self._held: list[tuple[float, Seat, Told]] | None = None
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._holding = self._turn_is_due = False
+        self._failures: list[tuple[Seat, m.Failed]] = []
+        # The waiting jobs that the dispatcher has yet to hear of, and when each arrived.
+        self._backlog: OrderedDict[tuple[Seat, int], tuple[float, m.Adopted]] = OrderedDict()
 
     def handle(self, event: m.Event) -> None:
         """An event in the dispatcher's own terms."""
@@ -59,7 +67,7 @@ class Hub:
             self._deliver(actions)
 
     def tell(self, seat: Seat, event: Told) -> None:
-        if self._held is not None and self._hold(seat, event, self._held):
+        if (self._holding or type(event) is m.Adopted) and self._put_off(seat, event):
             return
         if isinstance(event, m.Arrived):
             self.handle(m.Arrived(self._open(seat, event.job)[1]))
@@ -67,6 +75,8 @@ class Hub:
             if job := seat.jobs.get(event.job):
                 self._forget(job)
                 self.handle(m.ClientLeft(job.our_id))
+            else:
+                self._backlog.pop((seat, event.job), None)
         elif isinstance(event, m.Adopted):
             self._adopt(seat, event)
         elif isinstance(event, m.Recalled):
@@ -81,39 +91,57 @@ class Hub:
 
     def leave(self, *seats: Seat) -> None:
         """Their jobs end here, whatever becomes of them there."""
-        if self._held is not None:
-            self._held = [held for held in self._held if held[1] not in seats]
+        self._failures = [each for each in self._failures if each[0] not in seats]
+        for key in [key for key in self._backlog if key[0] in seats]:
+            del self._backlog[key]
         jobs = [job for seat in seats for job in seat.jobs.values()]
         for job in jobs:
             self._forget(job)
-        for job in sorted(jobs, key=lambda job: job.attempt):  # Or those that wait would start.
-            self.handle(m.ClientLeft(job.our_id))
+        self.handle(m.Abandoned(tuple([job.our_id for job in jobs])))
         for seat in seats:
             self.bar(seat, set())
 
     def hold(self) -> None:
         """Place nothing until `resume`: legs that are running have yet to be heard of."""
-        self._held = self._held or []
+        self._holding = True
 
     def resume(self) -> None:
-        held, self._held = self._held or [], None
-        for since, seat, event in sorted(held, key=lambda each: each[0]):
-            aged = isinstance(event, m.Adopted)
-            self.tell(seat, replace(event, waited=self._now() - since) if aged else event)
+        failures, self._failures, self._holding = self._failures, [], False
+        self._backlog = OrderedDict(sorted(self._backlog.items(), key=lambda each: each[1][0]))
+        for seat, failure in failures:
+            self.tell(seat, failure)
+        self._take_up_backlog()
 
-    def _hold(self, seat: Seat, event: Told, held: list[tuple[float, Seat, Told]]) -> bool:
-        since = self._now()
+    def _put_off(self, seat: Seat, event: Told) -> bool:
+        if isinstance(event, m.Failed):
+            self._failures.append((seat, event))
+            return True
         if isinstance(event, m.Arrived):
             event = m.Adopted(event.job)
-        if isinstance(event, m.Adopted):
-            since, waits = since - event.waited, event.placement is None
-        elif isinstance(event, m.ClientLeft):
-            waits = event.job not in seat.jobs
-        else:
-            waits = isinstance(event, m.Failed)
-        if waits:
-            held.append((since, seat, event))
-        return waits
+        if not isinstance(event, m.Adopted) or event.placement is not None:
+            return False
+        if event.attempt and not self._holding:  # Its client may hold half an answer.
+            return False
+        self._backlog[seat, event.job.id] = self._now() - event.waited, event
+        self._ask_for_turn()
+        return True
+
+    def _ask_for_turn(self) -> None:
+        if self._backlog and not (self._holding or self._turn_is_due):
+            self._turn_is_due = True
+            self._call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._turn_is_due = False
+        self._take_up_backlog()
+
+    def _take_up_backlog(self) -> None:
+        self._ask_for_turn()  # First, so that a job that breaks strands no others.
+        for _ in range(ADOPTIONS_AT_ONCE):
+            if self._holding or not self._backlog:
+                return
+            (seat, _job), (since, event) = self._backlog.popitem(last=False)
+            self._adopt(seat, replace(event, waited=self._now() - since))
 
     def _open(self, seat: Seat, theirs: Job) -> tuple[_Job, Job]:
         job = _Job(seat, next(self._job_ids), theirs.id)

@@ -79,7 +79,8 @@ class LinkedDispatch(Dispatch):
             self._pass_on(failure)
 
     def _hand_over(self, send: Callable[[Told], None]) -> None:
-        for adoption in self._jobs.adoptions(self._now()):
+        # Running legs go first, so that no waiting job is given their room.
+        for adoption in sorted(self._jobs.adoptions(self._now()), key=lambda it: not it.placement):
             send(adoption)
         for recollection in self._jobs.recollections():
             send(recollection)
