@@ -94,6 +94,13 @@ groups:
         annotations:
           summary: Prefill workers keep holding KV that nobody reads.
 
+      - alert: PdrouterTargetOutOfReach
+        expr: max by (namespace, job, target) (pdrouter_target_out_of_reach) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The fleet cannot meet its {{ $labels.target }} target, so routing ignores it.
+
       # Set the next two thresholds to the fleet's own targets.
       - alert: PdrouterFirstTokenSlow
         expr: |

@@ -191,6 +191,12 @@ def _flows(status: Status) -> list[str]:
 def _latency(status: Status) -> list[str]:
     rows = [_latency_row("first token", status.ttft), _latency_row("per output token", status.tpot)]
     lines = table(("LATENCY", "STREAMS", "P50", "P90", "P99", "TARGET", "WITHIN"), rows)
+    lines += [
+        f"The {name} target of {_duration(it.target_ms)} is OUT OF REACH, so routing ignores it. "
+        "Raise it, or add faster workers."
+        for name, it in (("TTFT", status.ttft), ("TPOT", status.tpot))
+        if it.out_of_reach
+    ]
     return lines + _stages("Mean stages", status.ttft_stages_ms)
 
 

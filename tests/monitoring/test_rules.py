@@ -40,6 +40,7 @@ HEALTHY = {
     ("pdrouter_requests_active", ""): steady(3),
     ("pdrouter_requests_queued", ""): "0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 9 9 9",
     ("pdrouter_pairs_barred", ""): steady(0),
+    ("pdrouter_target_out_of_reach", 'target="tpot"'): steady(0),
     ("pdrouter_requests_total", 'outcome="ok"'): rising(950),
     ("pdrouter_requests_total", 'outcome="failed"'): rising(9),
     ("pdrouter_requests_total", 'outcome="refused"'): rising(41),
@@ -111,6 +112,11 @@ FAULTS = {
         {("pdrouter_kv_unclaimed_total", 'result="held"'): rising(7)},
         FLEET,
         "Prefill workers keep holding KV that nobody reads.",
+    ),
+    "PdrouterTargetOutOfReach": (
+        {("pdrouter_target_out_of_reach", 'target="tpot"'): steady(1)},
+        FLEET | {"target": "tpot"},
+        "The fleet cannot meet its tpot target, so routing ignores it.",
     ),
     "PdrouterFirstTokenSlow": (
         histogram("time_to_first_token", 2, slow=2),

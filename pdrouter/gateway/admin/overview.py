@@ -74,6 +74,7 @@ def overview(
     records, seconds = window(samples, 0.0, min(recent.started for recent in recents))
     stages = [record.stages for record in records if record.stages is not None]
     tpots = [record.tpot for record in records if record.tpot is not None]
+    missed = dispatch.out_of_reach
     return s.Status(
         version=s.STATUS_VERSION,
         ready=context.registry.can_serve_anything(),
@@ -86,8 +87,8 @@ def overview(
         queue_limit=settings.limits.queue_length,
         pools=_pools(context, locator),
         traffic=traffic(records, seconds),
-        ttft=latency(list(map(sum, stages)), settings.targets.ttft_seconds),
-        tpot=latency(tpots, settings.targets.tpot_seconds),
+        ttft=latency(list(map(sum, stages)), settings.targets.ttft_seconds, "ttft" in missed),
+        tpot=latency(tpots, settings.targets.tpot_seconds, "tpot" in missed),
         ttft_stages_ms={
             stage: milliseconds(sum(times) / len(times))
             for stage, times in zip(STAGES, zip(*stages, strict=True), strict=False)
@@ -120,7 +121,9 @@ def traffic(records: Sequence[Sample], seconds: float) -> s.Traffic:
     )
 
 
-def latency(seconds: Sequence[float], target: float | None) -> s.Latency:
+def latency(
+    seconds: Sequence[float], target: float | None, out_of_reach: bool = False
+) -> s.Latency:
     ranked = sorted(seconds)
 
     def at(share: float) -> float | None:
@@ -133,6 +136,7 @@ def latency(seconds: Sequence[float], target: float | None) -> s.Latency:
         p99_ms=at(0.99),
         target_ms=target and milliseconds(target),
         within_target=bisect_right(ranked, target) / len(ranked) if target and ranked else None,
+        out_of_reach=out_of_reach,
     )
 
 

@@ -130,6 +130,11 @@ class LinkedDispatch(Dispatch):
         return Counter(self._jobs.workers_in_use())
 
     @property
+    def out_of_reach(self) -> set[str]:
+        # A process that once led still has the flags of that time.
+        return self.dispatcher.out_of_reach if self._send is None else set()
+
+    @property
     def watched(self) -> list[Leg]:
         return self._jobs.watched
 

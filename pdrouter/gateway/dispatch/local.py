@@ -71,5 +71,9 @@ class Dispatch:
         return self.dispatcher.pairs
 
     @property
+    def out_of_reach(self) -> set[str]:
+        return self.dispatcher.out_of_reach
+
+    @property
     def watched(self) -> list[Leg]:
         return self.dispatcher.watched

@@ -57,6 +57,7 @@ class Latency(Struct):
     p99_ms: float | None
     target_ms: float | None
     within_target: float | None  # A share of the samples.
+    out_of_reach: bool = False  # If so, routing serves as if the target were not set.
 
 
 class FlaggedPair(Struct):

@@ -121,6 +121,11 @@ class Metrics(Collector):
             ),
         ):
             yield GaugeMetricFamily(f"pdrouter_{name}", text, value)
+        text = "1 while the fleet cannot meet this target. Only the leader knows."
+        flags = GaugeMetricFamily("pdrouter_target_out_of_reach", text, labels=("target",))
+        for target in ("ttft", "tpot"):
+            flags.add_metric((target,), target in dispatch.out_of_reach)
+        yield flags
         yield from self._worker_gauges()
         yield from self._pool_gauges()
 

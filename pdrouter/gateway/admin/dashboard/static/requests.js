@@ -38,8 +38,9 @@ function measure(title, figures) {
   );
 }
 
-function verdict({ target_ms: target, within_target: share }) {
+function verdict({ target_ms: target, within_target: share, out_of_reach: outOfReach }) {
   if (target === null) return note("No target is set");
+  if (outOfReach) return badge("bad", `Target ${duration(target)} is out of reach`);
   if (share === null) return note(`Target ${duration(target)}`);
   // Rounded down, so that 100% means every one.
   const text = `${Math.floor(share * 1000) / 10}% within ${duration(target)}`;
