@@ -73,12 +73,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests find no room or no worker."
 
+      # A short queue is how routing works, and flex work, which may wait long, is not counted.
       - alert: PdrouterQueueStanding
-        expr: sum by (namespace, job) (pdrouter_requests_queued) > 0
+        expr: |
+          max by (namespace, job, pool) (pdrouter_pool_queued)
+            > 4 * max by (namespace, job, pool) (pdrouter_pool_workers_up)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Requests keep waiting in the gateway. Add workers.
+          summary: Requests keep waiting for pool {{ $labels.pool }}. Add workers to it.
 
       - alert: PdrouterKvNearlyFull
         expr: max by (namespace, job, pool) (pdrouter_pool_kv_usage) > 0.9

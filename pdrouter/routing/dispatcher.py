@@ -10,6 +10,7 @@ from math import inf
 from pdrouter.routing import events as m
 from pdrouter.routing.adoption import resume
 from pdrouter.routing.attempts import Attempts, QueueLimits, Request
+from pdrouter.routing.backlog import backlog_by_worker
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.faults import Faults
 from pdrouter.routing.fleet import Fleet
@@ -52,6 +53,11 @@ class Dispatcher:
         """The queued jobs by what each last waited for: an `Obstacle`, or `flex`."""
         requests = map(self._attempts.requests.__getitem__, self._attempts.queue.by_job)
         return Counter("flex" if r.job.flex else r.waited_for or Obstacle.BUSY for r in requests)
+
+    @property
+    def backlog(self) -> dict[str, float]:
+        """The queued jobs, shared out among the workers that they wait for."""
+        return backlog_by_worker(self._attempts, self._fleet.placer)
 
     @property
     def out_of_reach(self) -> set[str]:

@@ -38,7 +38,8 @@ HEALTHY = {
     ("pdrouter_replicas_listed", ""): steady(3),
     ("pdrouter_replicas_joined", ""): steady(2),
     ("pdrouter_requests_active", ""): steady(3),
-    ("pdrouter_requests_queued", ""): "0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0 9 9 9",
+    ("pdrouter_requests_queued", ""): steady(500),  # Most of it is flex work.
+    ("pdrouter_pool_queued", 'pool="h200"'): "8+0x17 99 99 99",
     ("pdrouter_pairs_barred", ""): steady(0),
     ("pdrouter_target_out_of_reach", 'target="tpot"'): steady(0),
     ("pdrouter_requests_total", 'outcome="ok"'): rising(950),
@@ -46,7 +47,7 @@ HEALTHY = {
     ("pdrouter_requests_total", 'outcome="refused"'): rising(41),
     ("pdrouter_kv_unclaimed_total", 'result="held"'): rising(5),
     ("pdrouter_kv_unclaimed_total", 'result="released"'): rising(600),
-    ("pdrouter_pool_workers_up", 'pool="h200"'): steady(1),
+    ("pdrouter_pool_workers_up", 'pool="h200"'): steady(2),
     ("pdrouter_pool_kv_usage", 'pool="h200"'): steady(0.89),
     ("pdrouter_worker_up", ON_WORKER): steady(1),
     ("pdrouter_worker_breaker_open", ON_WORKER): steady(0),
@@ -69,7 +70,7 @@ FAULTS = {
         "Gateway g:8000 routes apart from half or more of its replicas.",
     ),
     "PdrouterPoolDown": (
-        {("pdrouter_pool_workers_up", 'pool="h200"'): steady(0)},
+        {(f"pdrouter_pool_{name}", 'pool="h200"'): steady(0) for name in ("workers_up", "queued")},
         POOL,
         "No worker in pool h200 takes requests.",
     ),
@@ -99,9 +100,9 @@ FAULTS = {
         "50% of requests find no room or no worker.",
     ),
     "PdrouterQueueStanding": (
-        {("pdrouter_requests_queued", ""): steady(1)},
-        FLEET,
-        "Requests keep waiting in the gateway. Add workers.",
+        {("pdrouter_pool_queued", 'pool="h200"'): steady(9)},
+        POOL,
+        "Requests keep waiting for pool h200. Add workers to it.",
     ),
     "PdrouterKvNearlyFull": (
         {("pdrouter_pool_kv_usage", 'pool="h200"'): steady(0.95)},

@@ -217,17 +217,20 @@ class Metrics(Collector):
             GaugeMetricFamily(f"pdrouter_pool_{name}", text, labels=("pool",))
             for name, text in (
                 ("workers_up", "Workers that take requests."),
-                ("requests", "Requests on the pool, other gateways' included."),
+                ("queued", "Requests that wait in the gateway for the pool, without flex work."),
+                ("requests", "Requests on the pool or queued for it, other gateways' included."),
                 ("kv_usage", "The mean share of KV memory in use."),
             )
         ]
         pools: dict[str, list[Worker]] = defaultdict(list)
         for worker in self._dispatch.workers.values():
             pools[self._endpoints[worker.name].pool_name].append(worker)
+        backlog = self._dispatch.dispatcher.backlog
         for pool, workers in pools.items():
             up = [worker for worker in workers if worker.takes_work]
             usage = sum(worker.kv_usage for worker in up) / max(1, len(up))
-            values = (len(up), sum(worker.depth for worker in workers), usage)
+            queued = round(sum(backlog.get(worker.name, 0.0) for worker in workers), 3)
+            values = (len(up), queued, queued + sum(worker.depth for worker in workers), usage)
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric((pool,), value)
         yield from gauges

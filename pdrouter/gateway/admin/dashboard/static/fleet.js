@@ -52,7 +52,7 @@ export function tiles(status, history) {
   return [
     tile("perSecond", "Throughput", rate(now.perSecond), "requests/s"),
     tile("running", "Running", count(now.running), "requests"),
-    tile("queued", "Queued", count(now.queued), `of ${count(status.queue_limit)}`, now.queued ? "warn" : ""),
+    tile("queued", "Queued", count(now.queued), `of ${count(status.queue_limit)}`, now.queued > status.queue_limit / 2 ? "warn" : ""),
     tile("lost", "Failed or refused", count(now.lost), `of ${count(ended)}`, now.lost ? "bad" : ""),
     tile("up", "Workers up", count(now.up), `of ${count(workers)}`, now.up < workers ? "warn" : ""),
   ];
