@@ -4,7 +4,6 @@ A request waits in the queue, or runs one attempt: a whole leg, or a prefill and
 An event about a leg that has already ended is harmless.
 """
 
-from collections import Counter
 from math import inf
 
 from pdrouter.routing import events as m
@@ -23,7 +22,6 @@ from pdrouter.routing.types import (
     Fault,
     Job,
     Leg,
-    Obstacle,
     Placement,
     Refusal,
     Slo,
@@ -47,12 +45,6 @@ class Dispatcher:
     @property
     def queued(self) -> int:
         return len(self._attempts.queue.by_job)
-
-    @property
-    def queued_for(self) -> Counter[str]:
-        """The queued jobs by what each last waited for: an `Obstacle`, or `flex`."""
-        requests = map(self._attempts.requests.__getitem__, self._attempts.queue.by_job)
-        return Counter("flex" if r.job.flex else r.waited_for or Obstacle.BUSY for r in requests)
 
     @property
     def backlog(self) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Traffic that could talk the default policy into losing."""
 
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -116,7 +115,6 @@ def test_an_explanation_names_what_decided_and_what_was_waited_for():
     legs = [start(dispatcher, n, 5.0, 50_000, streamed=False)[0] for n in (6, 7)]
     assert (legs[1].forecast.factor, legs[1].waited_for) == (Factor.QUEUE, None)
     assert start(dispatcher, 8, 5.0) == []
-    assert dispatcher.queued_for == Counter({Obstacle.BUSY: 1})
     [late] = [a for a in dispatcher.handle(m.ClientLeft(6), 5.1) if isinstance(a, m.StartLeg)]
     assert late.waited_for is Obstacle.BUSY
 
