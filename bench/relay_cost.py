@@ -31,6 +31,7 @@ as soon as a fast router does. The report says when it did; `cpu_us_per_token` i
 
 import argparse
 import gc
+import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
@@ -38,7 +39,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.harness import command, loads, routers
+from bench.harness import command, compiled, loads, routers
 from bench.harness.command import Report
 from bench.harness.loads import Figures
 from bench.harness.pacer import LOCKSTEP
@@ -120,6 +121,9 @@ TENFOLD = {
 
 async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
     allow_open_files(OPEN_FILES)
+    if Router.COMPILED in args.routers:
+        shutil.rmtree(launcher.logs / "compiled", ignore_errors=True)
+        compiled.build(launcher.logs / "compiled")
     launcher = replace(launcher, core=split_cores(), baseline=args.baseline)
     launcher = replace(launcher, peer_flags=routers.PEER_CHEAPEST_FLAGS)
     names = set(args.only or CASES)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import httpx
 
-from bench.harness import compiled
 from bench.harness.processes import Child
 from pdrouter.net import LOOPBACK, free_port
 
@@ -28,7 +27,7 @@ class Router(StrEnum):
     PEER_DEFAULT = "vllm-router-default"  # With its default policy, whatever `--peer-policy` is.
     SMG = "smg"
     PDROUTER = "pdrouter"
-    COMPILED = "compiled"  # pdrouter's compiled wheel, built for the run.
+    COMPILED = "compiled"  # pdrouter's compiled wheel, unpacked beside the logs.
     BASELINE = "baseline"  # Another checkout of pdrouter.
 
     @property
@@ -79,8 +78,6 @@ class Launcher:
             checkout = self.baseline if router is Router.BASELINE else ROOT
             if router is Router.COMPILED:
                 checkout = self.logs / "compiled"
-                if not checkout.exists():
-                    compiled.build(checkout)
             python = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P"]
             return [*python, "-m", "pdrouter", "serve"]
         program = [str(self.peer), "--vllm-pd-disaggregation"]
