@@ -167,7 +167,7 @@ def test_gaps_survive_any_spelling_of_the_date(read, start, gaps_ms, date, clock
         (MOONCAKE.replace("[2]", "[2.5]"), "line 2: hash_ids"),
         (MOONCAKE.replace("600", "true"), "line 1: the input length True"),
         (MOONCAKE + ('{"a":' + "[" * 100_000 + "\n") * 2, "line 3"),
-        (gzip.compress(gzip.compress(AZURE.encode())), "it is compressed twice"),
+        (gzip.compress(gzip.compress(AZURE.encode(), mtime=0), mtime=0), "it is compressed twice"),
         (AZURE.encode() + b"caf\xe9\n", "line 4: it is not UTF-8"),
         (b"PK\x03\x04", "it is a spreadsheet"),
     ],
