@@ -63,12 +63,15 @@ def test_each_command_runs(line, fleet, tmp_path):
     gateway, (prefill, decode) = fleet
     config = tmp_path / "fleet.yaml"
     config.write_text(f"version: 1\npools: [{{name: all, workers: [{prefill}, {decode}]}}]")
-    urls = iter([gateway] if name == "status" else [prefill, decode])
+    urls = iter([gateway] if name in ("status", "drain") else [prefill, decode])
     flags = [WORKER_URL.sub(lambda _: next(urls), flag) for flag in flags]
     flags = [str(config) if flag.endswith(".yaml") else flag for flag in flags]
     if "--request" in flags:
         asked = {"x-request-id": flags[flags.index("--request") + 1]}
         httpx.post(f"{gateway}/v1/completions", json={"prompt": "a"}, headers=asked)
+    if name == "drain":  # It would take a worker from the other commands. Its own tests run it.
+        assert build_parser(name).parse_args([name, *flags]).url.rstrip("/") == gateway
+        return
     if name in ("doctor", "status"):
         ended = subprocess.run([*PDROUTER, name, *flags], capture_output=True, text=True)
         assert ended.stdout

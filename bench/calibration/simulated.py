@@ -1,4 +1,4 @@
-"""A published run, repeated by the simulator with its defaults."""
+"""A published run, repeated by the simulator. As in that run, no gateway holds a prompt back."""
 
 from statistics import fmean
 
@@ -11,8 +11,8 @@ from pdrouter.simulate.setup import Machine, Setup
 
 
 def times_ms(run: Run, profile: Profile, prefill: Profile | None = None) -> tuple[float, float]:
-    """Mean TPOT and TTFT, as `simulate --concurrency N --count-all` gives them."""
-    setup = Setup([Machine("whole", profile)])
+    """Mean TPOT and TTFT, as `simulate --concurrency N --count-all --policy least-loaded` gives."""
+    setup = Setup([Machine("whole", profile)], "least-loaded")
     if prefill:
         pools = zip((Role.PREFILL, Role.DECODE), (prefill, profile), run.counts, strict=True)
         machines = [
@@ -20,7 +20,7 @@ def times_ms(run: Run, profile: Profile, prefill: Profile | None = None) -> tupl
             for role, each, count in pools
             for n in range(count)
         ]
-        setup = Setup(machines, placement=Mode.SPLIT)
+        setup = Setup(machines, "least-loaded", placement=Mode.SPLIT)
     requests = run.load.requests()
     served = [t for t in simulate(setup, requests, run.load.concurrency) if not t.error]
     return 1000 * fmean(t.tpot for t in served), 1000 * fmean(t.ttft for t in served)

@@ -12,7 +12,7 @@ from tests.support.rig import text_in
 
 @pytest.fixture(scope="module")
 def worker():
-    with Server("worker", "--kv-dtype=float32", "--transport=tcp") as server:
+    with Server("worker", "--kv-dtype=float32", "--transport=tcp", "--threads=1") as server:
         yield server
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import httpx
@@ -108,9 +109,9 @@ def test_a_second_turn_goes_to_the_prefill_worker_that_holds_the_first(client):
     topics = ["lighthouses", "volcanoes", "honey bees"]
     # The template's own system text would be a cached start that they all share.
     talks = [[{"role": "system", "content": f"Write one sentence about {t}. " * 8}] for t in topics]
-    firsts = [ask(client, talk, max_tokens=6) for talk in talks]
+    with ThreadPoolExecutor() as together:  # So they spread, whichever worker seems the faster.
+        firsts = list(together.map(lambda talk: ask(client, talk, max_tokens=6), talks))
     assert len({raw.headers["x-pdrouter-prefill"] for raw in firsts}) == 2
-    # In this order, taking turns would send each to the other worker.
     for talk, first in zip(talks, firsts, strict=True):
         said = {"role": "assistant", "content": first.parse().choices[0].message.content}
         second = ask(client, [*talk, said, {"role": "user", "content": "Go on."}], max_tokens=2)

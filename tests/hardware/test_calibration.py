@@ -103,7 +103,8 @@ def test_a_version_1_model_keeps_its_times(tmp_path):
 )
 def test_the_simulator_repeats_a_published_run_of_16_users(name, prompt, tpot_ms, ttft_ms):
     requests = generate("fixed", 160, input_tokens=prompt, output_tokens=1024, length_ratio=0.8)
-    timings = simulate(Setup([Machine("w", load_profile(name))]), requests, 16)
+    # As in those runs, no gateway holds a prompt back.
+    timings = simulate(Setup([Machine("w", load_profile(name))], "least-loaded"), requests, 16)
     assert sum(t.tpot for t in timings) / 0.160 == pytest.approx(tpot_ms, rel=0.12)
     assert sum(t.ttft for t in timings) / 0.160 == pytest.approx(ttft_ms, rel=0.35)
 

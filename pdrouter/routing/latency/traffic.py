@@ -34,7 +34,7 @@ class Traffic:
         self.refreshed_at = now
         self.stale = True
         self.timed = False  # Whether a prompt and a step have been.
-        self.answers = 0
+        self.answers = self._placed = 0
         self.prefill = Linear(prefill.FIRST_GUESS)  # Of the best worker.
         self.answer_tokens = 1.0
         self.pace = self.pace_limit = inf  # To pack answers to, and to keep in spite of stalls.
@@ -81,6 +81,9 @@ class Traffic:
 
     def note_start(self, job: Job, cached: int, handoff: float) -> None:
         self.handoff += (handoff - self.handoff) * tuning.NOISE
+        # The first timings change what is expected of every other worker, which cannot wait a tick.
+        self._placed += 1
+        self.stale = self._placed < ANSWERS_TO_TRUST
         if not job.flex:
             self._started += 1
             self._prompt_tokens += job.tokens

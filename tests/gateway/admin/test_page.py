@@ -162,7 +162,8 @@ def test_trouble_is_told(rig, page):
     page.goto(f"{front.url}/dashboard")
     expect(page.locator("#state")).to_have_text("Not ready")
     expect(page.locator("#pools")).to_contain_text(re.compile("down.*prefill-0 at .* answered 500"))
-    expect(page.locator("#latency .badge")).to_have_text(["0% within 0.1 ms", "100% within 100 s"])
+    missed = re.compile("^(0% within 0.1 ms|Target 0.1 ms is out of reach)$")  # After a tick.
+    expect(page.locator("#latency .badge")).to_have_text([missed, "100% within 100 s"])
     send(page)
     expect(page.locator("#result")).to_contain_text("503: No healthy worker")
     expect(page.locator("#decisions")).to_contain_text("refused 503 No worker or pair could serve")

@@ -299,8 +299,8 @@ def test_a_burst_that_shares_a_long_prefix_has_it_copied(policy, ticks):
     if ticks:
         dispatcher.handle(m.Tick(), 0.25)
     picks = [first_leg(number, 0.3).worker for number in range(2, 62)]
-    # Until a tick, the others are not yet taken to be as slow as p1 was timed to be.
-    assert set(picks[: 8 if ticks else 2]) == {"p1"}
+    # Beside another policy, speeds are compared only at a tick.
+    assert set(picks[: 8 if ticks or policy == "least-time" else 2]) == {"p1"}
     assert set(picks) == {"p1", "p2", "p3"}  # Each copies it, which takes longer than p1's line.
 
 

@@ -19,6 +19,7 @@ from pdrouter.routing.worker import Worker
 
 # An engine takes so many in one step, so they are sent whatever is believed of its speed.
 LEAST_LINE_TOKENS: Final = 2048
+HOT_PROMPTS: Final = 8  # With so many in one line, a prefix is worth a copy anywhere.
 LEAST_CACHED_SHARE: Final = 16  # A match of under one in so many hashes is not looked for.
 LEAST_COST, COST, ANSWER_COST = map(attrgetter, ("least_cost", "cost", "answer_cost"))
 SOONEST_LAST: Final = [
@@ -58,6 +59,7 @@ class Search:
         self.ranked: list[Candidate] = []  # For the prompt, by the least that each could cost.
         self.decoders: list[Candidate] = []  # For the answer, likewise.
         self._newest = self._among = 0
+        self._is_hot = False
 
     def run(self, subset: Subset) -> None:
         """The job starts if some free worker could take it, and then takes the cheapest of all."""
@@ -150,7 +152,7 @@ class Search:
         cost = candidate.least_cost + candidate.stall + candidate.eviction
         if candidate.ready > self.time_left:
             cost += tuning.MISS_SECONDS
-        if candidate.cached * 2 < self.job.tokens:
+        if self._is_hot or candidate.cached * 2 < self.job.tokens:
             cost *= turn_of(candidate.worker, self._newest, self._among)
         candidate.cost = cost * (1 + candidate.latency.retries)
         return obstacle
@@ -213,7 +215,9 @@ class Search:
         for each in candidates:
             if each.cached == most and len(each.prompts.line) > 1:
                 copies = max(copies, 1 + sharers(each.worker, self.job))
+        self._is_hot = copies > HOT_PROMPTS
         extra = (1 + tuning.RECOMPUTE_WEIGHT * traffic.busy_share) / copies - 1
+        extra = -1.0 if self._is_hot else extra
         for each in candidates:
             speed, cached = traffic.prefill if extra > 0 else each.prompts.speed, each.cached
             each.least_cost += (most - cached) * (speed.b + speed.c * (most + cached) / 2) * extra
