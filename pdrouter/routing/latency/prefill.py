@@ -61,6 +61,8 @@ class Prompts:
                 left += 2 * overdue if spent > work else overdue
                 if overdue > own:
                     self.due_tokens -= first.tokens
+                    # The estimate is far off, and so it is for the rest.
+                    left += (work - own) * overdue / max(own, speed.b * STEP_TOKENS)
         return self.unseen_seconds + (left if left > 0 else 0.0)
 
     def worked(self, now: float) -> float:
