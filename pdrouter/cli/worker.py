@@ -120,6 +120,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_one("--kv-events-port", type=port, metavar="PORT", help="or here, to whoever connects")
     add("--kv-replay-port", type=port, metavar="PORT", help="repeat missed KV events here")
+    add("--step-log", type=text, metavar="FILE", help="append whose time each emulated step is")
+    add(
+        "--engine-version",
+        type=text,
+        metavar="VERSION",
+        help="report this version, and take KV only from workers with the same",
+    )
     add("--advertise-host", metavar="HOST", help="where other workers reach this one")
     add(
         "--threads",
@@ -139,6 +146,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.kv_replay_port and not args.kv_events_port:
         raise UsageError("--kv-replay-port needs --kv-events-port.")
+    if args.step_log and args.emulate is None:
+        raise UsageError("--step-log needs --emulate.")
     if args.api_key is None and KEY_VARIABLE in os.environ:
         args.api_key = os.environ[KEY_VARIABLE].strip()
     try:

@@ -119,7 +119,8 @@ async def _serve_requests(
         "profile": model.emulates.name if model.emulates else "",
     }
     metrics = Metrics(settings.served_name, scheduler, agent, about)
-    connector = KvConnector(agent, metrics, settings.kv_load_failure_policy == "recompute")
+    recomputes = settings.kv_load_failure_policy == "recompute"
+    connector = KvConnector(agent, metrics, recomputes, settings.engine_version)
     engine = Engine(
         scheduler,
         model.runner,

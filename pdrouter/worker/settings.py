@@ -41,6 +41,8 @@ class WorkerSettings:
     require_rdma: bool
     kv_checksums: bool
     revision: str | None = None
+    engine_version: str | None = None
+    step_log: str | None = None
     kv_events_port: int | None = None
     kv_replay_port: int | None = None
     kv_events_folder: str | None = None

@@ -12,7 +12,8 @@ from pdrouter.hardware.files import load_profile, profile_text
 from pdrouter.hardware.profile import Stated
 from pdrouter.simulate.run import simulate
 from pdrouter.simulate.setup import Machine, Setup
-from pdrouter.worker.emulated.runner import load_emulated, step_load
+from pdrouter.worker.emulated.runner import load_emulated
+from pdrouter.worker.emulated.steps import step_load
 from pdrouter.worker.engine.sampling import Sampling
 from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.worker.settings import WorkerSettings

@@ -44,7 +44,7 @@ class Api:
         self._engine = engine
         self._metrics = metrics
         self._created = int(time.time())
-        self._version = version("pdrouter")
+        self._version = settings.engine_version or version("pdrouter")
         self._fingerprint = f"pdrouter-{self._version}" + ("-emulated" if model.emulates else "")
         self._store = ResponseStore()
         # A path's API, which words its errors too, and its handlers by method.
@@ -118,14 +118,11 @@ class Api:
                 raise ApiError(400, message, handoff.FIELD)
             async with exchange.while_connected():
                 prompts = await self._prompts(body, len(data) + api.history_bytes)
-                generation = Generation(body, prompts, self._model, self._engine)
+                request_id = _request_id(exchange, body)
+                generation = Generation(request_id, body, prompts, self._model, self._engine)
                 await generation.compile_grammar()
                 reply = api.reply_kind(
-                    generation,
-                    self._model.tokenizer,
-                    _request_id(exchange, body),
-                    self._settings.served_name,
-                    self._fingerprint,
+                    generation, self._model.tokenizer, self._settings.served_name, self._fingerprint
                 )
                 delivery = Delivery(exchange, generation, reply, api, self._engine)
                 await delivery.run(incoming, holds_kv, self._settings.lease_seconds)

@@ -9,7 +9,7 @@ from pdrouter.worker.api.exchange import EVENT_STREAM, JSON, Exchange
 from pdrouter.worker.api.generation import Generation
 from pdrouter.worker.api.replies import Json, Reply
 from pdrouter.worker.engine.core import Engine
-from pdrouter.worker.engine.handoff import IncomingKv
+from pdrouter.worker.engine.handoff import VERSION_KEY, IncomingKv
 
 WRITE_BYTES = 1 << 20
 
@@ -76,6 +76,8 @@ class Delivery:
         if not first.holds_kv:
             return None
         self._handle = self._engine.offer(first)
-        return write_params(
+        params = write_params(
             RemoteKv((self._handle,), lease_seconds, self._generation.cached_tokens)
         )
+        version = self._engine.connector.engine_version
+        return params | {VERSION_KEY: version} if version else params

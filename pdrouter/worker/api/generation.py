@@ -28,9 +28,15 @@ class Generation:
     """
 
     def __init__(
-        self, body: GenerationBody, prompts: list[list[int]], model: Model, engine: Engine
+        self,
+        request_id: str,
+        body: GenerationBody,
+        prompts: list[list[int]],
+        model: Model,
+        engine: Engine,
     ) -> None:
         _check(body, prompts, model)
+        self.request_id = request_id
         self.body = body
         self.prompts = prompts
         self.completion_tokens = 0
@@ -117,6 +123,7 @@ class Generation:
             sequence = Sequence(SharedTokens(prompt), sampling, first.sequence.salt, hashes=hashes)
         else:
             sequence = Sequence(list(prompt), sampling, body.cache_salt or "", incoming is not None)
+        sequence.request_id = self.request_id
         self._unsubmitted -= 1
         self.choices[index] = Choice(
             index=index,

@@ -51,18 +51,13 @@ class Reply(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self,
-        generation: Generation,
-        tokenizer: Tokenizer,
-        request_id: str,
-        model_name: str,
-        fingerprint: str,
+        self, generation: Generation, tokenizer: Tokenizer, model_name: str, fingerprint: str
     ) -> None:
         self._generation = generation
         self._body = generation.body
         self._tokenizer = tokenizer
         self._head = {
-            "id": f"{self.id_prefix}-{request_id}",
+            "id": f"{self.id_prefix}-{generation.request_id}",
             "object": self.chunk_object if self._body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model_name,

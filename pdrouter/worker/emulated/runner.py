@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import cast
 from zlib import crc32
@@ -12,10 +11,11 @@ from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
 from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.files import load_profile
-from pdrouter.hardware.profile import Profile, StepLoad
+from pdrouter.hardware.profile import Profile
 from pdrouter.worker.emulated import language
 from pdrouter.worker.emulated.grammar import ToyGrammar, compile_form
 from pdrouter.worker.emulated.pool import HEAD_SIZE, ToyPool
+from pdrouter.worker.emulated.steps import StepLog, step_load
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.engine.sampling import Sample
 from pdrouter.worker.engine.scheduler import Chunk, Sequence
@@ -25,19 +25,6 @@ log = logging.getLogger(__name__)
 
 MAX_POOL_BYTES = 1 << 30
 TIMER_SLACK_SECONDS = 0.002
-
-
-def step_load(chunks: Iterable[Chunk]) -> StepLoad:
-    prefill = decode = context = pairs = 0
-    for chunk in chunks:
-        size = chunk.end - chunk.start
-        if chunk.samples:
-            decode += 1
-        else:
-            prefill += size
-        context += chunk.end
-        pairs += size * (chunk.start + chunk.end + 1) // 2
-    return StepLoad(prefill, decode, context, pairs)
 
 
 @dataclass(slots=True)
@@ -51,9 +38,10 @@ class Context:
 
 
 class TimedRunner:
-    def __init__(self, profile: Profile, pool: ToyPool) -> None:
+    def __init__(self, profile: Profile, pool: ToyPool, step_log: StepLog | None) -> None:
         self._profile = profile
         self._pool = pool
+        self._step_log = step_log
         self._due = 0.0
         # The last step's contexts, so that each is read from the pool once.
         self._contexts: dict[Sequence, Context] = {}
@@ -63,12 +51,16 @@ class TimedRunner:
         # Steps that follow one another keep to one timetable, so timer errors do not add up.
         began = self._due if now - self._due < TIMER_SLACK_SECONDS else now
         self._due = began + self._profile.step_seconds(step_load(chunks))
+        if self._step_log:
+            self._step_log.add(chunks)
         samples = self._compute(chunks)
         await asyncio.sleep(self._due - time.monotonic())
         return samples
 
     def close(self) -> None:
         self._contexts.clear()
+        if self._step_log:
+            self._step_log.close()
 
     def _compute(self, chunks: list[Chunk]) -> list[Sample]:
         known, self._contexts = self._contexts, {}
@@ -146,8 +138,9 @@ def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
     )
     pool = ToyPool(kv_format, blocks)
     log.info("Emulating %r (%s figures): no model is loaded", profile.name, profile.basis)
+    step_log = StepLog(settings.step_log, profile) if settings.step_log else None
     return Model(
-        runner=TimedRunner(profile, pool),
+        runner=TimedRunner(profile, pool, step_log),
         tokenizer=language.ToyTokenizer(),
         compile_form=compile_form,
         kv_format=kv_format,

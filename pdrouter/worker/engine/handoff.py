@@ -11,11 +11,13 @@ from pdrouter.worker.engine.scheduler import Sequence
 from pdrouter.worker.errors import ApiError
 
 FIELD = "kv_transfer_params"
+VERSION_KEY = "remote_engine_version"
 
 
 class Legs(msgspec.Struct):
     do_remote_prefill: bool | None = None
     do_remote_decode: bool | None = None
+    engine_version: str | None = msgspec.field(default=None, name=VERSION_KEY)
 
 
 @dataclass(slots=True)
@@ -25,6 +27,7 @@ class IncomingKv:
     handle: Handle
     cached_tokens: int | None
     lease_seconds: float
+    engine_version: str | None
     spent: bool = False
 
 
@@ -34,17 +37,17 @@ def read_legs(params: object) -> tuple[IncomingKv | None, bool]:
         return None, False
     try:
         legs = msgspec.convert(params, Legs)
-        incoming = _incoming(params) if legs.do_remote_prefill else None
+        incoming = _incoming(params, legs.engine_version) if legs.do_remote_prefill else None
     except (msgspec.ValidationError, BadHandle) as error:
         raise ApiError(400, f"{FIELD} is malformed: {error}.", FIELD) from None
     return incoming, bool(legs.do_remote_decode)
 
 
-def _incoming(params: object) -> IncomingKv:
+def _incoming(params: object, engine_version: str | None) -> IncomingKv:
     remote = read_params(params)
     if len(remote.handles) > 1:
         raise BadHandle("it names several tensor-parallel ranks, and this worker has one")
-    return IncomingKv(remote.handles[0], remote.cached_tokens, remote.lease_seconds)
+    return IncomingKv(remote.handles[0], remote.cached_tokens, remote.lease_seconds, engine_version)
 
 
 def prompt_digest(sequence: Sequence) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kvtransfer import (
     BadHandle,
     Handle,
+    IncompatibleKv,
     KvAgent,
     KvTransferError,
     LeaseEnd,
@@ -25,7 +26,10 @@ RELEASE_GRACE_SECONDS = 0.5
 
 
 class KvConnector:
-    def __init__(self, agent: KvAgent, metrics: Metrics, always_recompute: bool) -> None:
+    def __init__(
+        self, agent: KvAgent, metrics: Metrics, always_recompute: bool, engine_version: str | None
+    ) -> None:
+        self.engine_version = engine_version
         self._agent = agent
         self._metrics = metrics
         self._always_recompute = always_recompute
@@ -45,6 +49,9 @@ class KvConnector:
         self._agent.withdraw(handle)
 
     async def pull(self, incoming: IncomingKv, sequence: Sequence) -> None:
+        # As in vLLM, whose handshake hashes its version: nothing shows this before a handoff.
+        if incoming.engine_version != self.engine_version:
+            raise IncompatibleKv("its sender has another --engine-version. Upgrade both pools")
         if incoming.handle.num_tokens != sequence.prompt_length:
             raise BadHandle(
                 f"the handle is for another prompt: it has {incoming.handle.num_tokens} tokens "

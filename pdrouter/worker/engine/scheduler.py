@@ -37,6 +37,7 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     salt: str = ""
     expects_kv: bool = False
+    request_id: str = ""
     prompt_length: int = field(init=False)
     phase: Phase = Phase.WAITING
     computed: int = 0  # Leading tokens whose KV is in `blocks`.

@@ -136,11 +136,25 @@ def test_token_ids_agree_with_tokenize(worker):
     assert worker.http.post("/tokenize", json={"prompt": PROMPT}).json()["tokens"] == encode(PROMPT)
 
 
-def test_cached_tokens_follow_the_salt(worker):
-    def cached(body):
-        return worker.answer(body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+FORTY_WORDS = [{"role": "user", "content": " abc" * 40}]
 
-    body = uncached({"prompt": list(range(1, 41))})
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("completions", {"prompt": list(range(1, 41))}),
+        ("chat/completions", {"messages": FORTY_WORDS}),
+        ("responses", {"input": FORTY_WORDS}),
+        ("messages", {"messages": FORTY_WORDS, "max_tokens": 1}),
+    ],
+)
+def test_cached_tokens_follow_the_salt(worker, path, body):
+    def cached(body):
+        usage = worker.http.post(f"/v1/{path}", json=body).json()["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+
+    body = uncached(body)
     assert [cached(body), cached(body), cached(uncached(body))] == [0, 32, 0]
 
 

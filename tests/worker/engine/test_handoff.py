@@ -12,7 +12,7 @@ import pytest
 
 from kvtransfer import KvDtype
 from pdrouter.worker.emulated.language import encode, expected_answer
-from tests.support.processes import wait_until
+from tests.support.processes import MODEL, wait_until
 from tests.worker.support import (
     HOLD,
     Worker,
@@ -259,6 +259,18 @@ def test_another_model_is_incompatible(decode):
         assert reply.status_code == 500
         assert "IncompatibleKv" in reply.json()["error"]["message"]
         prefill.wait_idle()
+
+
+def test_another_version_is_incompatible_though_its_format_is_the_same(prefill, decode):
+    with Worker(*INSTANT, "--engine-version", "9.9") as new:
+        assert new.http.get("/version").json() == {"version": "9.9"}
+        assert new.metric("kvtransfer_format_info", model=f"emulated/{MODEL}") == 1
+        assert text_of(new.answer(new.prefill(request()))) == ANSWER
+        for sender, reader in (prefill, new), (new, decode):
+            reply = reader.post(sender.prefill(request()))
+            assert reply.status_code == 500
+            assert "--engine-version" in reply.json()["error"]["message"]
+        new.wait_idle()
 
 
 def test_a_waiting_request_renews_its_lease(slow_profile):
