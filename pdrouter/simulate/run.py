@@ -333,6 +333,7 @@ class Simulation:
             tokens,
             prefix_hashes,
             SPLITTABLE,
+            session=request.session,
             streamed=request.streamed,
             priority=request.priority,
             flex=request.flex,

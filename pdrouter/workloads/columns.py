@@ -34,6 +34,8 @@ TRACE: Vocabulary = {
         *("num_decode_tokens", "Response tokens", "out"),
     ],
     "priority": ["priority"],
+    "tier": ["service_tier"],
+    "tenant": ["tenant", "tenant_id"],
     "hashes": ["hash_ids"],
     "block": ["block_size"],
     "session": ["session_id", "session", "conversation_id"],

@@ -23,9 +23,11 @@ class Request(Struct, frozen=True, gc=False):
     follows: int | None = None  # The index of the turn before it, which is a lower one.
     priority: int = 0  # Lower is more urgent.
     block_tokens: int = BLOCK_TOKENS  # The same for all the requests of a workload.
-    # Only the simulator reads these two.
+    flex: bool = False  # Background work.
+    # Only the simulator reads the rest.
     streamed: bool = True
-    flex: bool = False
+    tenant: str = ""
+    session: str = ""
 
     @property
     def whole_blocks(self) -> tuple[int, ...]:

@@ -33,6 +33,9 @@ class TraceRow(Struct, gc=False):
     output_tokens: int
     at: float = 0.0
     priority: int = 0
+    flex: bool = False
+    streamed: bool = True
+    tenant: str = ""
     # Ids and sessions mean nothing outside their scope: a file, or an object that nests requests.
     scope: tuple[int, int] = (0, 0)
     hashes: "array[int] | None" = None
@@ -126,7 +129,7 @@ class _Reader:
             if role not in row:
                 raise BadLine(line, self._missing(role))
         time = row["time"]
-        text = str(time).strip() if type(time) in (str, int, float) else ""
+        text = _word(time)
         if not 0 < len(text) <= MAX_TIME_CHARACTERS:
             raise BadLine(line, "the time {} is neither a number nor a date", time)
         prompt = token_count(row["input"], "input length", line, MAX_TOKENS)
@@ -157,8 +160,8 @@ class _Reader:
                 raise ValueError(f"it has more than {MAX_HASH_IDS:,} hash_ids. Use a part of it")
             if len(row) == len(NEEDED) + 1:
                 return
-        session = row.get("session")
-        result.session = str(session).strip() if type(session) in (str, int, float) else ""
+        result.session, result.tenant = _word(row.get("session")), _word(row.get("tenant"))
+        result.flex = _word(row.get("tier")).lower() == "flex"
         result.block_tokens = self._whole(row, "block", 1, MAX_TOKENS) or 0
         result.cached_tokens = self._whole(row, "cached", 0, result.input_tokens)
         result.priority = self._whole(row, "priority", -MAX_PRIORITY, MAX_PRIORITY) or 0
@@ -180,6 +183,10 @@ class _Reader:
         name = listed([self.columns.column_of(role)])
         self.tally.remark(f"Values of {name} that are no whole number in range, and are ignored")
         return None
+
+
+def _word(value: object) -> str:
+    return str(value).strip() if type(value) in (str, int, float) else ""
 
 
 def _plain_number(value: object) -> float | None:

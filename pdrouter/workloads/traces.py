@@ -117,7 +117,19 @@ def _requests(rows: Sequence[TraceRow], pauses: Mapping[int, float]) -> list[Req
             at, follows = pauses.get(id(row), at), latest.get((row.scope, row.session))
             latest[row.scope, row.session] = index
         requests.append(
-            Request(at, row.input_tokens, row.output_tokens, blocks, follows, row.priority, size)
+            Request(
+                at,
+                row.input_tokens,
+                row.output_tokens,
+                blocks,
+                follows,
+                row.priority,
+                size,
+                row.flex,
+                row.streamed,
+                row.tenant,
+                row.session,
+            )
         )
     return requests
 

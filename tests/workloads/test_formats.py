@@ -197,6 +197,14 @@ def test_a_named_column_outranks_a_known_one(load):
         load(OBJECTS, session="user")
 
 
+def test_tenant_tier_and_session_are_kept(load):
+    requests, _ = load("t,in,out,Tenant,Service tier,session\n0,1,1, ads ,Flex,7\n1,1,1,,default,")
+    assert [(r.tenant, r.flex, r.session) for r in requests] == [
+        ("ads", True, "7"),
+        ("", False, ""),
+    ]
+
+
 def test_priority_is_kept_and_a_word_in_its_place_is_counted(load):
     requests, notes = load("t,in,out,Priority\n0,1,1,-2\n1,1,1,\n2,1,1,5\n3,1,1,high")
     assert [r.priority for r in requests] == [-2, 0, 5, 0]

@@ -95,7 +95,7 @@ class Client:
             raise UsageError(f"{error}.") from None
         self._pool = Pool(self.url, tls, CONNECT_SECONDS)
 
-    def send(self, prompt: str, tokens: int, salt: str, listener: Stream, **more: int) -> Call:
+    def send(self, prompt: str, tokens: int, salt: str, listener: Stream, **more: object) -> Call:
         body: dict[str, object] = {
             "model": self.model,
             self._length_field: tokens,

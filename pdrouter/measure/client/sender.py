@@ -176,7 +176,9 @@ class Sender:
             on_first,
             options.keeps_text,
         )
-        more = {"priority": request.priority} if request.priority else {}
+        more: dict[str, object] = {"priority": request.priority} if request.priority else {}
+        if request.flex:
+            more["service_tier"] = "flex"
         call = self._client.send(prompt, request.output_tokens, salt, listener, **more)
         self._flying[number] = (listener, call)
 
