@@ -25,7 +25,7 @@ def check_key(key: str | None, *path: str | int) -> None:
 
 
 def checks_clients(settings: Settings) -> bool:
-    return bool(settings.api_keys or settings.tls.ca_file)
+    return bool(settings.api_keys or settings.tenants or settings.tls.ca_file)
 
 
 def check_exposure(settings: Settings) -> None:

@@ -1,13 +1,13 @@
 """Reads a YAML fleet file. Every refusal names the line and the key."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pdrouter.config.settings import FORMAT_VERSION, BadSetting, Settings
 from pdrouter.config.workers import check
 from pdrouter.errors import UsageError
-from pdrouter.files.yaml_file import Format, YamlFile
+from pdrouter.files.yaml_file import Format, KeyPath, YamlFile
 
 MAX_FILE_BYTES = 1024 * 1024
 
@@ -20,9 +20,9 @@ def load(
     try:
         file = YamlFile(path, form)
         settings = file.read(Settings)
-        # It is what a template makes of `[${KEY}]` when the variable is not set.
-        if file.has("api_keys") and not (settings.api_keys or keys_elsewhere):
-            raise file.refusal(("api_keys",), "it lists no key. Give one, or take the line out")
+        for at, listed, advice in _access_lists(settings, keys_elsewhere):
+            if file.has(*at) and not listed:
+                raise file.refusal(at, f"it lists no {advice}")
         try:
             check(settings)
         except BadSetting as error:
@@ -32,3 +32,17 @@ def load(
     except ValueError as error:
         raise UsageError(f"{path}: {error}.") from None
     return settings
+
+
+def _access_lists(
+    settings: Settings, keys_elsewhere: bool
+) -> Iterator[tuple[KeyPath, object, str]]:
+    """An empty one is what a template makes of `[${NAME}]` when the variable is not set."""
+    remedy = "Give one, or take the line out"
+    if not keys_elsewhere:
+        yield ("api_keys",), settings.api_keys, f"key. {remedy}"
+    if not (keys_elsewhere or settings.api_keys):
+        yield ("tenants",), settings.tenants, f"tenant. {remedy}"
+    for index, tenant in enumerate(settings.tenants):
+        yield ("tenants", index, "keys"), tenant.keys, "key. Give one, or take the tenant out"
+        yield ("tenants", index, "models"), tenant.models, f"model. {remedy} to allow all"

@@ -17,13 +17,16 @@ def check_routing(settings: Settings) -> None:
         if name is not None and not _is_known(policy_name(name)):
             choices = ", ".join(policy_names())
             raise BadSetting((key,), f"unknown policy {name!r}. Choose from: {choices}")
-    targets = settings.targets
+    check_targets(settings.targets)
+
+
+def check_targets(targets: Targets, *path: str | int) -> None:
     if targets.ttft_seconds is None and targets.ttft_seconds_per_1k_tokens:
         message = "an allowance for each 1,000 tokens needs a TTFT target to add to"
-        raise BadSetting(("targets", "ttft_seconds_per_1k_tokens"), message)
+        raise BadSetting((*path, "targets", "ttft_seconds_per_1k_tokens"), message)
     if targets.refuse_late and targets.ttft_seconds is None and targets.tpot_seconds is None:
         message = "refusing late requests needs a TTFT or TPOT target"
-        raise BadSetting(("targets", "refuse_late"), message)
+        raise BadSetting((*path, "targets", "refuse_late"), message)
 
 
 def build_dispatcher(settings: Settings, rng: Random, now: float) -> Dispatcher:

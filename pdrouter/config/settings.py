@@ -16,6 +16,9 @@ FORMAT_VERSION = 1
 MIB = 1024 * 1024
 MAX_SECONDS = 1e6
 MAX_RANKS = 1024
+MAX_PRIORITY = 1_000_000
+MAX_WEIGHT = 1e6
+MAX_QUOTA = 10**15
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -23,6 +26,7 @@ Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Quota = Annotated[int, Meta(ge=1, le=MAX_QUOTA)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -132,6 +136,32 @@ class Targets(Section, frozen=True):
     refuse_late: bool = False  # Whether a request that would miss them gets a 429.
 
 
+class TenantTargets(Section, frozen=True):
+    """Each that is left out is the fleet's."""
+
+    ttft_seconds: Seconds | None = None
+    tpot_seconds: Seconds | None = None
+    ttft_seconds_per_1k_tokens: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
+    refuse_late: bool | None = None
+
+
+class TenantLimits(Section, frozen=True):
+    requests_per_minute: Quota | None = None
+    tokens_per_minute: Quota | None = None
+    concurrency: Quota | None = None
+
+
+class TenantSettings(Section, frozen=True):
+    name: Name
+    keys: Annotated[list[str], NEVER_BLANK]
+    weight: Annotated[float, Meta(ge=1 / MAX_WEIGHT, le=MAX_WEIGHT)] = 1.0
+    models: Annotated[list[str], NEVER_BLANK] = []  # All, unless given. `*` stands for any text.
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0  # Its most urgent.
+    targets: TenantTargets = field(default_factory=TenantTargets)
+    limits: Annotated[TenantLimits, NEVER_BLANK] = field(default_factory=TenantLimits)
+    shared_cache: bool = False  # With every other tenant that says so.
+
+
 class PairProbe(StrEnum):
     ON = "on"
     OFF = "off"
@@ -151,6 +181,7 @@ class Settings(Section, frozen=True):
     host: str = "127.0.0.1"
     port: Port = 8000
     api_keys: Annotated[list[str], NEVER_BLANK] = []
+    tenants: Annotated[list[TenantSettings], NEVER_BLANK] = []
     admin_key: str | None = None
     tls: Annotated[Tls, NEVER_BLANK] = field(default_factory=Tls)
     allow_anonymous: bool = False  # Serve anyone, off loopback, with the workers' credentials.

@@ -14,6 +14,7 @@ from pdrouter.config.access import check_key
 from pdrouter.config.replicas import check_replicas
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
+from pdrouter.config.tenants import check_tenants
 from pdrouter.config.tls import client_context, server_context
 from pdrouter.engines.base import Dialect, Options
 from pdrouter.engines.registry import find
@@ -71,11 +72,7 @@ class ServerConfig:
 def check(settings: Settings) -> list[ServerConfig]:
     """The servers that the settings name. Raises `BadSetting` for anything wrong in them."""
     check_routing(settings)
-    for index, api_key in enumerate(settings.api_keys):
-        check_key(api_key, "api_keys", index)
-    check_key(settings.admin_key, "admin_key")
-    if settings.admin_key in settings.api_keys:
-        raise BadSetting(("admin_key",), "the admin key must differ from every API key")
+    check_tenants(settings)
     with _at("tls"):
         server_context(settings.tls)
     if settings.replicas is not None:

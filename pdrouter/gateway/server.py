@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from pdrouter import net
 from pdrouter.config.routing import slo_of
 from pdrouter.config.settings import Settings
+from pdrouter.config.tenants import tenants_of
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
 from pdrouter.gateway.app import build_app
@@ -43,15 +44,20 @@ from pdrouter.routing.events import SloChanged
 
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
-RELOADED = ("pools", "drain", "api_keys", "admin_key", "targets", "cors_origins", "allowed_hosts")
+RELOADED = (
+    *("pools", "drain", "targets"),
+    *("api_keys", "tenants", "admin_key", "cors_origins", "allowed_hosts"),
+)
 
 log = logging.getLogger(__name__)
 
 
 def reloaded(running: Settings, wanted: Settings) -> Settings:
     """What a reload makes of the settings. Raises UsageError."""
-    if running.api_keys and not wanted.api_keys:
-        raise UsageError("the file has no `api_keys` now. Only a restart opens a gateway to all.")
+    if tenants_of(running) and not tenants_of(wanted):
+        raise UsageError(
+            "the file has no `api_keys` or `tenants` now. Only a restart opens a gateway to all."
+        )
     return replace(running, **{key: getattr(wanted, key) for key in RELOADED})
 
 

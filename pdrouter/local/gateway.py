@@ -28,7 +28,13 @@ class LocalGateway:
         self.url = ""
         limits = replace(settings.limits, drain_delay_seconds=0)
         self._settings = replace(
-            settings, host=net.LOOPBACK, api_keys=[], admin_key=None, tls=Tls(), limits=limits
+            settings,
+            host=net.LOOPBACK,
+            api_keys=[],
+            tenants=[],
+            admin_key=None,
+            tls=Tls(),
+            limits=limits,
         )
         self._server: LocalServer | None = None
 

@@ -53,7 +53,8 @@ class InferenceHandler(RequestHandler):
                 raise ApiError(426, "no_websocket", "This gateway takes no WebSocket. Use POST.")
             self._response.headers += b"allow: POST\r\n"
             raise ApiError(405, "method_not_allowed", f"{self._record.api} takes only POST.")
-        frontend.access.check_client(request.headers)
+        tenant = self._envelope.tenant = frontend.access.check_client(request.headers)
+        self._record.tenant = tenant.name
 
     def _serve(self) -> None:
         frontend, request = self._frontend, None
@@ -103,7 +104,7 @@ class InferenceHandler(RequestHandler):
             self._fail_for(error)
 
     def _start(self, request: ClientRequest, located: Located | None) -> None:
-        frontend = self._frontend
+        frontend, self._record.model = self._frontend, request.model
         if not frontend.descriptors.admit_a_request():
             self._request.keep_alive = False
             raise out_of_sockets()

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 import msgspec
 import xxhash
 
+from pdrouter.config.settings import MAX_PRIORITY
 from pdrouter.engines.base import GENERATING_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
 from pdrouter.engines.wire import dig
@@ -18,11 +19,11 @@ from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
 from pdrouter.gateway.protocol.errors import ApiError, unknown_model
 from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
+from pdrouter.gateway.protocol.tenant import ANYONE, Tenant
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
 MAX_MODEL_CHARS = 1024
 MAX_SESSION_CHARS = 256
-MAX_PRIORITY = 1_000_000
 WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 REQUEST_ID = re.compile(REQUEST_ID_PATTERN.encode())
 BATCH = re.compile(rb'\[\s*["\[]')
@@ -77,6 +78,7 @@ class Envelope(msgspec.Struct):
     priority: bytes | None = None  # Ours, as it was given.
     engine_priority: bytes = b""
     fingerprint: int = 0  # A hash of the body, once that has come.
+    tenant: Tenant = ANYONE
 
 
 class Verbatim(NamedTuple):

@@ -16,6 +16,8 @@ class Record(Struct, gc=False):
     request_id: str
     api: Api
     arrived: float
+    tenant: str = ""  # Empty if it showed no key.
+    model: str | None = None  # As the client wrote it.
     choice: StartLeg | None = None  # The first leg of the last attempt.
     prefill_pool: str | None = None
     decode_pool: str | None = None

@@ -1,10 +1,12 @@
 """Who may call what."""
 
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pdrouter.config.settings import Settings
+from pdrouter.config.tenants import tenants_of
 from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.protocol.tenant import ANYONE, Tenant, tenant_from
 
 
 class Access:
@@ -12,25 +14,38 @@ class Access:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        api_keys, admin_key = settings.api_keys, settings.admin_key
-        self.has_api_keys = bool(api_keys)
-        self._api_keys = [key.encode() for key in api_keys]
-        self._admin_keys = [admin_key.encode()] if admin_key else []
+        listed = tenants_of(settings)
+        self.tenants = {each.name: tenant_from(each) for each in listed}
+        self.has_api_keys = bool(listed)
+        # A lookup compares bytes only once their keyed hashes match, so its time tells nothing.
+        self._by_key = {key.encode(): self.tenants[it.name] for it in listed for key in it.keys}
+        self._admin_key = settings.admin_key.encode() if settings.admin_key else None
 
-    def check_client(self, headers: Mapping[bytes, bytes]) -> None:
-        if self._api_keys:
-            _require(headers, self._api_keys)
+    def check_client(self, headers: Mapping[bytes, bytes]) -> Tenant:
+        return self._tenant_of(headers) if self.has_api_keys else ANYONE
 
-    def check_viewer(self, headers: Mapping[bytes, bytes]) -> None:
-        if keys := self._admin_keys + self._api_keys:
-            _require(headers, keys)
+    def check_viewer(self, headers: Mapping[bytes, bytes]) -> str | None:
+        """The tenant whose requests alone the viewer may see. None if it may see all."""
+        if self._is_admin(headers) or not (self.has_api_keys or self._admin_key):
+            return None
+        return self._tenant_of(headers).name
 
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
-        if not self._admin_keys:
+        if self._admin_key is None:
             message = "This gateway has no admin key, so its fleet cannot be changed."
             raise ApiError(403, "admin_disabled", message)
-        if not _shows(headers, self._admin_keys):
+        if not self._is_admin(headers):
             raise ApiError(401, "invalid_admin_key", "Changing the fleet takes the admin key.")
+
+    def _tenant_of(self, headers: Mapping[bytes, bytes]) -> Tenant:
+        bearer, other = _shown(headers)
+        if (tenant := self._by_key.get(bearer) or self._by_key.get(other)) is None:
+            raise wrong_key()
+        return tenant
+
+    def _is_admin(self, headers: Mapping[bytes, bytes]) -> bool:
+        key = self._admin_key
+        return key is not None and any(hmac.compare_digest(it, key) for it in _shown(headers))
 
 
 def wrong_key() -> ApiError:
@@ -38,13 +53,7 @@ def wrong_key() -> ApiError:
     return ApiError(401, "invalid_api_key", message)
 
 
-def _require(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> None:
-    if not _shows(headers, keys):
-        raise wrong_key()
-
-
-def _shows(headers: Mapping[bytes, bytes], keys: Sequence[bytes]) -> bool:
+def _shown(headers: Mapping[bytes, bytes]) -> tuple[bytes, bytes]:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     # Anthropic's clients use the second header.
-    shown = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-    return any(hmac.compare_digest(given, key) for given in shown for key in keys)
+    return token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
