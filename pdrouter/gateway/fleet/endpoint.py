@@ -35,6 +35,11 @@ class Server:
             for rank, spec in enumerate(config.specs())
         ]
 
+    @property
+    def base_model(self) -> str:
+        """Adapters are listed after it. Empty if unknown."""
+        return self.model_cards[0]["id"] if self.model_cards else ""
+
     def reconfigure(self, config: ServerConfig) -> None:
         """Its URL, dialect and ranks stay as they are."""
         self.config, self.authorization = config, _authorization(config)

@@ -155,10 +155,9 @@ class PairWatcher:
         """Changes whenever the worker is seen to be another process, or its settings do."""
         worker, endpoint = self._dispatch.workers[name], self._registry.endpoints[name]
         server, config = endpoint.server, endpoint.server.config
-        model = server.model_cards[0]["id"] if server.model_cards else None
         pool = config.pool
         settings = (config.role, endpoint.peer, pool.name, pool.weights, pool.api_key)
-        return server, server.started, worker.restarts, worker.kv, model, settings
+        return server, server.started, worker.restarts, worker.kv, server.base_model, settings
 
     def _probed_worker(self, name: str) -> ProbedWorker:
         worker, endpoint = self._dispatch.workers[name], self._registry.endpoints[name]

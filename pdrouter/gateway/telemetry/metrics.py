@@ -6,7 +6,7 @@ of them would cost a request more than routing it does.
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -25,6 +25,10 @@ from pdrouter.routing.worker import Worker
 
 SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.08, 0.15, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 600)
 RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
+MAX_SERIES = 128  # Of a model and its pools. Each has up to 175 samples in the histograms.
+SERIES_LABELS = ("model", "pool", "prefill_pool")
+OTHER_MODELS = "other"
+UNPLACED = ("", "", "")
 
 OK = Outcome.OK
 
@@ -48,8 +52,49 @@ class Histogram:
             self.total += sum(samples)
             samples.clear()
 
+    @property
+    def count(self) -> int:
+        return self._counts[math.inf]
+
     def buckets(self) -> list[tuple[str, float]]:
         return [("+Inf" if math.isinf(b) else str(b), n) for b, n in self._counts.items()]
+
+
+class Series:
+    """The counts and times of the requests that share a model and pools."""
+
+    def __init__(self) -> None:
+        self.requests: dict[Labels, int] = defaultdict(int)
+        self.ttft, self.tpot, self.duration = Histogram(), Histogram(), Histogram()
+        self.stages = {stage: Histogram() for stage in STAGES}
+        self._queue, self._prefill, self._handoff, self._first_token = self.stages.values()
+        self.errors = {"ttft": Histogram(RATIOS), "tpot": Histogram(RATIOS)}
+
+    def count(self, record: Record) -> None:
+        self.requests[record.api, record.placement, record.outcome] += 1
+        if record.outcome is OK:
+            self.duration.observe(record.ended - record.arrived)
+        if (stages := record.stages()) is None:
+            return
+        self.ttft.observe(sum(stages))
+        self._queue.observe(stages[0])
+        self._prefill.observe(stages[1])
+        self._handoff.observe(stages[2])
+        self._first_token.observe(stages[3])
+        if (tpot := record.tpot) is not None:
+            self.tpot.observe(tpot)
+        choice = record.choice
+        if choice is not None and choice.leg.attempt == 1 and (forecast := choice.forecast):
+            if forecast.ttft:
+                self.errors["ttft"].observe((sum(stages) - stages[0]) / forecast.ttft)
+            if forecast.tpot and tpot is not None:
+                self.errors["tpot"].observe(tpot / forecast.tpot)
+
+    def sort_samples(self) -> None:
+        for histogram in (self.ttft, self.tpot, self.duration):
+            histogram.sort_samples()
+        for histogram in (*self.stages.values(), *self.errors.values()):
+            histogram.sort_samples()
 
 
 class Metrics(Collector):
@@ -58,44 +103,46 @@ class Metrics(Collector):
         self.unclaimed_kv = {"released": 0, "held": 0}
         self._dispatch = dispatch
         self._endpoints = endpoints
-        self._requests: dict[Labels, int] = defaultdict(int)
-        self._flows: dict[Labels, int] = defaultdict(int)
+        self._series: dict[Labels, Series] = {UNPLACED: Series()}
         self._faults: dict[Labels, int] = defaultdict(int)
-        self._ttft, self._tpot, self._duration = Histogram(), Histogram(), Histogram()
-        self._stages = {stage: Histogram() for stage in STAGES}
-        self._queue, self._prefill, self._handoff, self._first_token = self._stages.values()
-        self._errors = {"ttft": Histogram(RATIOS), "tpot": Histogram(RATIOS)}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     def count_request(self, record: Record) -> None:
-        self._requests[record.api, record.placement, record.outcome] += 1
-        if record.outcome is OK:
-            self._duration.observe(record.ended - record.arrived)
-            self._flows[record.prefill_pool or "", record.decode_pool or ""] += 1
-        if (stages := record.stages()) is None:
-            return
-        self._ttft.observe(sum(stages))
-        self._queue.observe(stages[0])
-        self._prefill.observe(stages[1])
-        self._handoff.observe(stages[2])
-        self._first_token.observe(stages[3])
-        if (tpot := record.tpot) is not None:
-            self._tpot.observe(tpot)
-        choice = record.choice
-        if choice is not None and choice.leg.attempt == 1 and (forecast := choice.forecast):
-            if forecast.ttft:
-                self._errors["ttft"].observe((sum(stages) - stages[0]) / forecast.ttft)
-            if forecast.tpot and tpot is not None:
-                self._errors["tpot"].observe(tpot / forecast.tpot)
+        labels = (record.model or "", record.decode_pool or "", record.prefill_pool or "")
+        if not record.model or (series := self._series.get(labels)) is None:
+            series = self._series_for((self._listed_model(record), *labels[1:]))
+        series.count(record)
+
+    def _listed_model(self, record: Record) -> str:
+        """A name that a worker lists, or none: a client's own text is never a label."""
+        model, choice = record.model, record.choice
+        if not model:
+            endpoint = self._endpoints.get(choice.placement.decode) if choice else None
+            return endpoint.server.base_model if endpoint else ""
+        lists = [worker.models for worker in self._dispatch.workers.values() if worker.models]
+        names = (model, model.partition(":")[0])  # SGLang lists no `BASE:ADAPTER`.
+        return next((name for name in names if any(name in models for models in lists)), "")
+
+    def _series_for(self, labels: Labels) -> Series:
+        if labels not in self._series and len(self._series) >= MAX_SERIES:
+            labels = (OTHER_MODELS, *labels[1:])
+        if labels not in self._series:
+            self._series[labels] = Series()
+        return self._series[labels]
 
     def sort_samples(self) -> None:
         """Due often enough to keep them few."""
-        for histogram in (self._ttft, self._tpot, self._duration):
-            histogram.sort_samples()
-        for histogram in (*self._stages.values(), *self._errors.values()):
-            histogram.sort_samples()
+        for series in self._series.values():
+            series.sort_samples()
+
+    def _make_room(self) -> None:
+        """Models that have gone keep their series until others need the room."""
+        if len(self._series) >= MAX_SERIES:
+            lists = {worker.models or frozenset() for worker in self._dispatch.workers.values()}
+            kept = {"", OTHER_MODELS}.union(*lists)
+            self._series = {key: each for key, each in self._series.items() if key[0] in kept}
 
     def count_fault(self, leg: Leg, fault: Fault) -> None:
         self._faults[leg.worker, leg.phase, fault] += 1
@@ -128,23 +175,28 @@ class Metrics(Collector):
         yield flags
         yield from self._worker_gauges()
         yield from self._pool_gauges()
+        self._make_room()
 
     def _counters(self) -> Iterator[Metric]:
-        unclaimed = {(result,): value for result, value in self.unclaimed_kv.items()}
-        legs: dict[Labels, int] = {
-            (name, phase): count
-            for name, endpoint in self._endpoints.items()
-            for phase, count in endpoint.legs.items()
-            if count
-        }
-        families: tuple[
-            tuple[str, str, Labels, Mapping[Labels, int] | Mapping[tuple[str], int]], ...
-        ]
+        requests, flows = Counter[Labels](), Counter[Labels]()
+        for labels, series in self._series.items():
+            for kind, count in series.requests.items():
+                requests[*labels, *kind] = count
+                if kind[-1] is OK:
+                    flows[labels] += count
+        legs, faults = Counter[Labels](), Counter[Labels]()
+        for name, endpoint in self._endpoints.items():
+            legs.update({(name, endpoint.pool_name, k): n for k, n in endpoint.legs.items() if n})
+        for (name, *kind_of_fault), count in self._faults.items():
+            if name in self._endpoints:
+                faults[name, self._endpoints[name].pool_name, *kind_of_fault] = count
+        unclaimed = Counter[Labels]({(result,): n for result, n in self.unclaimed_kv.items()})
+        outcomes = (*SERIES_LABELS, "route", "placement", "outcome")
         families = (
-            ("requests", "Ended requests.", ("route", "placement", "outcome"), self._requests),
-            ("flow", "Answered requests, by pools.", ("prefill_pool", "decode_pool"), self._flows),
-            ("legs", "Calls to workers.", ("worker", "phase"), legs),
-            ("leg_faults", "Calls that failed.", ("worker", "phase", "fault"), self._faults),
+            ("requests", "Ended requests.", outcomes, requests),
+            ("flow", "Answered requests.", ("model", "decode_pool", "prefill_pool"), flows),
+            ("legs", "Calls to workers.", ("worker", "pool", "phase"), legs),
+            ("leg_faults", "Calls that failed.", ("worker", "pool", "phase", "fault"), faults),
             (
                 "kv_unclaimed",
                 "Prefills that no decode is known to have read.",
@@ -163,22 +215,27 @@ class Metrics(Collector):
         yield CounterMetricFamily("pdrouter_log_lines_dropped", text, dropped_lines())
 
     def _histograms(self) -> Iterator[Metric]:
-        for name, text, timings in (
-            ("time_to_first_token", "From a stream's arrival to its first output.", self._ttft),
-            ("time_per_output_token", "A stream's mean time between output events.", self._tpot),
-            ("request_duration", "From arrival to the end of a whole answer.", self._duration),
-        ):
-            family = HistogramMetricFamily(f"pdrouter_{name}_seconds", text, labels=())
-            family.add_metric((), timings.buckets(), timings.total)
-            yield family
-        for name, text, label, parts in (
-            ("ttft_stage_seconds", "The parts of the time to first token.", "stage", self._stages),
-            ("prediction_error_ratio", "Actual over predicted time.", "latency", self._errors),
-        ):
-            family = HistogramMetricFamily(f"pdrouter_{name}", text, labels=(label,))
-            for value, part in parts.items():
-                family.add_metric((value,), part.buckets(), part.total)
-            yield family
+        ttft, tpot, duration, stages, errors = families = [
+            HistogramMetricFamily(f"pdrouter_{name}", text, labels=(*SERIES_LABELS, *more))
+            for name, text, *more in (
+                ("time_to_first_token_seconds", "From a stream's arrival to its first output."),
+                ("time_per_output_token_seconds", "A stream's mean time between output events."),
+                ("request_duration_seconds", "From arrival to the end of a whole answer."),
+                ("ttft_stage_seconds", "The parts of the time to first token.", "stage"),
+                ("prediction_error_ratio", "Actual over predicted time.", "latency"),
+            )
+        ]
+        for labels, series in self._series.items():
+            for family, histogram, *more in (
+                (ttft, series.ttft),
+                (tpot, series.tpot),
+                (duration, series.duration),
+                *((stages, part, stage) for stage, part in series.stages.items()),
+                *((errors, part, latency) for latency, part in series.errors.items()),
+            ):
+                if histogram.count or labels is UNPLACED:  # That one is there from the start.
+                    family.add_metric((*labels, *more), histogram.buckets(), histogram.total)
+        yield from families
 
     def _worker_gauges(self) -> Iterator[Metric]:
         gauges = [
