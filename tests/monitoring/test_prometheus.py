@@ -29,7 +29,12 @@ from tests.support.processes import Server, wait_until
 COMPLETIONS = "/v1/completions"
 BODY = {"prompt": "Tell me about herons. " * 20, "max_tokens": 16, "stream": True}
 TRAFFIC = threading.Lock()  # Whoever holds it stops the background traffic.
-GRAFANA_VARIABLES = {"$job": "pdrouter", "$namespace": ".*", "$model": ".*", "$__rate_interval": "1m"}
+GRAFANA_VARIABLES = {
+    "$job": "pdrouter",
+    "$namespace": ".*",
+    "$model": ".*",
+    "$__rate_interval": "1m",
+}
 
 
 @pytest.fixture(scope="module")
