@@ -151,11 +151,9 @@ def explanation(record: Record, now: float) -> s.Explanation:
     if choice and forecast:
         candidates = [_candidate(option, choice.placement) for option in forecast.options]
         # A stream that was continued had its first token from an earlier attempt.
-        continued = record.first_output and any(
-            at >= record.first_output for *_, at in record.faults
-        )
-        if forecast.ttft is not None and record.started is not None and not continued:
-            ttft = record.started - record.arrived + forecast.ttft
+        last = record.attempts[-1]
+        if forecast.ttft is not None and last.first_output == record.first_output:
+            ttft = last.started - record.arrived + forecast.ttft
     return s.Explanation(
         **asdict(decision(record, now)),
         version=s.STATUS_VERSION,
@@ -171,7 +169,9 @@ def explanation(record: Record, now: float) -> s.Explanation:
             s.FailedLeg(
                 leg.attempt, leg.phase, leg.worker, fault, milliseconds(at - record.arrived)
             )
-            for leg, fault, at in record.faults
+            for attempt in record.attempts
+            if attempt.failure and (at := attempt.ended)
+            for leg, fault in [attempt.failure]
         ],
         candidates=candidates,
         predicted_ttft_ms=_if_known(ttft),

@@ -171,6 +171,6 @@ class InferenceHandler(RequestHandler):
         if work is not None:
             work.abandon()  # Harmless once the answer is complete.
         context.telemetry.file(record)
-        if status == 404 or (record.faults and record.faults[0][1] is Fault.DECLINED):
+        if status == 404 or (record.faults and record.faults[0] is Fault.DECLINED):
             # An adapter may just have been loaded, or unloaded.
             context.registry.models_in_doubt = True

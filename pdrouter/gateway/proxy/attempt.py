@@ -9,6 +9,7 @@ from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.proxy.migration.fields import needs_token_ids
 from pdrouter.gateway.proxy.migration.stitch import Stitch
 from pdrouter.gateway.proxy.reply import Headers
+from pdrouter.gateway.telemetry.record import AttemptRecord
 
 PLACEMENT_HEADERS = (
     b"x-pdrouter-placement: %b\r\nx-pdrouter-prefill: %b\r\nx-pdrouter-decode: %b\r\n"
@@ -21,6 +22,7 @@ class Attempt(Struct):
     prefill: WorkerEndpoint | None
     decode: WorkerEndpoint
     nonce: int
+    record: AttemptRecord
     stitch: Stitch | None = None
     handle: object = None
     cached_tokens: int | None = None

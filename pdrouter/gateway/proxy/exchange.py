@@ -17,7 +17,7 @@ from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.passed import PassedCall
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.gateway.proxy.reply import KEEP_ALIVE, Reply
-from pdrouter.gateway.telemetry.record import Record
+from pdrouter.gateway.telemetry.record import AttemptRecord, Record
 from pdrouter.routing import events as m
 from pdrouter.routing.types import Fault, Job, Leg, Phase, Refusal
 
@@ -47,6 +47,7 @@ class Exchange:
         self.replies = context.replies
         self.record = record
         record.priority, record.prompt_tokens = job.priority, job.tokens
+        record.streamed = job.streamed
         self.paused = False
         self.streaming = False  # Once it is, a retry has to continue the answer.
         self.attempt: Attempt | None = None
@@ -129,10 +130,12 @@ class Exchange:
                 self._start_leg(action)
                 return
         elif type(action) is m.CancelLeg:
+            self._note_end(action.leg)
             self._cancel_leg(action.leg)
         elif type(action) is m.ExpireLeg:
             self._expire_leg(action.leg)
         elif type(action) is m.Release:
+            self._note_end(action.leg)
             handoff, handle = self._handles.pop(action.leg)
             self._context.release(action.via, handoff, handle, self.request.envelope)
         elif type(action) is m.Refuse and not self._over:
@@ -162,13 +165,20 @@ class Exchange:
         )
         prefill = context.registry.endpoints[placement.prefill] if placement.prefill else None
         decode = context.registry.endpoints[placement.decode]
-        record.choice = action
-        record.prefill_pool = prefill.server.config.pool.name if prefill else None
-        record.decode_pool = decode.server.config.pool.name
-        if record.first_output is None:
-            record.started, record.prefilled = context.loop.time(), None
-            record.transfer_seconds = decode.transfer_seconds.value
-        return Attempt(action.leg.attempt, request, prefill, decode, context.ids.nonce())
+        now, queued = context.loop.time(), record.arrived
+        if self.attempt is not None:
+            queued = self.attempt.record.ended = self.attempt.record.ended or now
+        pools = prefill.pool_name if prefill else None, decode.pool_name
+        noted = AttemptRecord(action, *pools, queued, now, decode.transfer_seconds.value)
+        record.attempts += (noted,)
+        return Attempt(action.leg.attempt, request, prefill, decode, context.ids.nonce(), noted)
+
+    def _note_end(self, leg: Leg, fault: Fault | None = None) -> None:
+        """Of that leg's attempt."""
+        attempt = self.attempt
+        if attempt is not None and attempt.number == leg.attempt and not attempt.record.ended:
+            attempt.record.ended = self._context.loop.time()
+            attempt.record.failure = (leg, fault) if fault else None
 
     def _call(self, attempt: Attempt, action: m.StartLeg) -> None:
         leg, request, limits = action.leg, attempt.request, self.limits
@@ -227,16 +237,17 @@ class Exchange:
             assert attempt is not None
             attempt.handle = reply.handle
             attempt.cached_tokens = record.cached_tokens = reply.cached_tokens
-            if record.first_output is None:
-                record.prefilled = self._context.loop.time()
+            attempt.record.prefilled = self._context.loop.time()
         elif leg_call in self._hung_up:
             self._hung_up.remove(leg_call)
         self._tell(m.Prefilled(leg, reply.cached_tokens))
 
     def on_first_output(self, leg_call: AnswerCall) -> None:
+        assert self.attempt is not None
+        now = self.attempt.record.first_output = self._context.loop.time()
         if not self.streaming:
             self.streaming = True
-            self.record.first_output = self.record.first_output or self._context.loop.time()
+            self.record.first_output = self.record.first_output or now
             self._send_head()
         self._context.dispatch.tell(m.FirstToken(leg_call.leg))
 
@@ -274,7 +285,8 @@ class Exchange:
             self.failed_ways |= {self.attempt.stitch.way}
             fault, error = Fault.STALE, self._error or error
         self._error = cannot_continue(error, obstacle) if obstacle else error
-        self.record.faults += ((leg, fault, self._context.loop.time()),)
+        self.record.faults += (fault,)
+        self._note_end(leg, fault)
         self._context.telemetry.note_fault(self.request.envelope.request_id, leg, fault)
         self._tell(m.Failed(leg, fault, can_retry=obstacle is None))
 

@@ -67,7 +67,9 @@ class Series:
         self.requests: dict[Labels, int] = defaultdict(int)
         self.ttft, self.tpot, self.duration = Histogram(), Histogram(), Histogram()
         self.stages = {stage: Histogram() for stage in STAGES}
-        self._queue, self._prefill, self._handoff, self._first_token = self.stages.values()
+        self._queue, self._lost, self._prefill, self._handoff, self._first_token = (
+            self.stages.values()
+        )
         self.errors = {"ttft": Histogram(RATIOS), "tpot": Histogram(RATIOS)}
 
     def count(self, record: Record) -> None:
@@ -78,9 +80,10 @@ class Series:
             return
         self.ttft.observe(sum(stages))
         self._queue.observe(stages[0])
-        self._prefill.observe(stages[1])
-        self._handoff.observe(stages[2])
-        self._first_token.observe(stages[3])
+        self._lost.observe(stages[1])
+        self._prefill.observe(stages[2])
+        self._handoff.observe(stages[3])
+        self._first_token.observe(stages[4])
         if (tpot := record.tpot) is not None:
             self.tpot.observe(tpot)
         choice = record.choice

@@ -1,5 +1,8 @@
 """What happened to one request. It feeds the metrics, the log and the dashboard; no prompt does."""
 
+from collections.abc import Iterator
+from enum import StrEnum
+
 from msgspec import Struct
 
 from pdrouter.engines.base import Api
@@ -7,39 +10,103 @@ from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.routing.events import StartLeg
 from pdrouter.routing.types import Fault, Leg
 
-STAGES = ("queue", "prefill", "handoff", "first_token")
+STAGES = ("queue", "failed_attempts", "prefill", "handoff", "first_token")
+
+
+class Step(StrEnum):
+    """What a request was waiting for, as far as the gateway can see."""
+
+    QUEUE = "queue"
+    PREFILL = "prefill"  # For a stream that is served whole, until its first output.
+    HANDOFF = "handoff"  # From the prefill's reply to a stream's first output.
+    DECODE = "decode"
+    WHOLE = "whole"  # An unstreamed answer from one worker shows no parts.
+
+
+class Span(Struct, frozen=True, gc=False):
+    step: Step
+    start: float
+    end: float
+    worker: str | None = None
+    fault: Fault | None = None  # That ended it.
+
+
+class AttemptRecord(Struct, gc=False):
+    choice: StartLeg  # Its first leg, with the placement and the grounds for it.
+    prefill_pool: str | None
+    decode_pool: str
+    queued: float  # When the request arrived, or the attempt before this one ended.
+    started: float
+    transfer_seconds: float  # The decode worker's recent mean; no engine tells each one.
+    prefilled: float | None = None
+    first_output: float | None = None
+    ended: float | None = None  # None if it lasts as long as its request.
+    failure: tuple[Leg, Fault] | None = None
+
+    def spans(self, streamed: bool, until: float) -> Iterator[Span]:
+        """From its wait in the queue to its end, or to `until`, with no gap."""
+        prefill, decode = self.choice.placement.prefill, self.choice.placement.decode
+        marks: list[tuple[Step, float | None, str | None]] = [(Step.QUEUE, self.queued, None)]
+        if prefill is None:
+            marks.append((Step.PREFILL if streamed else Step.WHOLE, self.started, decode))
+        else:
+            marks.append((Step.PREFILL, self.started, prefill))
+            marks.append((Step.HANDOFF if streamed else Step.DECODE, self._prefill_end, decode))
+        marks.append((Step.DECODE, self.first_output, decode))
+        *done, (step, start, worker) = [(s, at, w) for s, at, w in marks if at is not None]
+        for mark, end in zip(done, [*(at for _, at, _ in done[1:]), start], strict=True):
+            yield Span(mark[0], mark[1], end, mark[2])
+        end = max(start, min(self.ended or until, until))
+        if self.failure is None:
+            yield Span(step, start, end, worker)
+        else:  # Legs that run together can fail in either order.
+            yield Span(step, start, end, self.failure[0].worker, self.failure[1])
+
+    @property
+    def _prefill_end(self) -> float | None:
+        """Where legs run together, the prefill's reply can come after the first output."""
+        return min(filter(None, (self.prefilled, self.first_output)), default=None)
 
 
 class Record(Struct, gc=False):
-    """Times are the event loop's. The stages are those of the attempt that began the answer."""
+    """Times are the event loop's."""
 
     request_id: str
     api: Api
     arrived: float
     tenant: str = ""  # Empty if it showed no key.
     model: str | None = None  # As the client wrote it.
-    choice: StartLeg | None = None  # The first leg of the last attempt.
-    prefill_pool: str | None = None
-    decode_pool: str | None = None
-    started: float | None = None
-    prefilled: float | None = None
-    transfer_seconds: float = 0.0  # The decode worker's recent mean; no engine tells each one.
+    streamed: bool = False
+    # In the order that they began. Several sequences that are served apart each have their own.
+    attempts: tuple[AttemptRecord, ...] = ()
     first_output: float | None = None  # Known for streams only.
     events: int = 0
     ended: float = 0.0
     outcome: Outcome = Outcome.ABANDONED
     status: int = 0
     error: str | None = None  # Its code alone, since a worker's message can quote the prompt.
-    faults: tuple[tuple[Leg, Fault, float], ...] = ()  # Each with its time.
+    faults: tuple[Fault, ...] = ()
     priority: int = 0
     prompt_tokens: int = 0  # An estimate.
     cached_tokens: int | None = None  # By the prefill worker's word.
 
     @property
+    def choice(self) -> StartLeg | None:
+        return self.attempts[-1].choice if self.attempts else None
+
+    @property
+    def prefill_pool(self) -> str | None:
+        return self.attempts[-1].prefill_pool if self.attempts else None
+
+    @property
+    def decode_pool(self) -> str | None:
+        return self.attempts[-1].decode_pool if self.attempts else None
+
+    @property
     def placement(self) -> str:
-        if self.choice is None:
+        if not self.attempts:
             return "none"
-        return "split" if self.choice.placement.prefill else "whole"
+        return "split" if self.attempts[-1].prefill_pool else "whole"
 
     @property
     def ttft(self) -> float | None:
@@ -52,15 +119,35 @@ class Record(Struct, gc=False):
             return None
         return (self.ended - self.first_output) / (self.events - 1)
 
-    def stages(self) -> tuple[float, float, float, float] | None:
-        """The time to first token as queue, prefill, handoff and first token; they sum to it."""
-        if self.first_output is None or self.started is None:
+    def stages(self) -> tuple[float, float, float, float, float] | None:
+        """The time to first token, in the parts that `STAGES` names."""
+        if (first_output := self.first_output) is None:
             return None
+        lost = 0.0
+        for attempt in self.attempts:
+            if attempt.first_output == first_output:
+                break
+            lost += (attempt.ended or attempt.started) - attempt.started
+        before = attempt.started - self.arrived
+        if lost > before:  # Those of sequences that are served apart overlap.
+            lost = before
         # A whole leg's prefill and first token cannot be told apart from outside.
-        prefilled = self.prefilled or self.first_output
-        decoding = self.first_output - prefilled
-        handoff = self.transfer_seconds if self.transfer_seconds < decoding else decoding
-        return self.started - self.arrived, prefilled - self.started, handoff, decoding - handoff
+        prefilled = attempt.prefilled or first_output
+        if prefilled > first_output:
+            prefilled = first_output
+        decoding = first_output - prefilled
+        handoff = attempt.transfer_seconds if attempt.transfer_seconds < decoding else decoding
+        return before - lost, lost, prefilled - attempt.started, handoff, decoding - handoff
+
+    def timeline(self, now: float) -> list[tuple[AttemptRecord | None, list[Span]]]:
+        """Each attempt with its spans, and then any wait that has led to no attempt."""
+        until, attempts = self.ended or now, self.attempts
+        parts: list[tuple[AttemptRecord | None, list[Span]]]
+        parts = [(attempt, list(attempt.spans(self.streamed, until))) for attempt in attempts]
+        idle = max([attempt.ended or until for attempt in attempts], default=self.arrived)
+        if idle < until or not attempts:
+            parts.append((None, [Span(Step.QUEUE, idle, until)]))
+        return parts
 
     def summary(self) -> dict[str, object]:
         choice, ttft = self.choice, self.ttft

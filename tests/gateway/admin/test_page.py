@@ -69,7 +69,7 @@ def test_a_prompt_is_split_over_built_in_workers_and_shows_everywhere(page):
         assert shown[3] in decision.locator("[title]").get_attribute("title")
         expect(page.locator("#flow .legend")).to_have_text("prefill → decode 100%")
         expect(page.locator("#flow path")).to_have_count(1)
-        expect(page.locator("#latency .legend li")).to_have_count(4)
+        expect(page.locator("#latency .legend li")).to_have_count(5)
         assert all(url.startswith(f"{gateway.url}/") for url in requested)
     expect(page.locator("#trouble")).to_contain_text("The gateway is unreachable.")
 

@@ -217,7 +217,7 @@ def test_a_bad_change_is_refused_with_its_cause(rig, method, path, body, status,
 def test_the_stages_add_up_to_the_time_to_first_token(rig):
     *_, front = rig.pair()
     front.events(chat())
-    wait_until(lambda: front.metric("ttft_stage_seconds_count") == 4)
+    wait_until(lambda: front.metric("ttft_stage_seconds_count") == 5)
     total = front.metric("time_to_first_token_seconds_sum")
     assert front.metric("ttft_stage_seconds_sum") == pytest.approx(total)
 

@@ -38,7 +38,7 @@ class Relayed:
         self.chunked_transport = Client(self.sent)
         request = describe(api, read_envelope({}, False), {})
         self.transcript = Transcript(request, 1 << 20)
-        attempt = Attempt(1, request, None, None, 0, asks_for_ids=hides_ids)
+        attempt = Attempt(1, request, None, None, 0, None, asks_for_ids=hides_ids)
         self.relay = Relay(self, attempt, self, self.transcript)
         if parses_all:
             self.relay._can_skim, self.relay._renew_fast_path = False, lambda: None
