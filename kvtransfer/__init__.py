@@ -9,7 +9,16 @@ from kvtransfer.errors import (
     TransferFailed,
     TransportUnavailable,
 )
-from kvtransfer.format import Fit, KvClaim, KvDtype, KvFormat, KvLayout, Negotiation, negotiate
+from kvtransfer.format import (
+    Fit,
+    KvClaim,
+    KvDtype,
+    KvFormat,
+    KvLayout,
+    Negotiation,
+    claim_of,
+    negotiate,
+)
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
 from kvtransfer.transports import TRANSPORTS
 
@@ -31,5 +40,6 @@ __all__ = [
     "Transfer",
     "TransferFailed",
     "TransportUnavailable",
+    "claim_of",
     "negotiate",
 ]

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import logging
 import math
-import operator
 import secrets
 import socket
 from collections.abc import Callable, Sequence
@@ -12,33 +11,39 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
-from kvtransfer.errors import TransferFailed, TransportUnavailable
-from kvtransfer.format import KvFormat
+from kvtransfer.errors import BadHandle, TransferFailed, TransportUnavailable
+from kvtransfer.format import MAX_RANKS, KvFormat, claim_of
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
 from kvtransfer.leases import Lease, Leases
 from kvtransfer.memory import as_memory, missing_for_conversion
-from kvtransfer.messages import Grant, Release, Renew
+from kvtransfer.messages import Grant
+from kvtransfer.pool import BlockIds, Pool
 from kvtransfer.reader import MAX_PULLS, Reader, ReaderOptions
-from kvtransfer.renewal import GoOn, keep_alive, tell
+from kvtransfer.renewal import GoOn, keep_alive, outcomes_of, renew
 from kvtransfer.sender import MAX_CONNECTIONS, Sender
+from kvtransfer.staging import MAX_CONVERSIONS
 from kvtransfer.transports import TRANSPORTS, start_transports
 from kvtransfer.transports.base import is_loopback
 
 log = logging.getLogger("kvtransfer")
+
+Handles = Handle | Sequence[Handle]  # One from each tensor-parallel rank of the sender, in order.
 
 
 class KvAgent:
     """Call every method on one event loop. None of them blocks it.
 
     `pool` is one contiguous buffer of whole blocks: a writable bytes-like object, a numpy array or
-    a torch tensor. A peer that is silent for `stall_seconds` counts as gone.
+    a torch tensor. With a list of formats it holds `blocks[0]` blocks of the first cache group,
+    then those of the next. A peer that is silent for `stall_seconds` counts as gone.
     """
 
     def __init__(
         self,
-        format: KvFormat,  # noqa: A002
+        format: KvFormat | Sequence[KvFormat],  # noqa: A002
         pool: Any,
         *,
+        blocks: Sequence[int] | None = None,
         transport: str = "auto",
         host: str = "127.0.0.1",
         port: int = 0,
@@ -54,18 +59,15 @@ class KvAgent:
             )
         if not (0 < lease_seconds < math.inf and 0 < stall_seconds < math.inf):
             raise ValueError("lease_seconds and stall_seconds must be finite and above 0")
-        self.format = format
+        self.formats = (format,) if isinstance(format, KvFormat) else tuple(format)
+        self._pool = Pool(self.formats, as_memory(pool), blocks)
+        self.format = self.formats[0]
         self.transport_name = transport  # After `start`, what "auto" turned out to be.
-        self._pool = as_memory(pool)
-        self.converts = not missing_for_conversion(self._pool)
-        self._num_blocks, rest = divmod(self._pool.size, format.block_bytes)
-        if rest:
-            raise ValueError(
-                f"the pool's {self._pool.size} bytes are not whole blocks of {format.block_bytes}"
-            )
+        self.converts = not missing_for_conversion(self._pool.memory)
+        self.claim = claim_of(self.formats, self.converts)
         self._host, self._port, self._advertise_host = host, port, advertise_host
         self._options = ReaderOptions(self.converts, require_rdma, checksums, stall_seconds)
-        self._leases = Leases(lease_seconds)
+        self._leases = Leases(lease_seconds, self._pool.rank, self._pool.ranks)
         self._resources: AsyncExitStack | None = None
         self._reader: Reader | None = None
         self._pulls: set[asyncio.Task[Transfer]] = set()
@@ -79,7 +81,9 @@ class KvAgent:
             raise RuntimeError("a KvAgent starts only once")
         async with AsyncExitStack() as stack:
             # Threads are made on demand. One for each possible user, so none waits for another.
-            executor = ThreadPoolExecutor(MAX_CONNECTIONS + MAX_PULLS, "kvtransfer")
+            executor = ThreadPoolExecutor(
+                MAX_CONNECTIONS + MAX_PULLS + MAX_CONVERSIONS, "kvtransfer"
+            )
             stack.callback(executor.shutdown, wait=False)
             listener = stack.enter_context(await self._bind())
             address, self._port = listener.getsockname()[:2]
@@ -87,7 +91,7 @@ class KvAgent:
             options = self._options
             transports = await start_transports(
                 self.transport_name,
-                self._pool,
+                self._pool.memory,
                 executor,
                 loopback=is_loopback(address),
                 require_rdma=options.require_rdma,
@@ -95,9 +99,9 @@ class KvAgent:
             for transport in transports:
                 stack.push_async_callback(transport.close)
             grant = Grant(
-                format=self.format,
+                formats=self.formats,
+                starts=self._pool.starts,
                 transports={transport.name: transport.address for transport in transports},
-                lease_seconds=self._leases.seconds,
                 require_rdma=options.require_rdma,
                 checksums=options.checksums,
             )
@@ -105,22 +109,22 @@ class KvAgent:
             sender = Sender(
                 listener,
                 self._leases,
-                self._pool,
+                self._pool.memory,
                 grant,
                 transports,
                 executor,
                 options.stall_seconds,
             )
             stack.push_async_callback(sender.close)
-            self._reader = Reader(self.format, self._pool, transports, executor, options)
-            stack.push_async_callback(self._reader.close)
+            self._reader = Reader(self._pool, transports, executor, options)
+            stack.push_async_callback(self._reader.peers.close)
             stack.push_async_callback(self._stop_pulls)
             self._resources = stack.pop_all()
         self.transport_name = transports[0].name
         log.info(
             "KV transport: %s, control port %s:%d", self.transport_name, self._host, self._port
         )
-        if missing := missing_for_conversion(self._pool):
+        if missing := missing_for_conversion(self._pool.memory):
             log.warning("to convert KV of other formats, install %s", " and ".join(missing))
 
     async def close(self) -> None:
@@ -131,7 +135,7 @@ class KvAgent:
 
     def offer(
         self,
-        block_ids: Sequence[int],
+        block_ids: BlockIds,
         num_tokens: int,
         *,
         content: bytes,
@@ -142,21 +146,17 @@ class KvAgent:
         `content` is a digest of the prompt. A pull with another digest is refused.
         """
         self._running_reader()
-        blocks = self._own_blocks(block_ids)
-        if len(blocks) != self.format.blocks_for(num_tokens):
-            raise ValueError(
-                f"{num_tokens} tokens fill {self.format.blocks_for(num_tokens)} blocks, "
-                f"not {len(blocks)}"
-            )
+        groups = self._pool.source(block_ids, num_tokens)
         handle = Handle(
             engine_id=self._leases.engine_id,
             host=self._advertise_host or self._host,
             port=self._port,
             lease=secrets.token_hex(16),
-            block_ids=blocks,
+            block_ids=tuple(block for group in groups for block in group),
             num_tokens=num_tokens,
+            group_sizes=tuple(map(len, groups)),
         )
-        self._leases.add(Lease(handle.lease, blocks, num_tokens, content, on_end))
+        self._leases.add(Lease(handle.lease, groups, num_tokens, content, on_end))
         return handle
 
     def withdraw(self, handle: Handle) -> None:
@@ -164,36 +164,42 @@ class KvAgent:
         self._leases.end(handle.lease, LeaseEnd.RELEASED)
 
     async def pull(
-        self, handle: Handle, into: Sequence[int], *, content: bytes, skip_tokens: int = 0
+        self, handle: Handles, into: BlockIds, *, content: bytes, skip_tokens: int = 0
     ) -> Transfer:
-        """Fills the blocks `into` with tokens `skip_tokens` to `handle.num_tokens`.
+        """Fills the blocks `into` with the prompt's tokens from `skip_tokens` on.
 
         This uses the handle up, even if it fails or `into` is empty. After a failure the blocks
         hold nothing of use, and nothing is still writing to them.
         """
-        reader = self._running_reader()
-        try:
-            blocks = self._destination(into, skip_tokens)
-            return await self._own_task(
-                asyncio.create_task(reader.pull(handle, blocks, content, skip_tokens))
-            )
-        except (asyncio.CancelledError, ValueError):
-            reader.release_later(handle)  # The claim may not have reached the sender.
-            raise
+        reader, handles = self._running_reader(), _listed(handle)
 
-    async def renew(self, handle: Handle) -> None:
+        async def pull() -> Transfer:
+            groups = self._pool.destination(into, skip_tokens)
+            return await reader.pull(handles, groups, content, skip_tokens)
+
+        def release_unless_read(task: asyncio.Task[Transfer]) -> None:
+            if task.cancelled() or task.exception():  # A claim may not have reached each sender.
+                reader.release(handles)
+
+        task = asyncio.create_task(pull())
+        task.add_done_callback(release_unless_read)
+        return await self._own_task(task)
+
+    async def renew(self, handle: Handles) -> None:
         """Restarts the lease's clock. Raises StaleHandle if it has ended."""
-        await tell(handle, Renew, self._options.stall_seconds)
+        reader = self._running_reader()
+        await renew(reader.peers, reader.own_share(_listed(handle)))
 
     async def keep_alive(
-        self, handle: Handle, lease_seconds: float, go_on: GoOn | None = None
+        self, handle: Handles, lease_seconds: float, go_on: GoOn | None = None
     ) -> None:
         """Renews the lease until it ends, this is cancelled, or `go_on` returns False."""
-        await keep_alive(handle, lease_seconds, self._options.stall_seconds, go_on)
+        reader = self._running_reader()
+        await keep_alive(reader.peers, reader.own_share(_listed(handle)), lease_seconds, go_on)
 
-    async def release(self, handle: Handle) -> None:
+    async def release(self, handle: Handles) -> None:
         """Gives a lease up unread. Harmless if it has ended, or if a pull has claimed it."""
-        await tell(handle, Release, self._options.stall_seconds)
+        await outcomes_of(self._running_reader().release(_listed(handle)))
 
     async def _own_task(self, task: asyncio.Task[Transfer]) -> Transfer:
         """Awaits a pull that `close` can stop without cancelling the caller."""
@@ -217,20 +223,6 @@ class KvAgent:
             raise TransferFailed("the KV agent is not running: it was closed, or never started")
         return self._reader
 
-    def _own_blocks(self, block_ids: Sequence[int]) -> tuple[int, ...]:
-        blocks = tuple(map(operator.index, block_ids))
-        if blocks and not 0 <= min(blocks) <= max(blocks) < self._num_blocks:
-            raise ValueError(f"block ids must be from 0 to {self._num_blocks - 1}")
-        return blocks
-
-    def _destination(self, into: Sequence[int], skip_tokens: int) -> tuple[int, ...]:
-        blocks = self._own_blocks(into)
-        if len(set(blocks)) != len(blocks):
-            raise ValueError("a pull cannot fill the same block twice")
-        if blocks and (skip_tokens < 0 or skip_tokens % self.format.block_size):
-            raise ValueError(f"skip_tokens must be a multiple of {self.format.block_size}, from 0")
-        return blocks
-
     async def _bind(self) -> socket.socket:
         try:
             found = await asyncio.get_running_loop().getaddrinfo(
@@ -245,6 +237,13 @@ class KvAgent:
             ) from error
         listener.setblocking(False)
         return listener
+
+
+def _listed(handle: Handles) -> Sequence[Handle]:
+    handles = [handle] if isinstance(handle, Handle) else list(handle)
+    if not 1 <= len(handles) <= MAX_RANKS:
+        raise BadHandle(f"give one KV handle for each of the sender's 1 to {MAX_RANKS} ranks")
+    return handles
 
 
 async def _own_name(host: str, bound: str) -> str:

@@ -3,8 +3,8 @@
 import asyncio
 import select
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kvtransfer import messages
@@ -28,23 +28,28 @@ class Channel:
     @classmethod
     async def connect(cls, host: str, port: int, stall_seconds: float) -> "Channel":
         peer = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        async with _waiting_for(peer, stall_seconds):
-            *others, last = await _resolve(host, port)
-            for family, address in others:
-                try:
-                    return cls(await _open(family, address), peer, stall_seconds)
-                except OSError:
-                    continue
-            return cls(await _open(*last), peer, stall_seconds)
+        with _talking_to(peer):
+            async with asyncio.timeout(stall_seconds):
+                *others, last = await _resolve(host, port)
+                for family, address in others:
+                    with suppress(OSError):
+                        return cls(await _open(family, address), peer, stall_seconds)
+                return cls(await _open(*last), peer, stall_seconds)
 
     async def send(self, message: Message) -> None:
-        async with _waiting_for(self.peer, self.stall_seconds):
-            await asyncio.get_running_loop().sock_sendall(self.socket, messages.encode(message))
+        data = messages.encode(message)
+        with _talking_to(self.peer):
+            with suppress(BlockingIOError):  # Nearly always it all fits, and needs no timer.
+                data = data[self.socket.send(data) :]
+            if data:
+                async with asyncio.timeout(self.stall_seconds):
+                    await asyncio.get_running_loop().sock_sendall(self.socket, data)
 
     async def receive(self, seconds: float | None) -> Message:
-        async with _waiting_for(self.peer, seconds):
-            length = messages.body_length(await self._exactly(messages.HEADER.size))
-            return messages.decode(await self._exactly(length))
+        with _talking_to(self.peer):
+            async with asyncio.timeout(seconds):
+                length = messages.body_length(await self._exactly(messages.HEADER.size))
+                return messages.decode(await self._exactly(length))
 
     async def expect(self, kind: type[_Reply], extra_seconds: float = 0.0) -> _Reply:
         reply = await self.receive(self.stall_seconds + extra_seconds)
@@ -78,13 +83,12 @@ class Channel:
         return bytes(data)
 
 
-@asynccontextmanager
-async def _waiting_for(peer: str, seconds: float | None) -> AsyncIterator[None]:
+@contextmanager
+def _talking_to(peer: str) -> Iterator[None]:
     try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        raise TransferFailed(f"{peer} did not answer in time: it is frozen or cut off") from None
+        yield
+    except TimeoutError as error:
+        raise TransferFailed(f"{peer} did not answer in time: it is frozen or cut off") from error
     except (OSError, UnicodeError) as error:
         raise TransferFailed(f"cannot talk to {peer}: {error}. Check that it runs") from error
 

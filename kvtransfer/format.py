@@ -6,8 +6,8 @@ This module needs only the standard library, so that a router can use it without
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import TypeVar
 
@@ -17,6 +17,9 @@ _T = TypeVar("_T")
 UNIT_SCALES = "unit"
 # Scales are applied in float32, so they stay well inside its range.
 _SCALE_RANGE = (2.0**-60, 2.0**60)
+MAX_RANKS = 256
+MAX_GROUPS = 256
+_MAX_HEADS_IN_ALL_LAYERS = 1 << 20  # Each has a scale.
 
 
 class KvDtype(StrEnum):
@@ -37,6 +40,12 @@ class KvDtype(StrEnum):
 class KvLayout(StrEnum):
     NHD = "NHD"  # Token, head, dimension.
     HND = "HND"  # Head, token, dimension.
+    HLND = "HLND"  # Heads outside layers, so that a range of heads is one run of bytes.
+
+
+def share(count: int, rank: int, ranks: int) -> range:
+    """Which of `count` things a tensor-parallel rank has a part in. Too few are replicated."""
+    return range(rank * count // ranks, -(-(rank + 1) * count // ranks))
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,8 @@ class KvClaim:
     """What is known of a worker's format. None means unknown."""
 
     model: str | None = None
-    layers: int | None = None
-    kv_heads: int | None = None
+    layers: int | None = None  # A draft model's are left out, here and in every field.
+    kv_heads: int | None = None  # Of the whole model.
     head_size: int | None = None
     block_size: int | None = None
     layout: KvLayout | None = None
@@ -54,11 +63,17 @@ class KvClaim:
     converts: bool = False
     fp8: bool | None = None  # For an engine that tells this much, and not the dtype.
     rounds: bool = False  # Whether it sends a narrower dtype than it holds.
+    ranks: int | None = None  # The tensor-parallel width.
+    attention: str | None = None  # The cache groups, such as "12 full + 12 window 128".
 
     def to_labels(self) -> dict[str, str]:
         """The labels of the metric `kvtransfer_format_info`. An unknown field is empty."""
         values = {name: getattr(self, name) for name in (*_IDENTITY, *_ENCODING)}
-        labels = {name: "" if value is None else str(value) for name, value in values.items()}
+        labels = {
+            name: "" if value is None else str(value)
+            for name, value in values.items()
+            if value is not None or name not in _OPTIONAL
+        }
         if self.fp8 is not None:
             labels["fp8"] = str(self.fp8).lower()
         if self.rounds:
@@ -87,6 +102,8 @@ class KvClaim:
             converts=labels.get("converts", "").lower() == "true",
             fp8={"true": True, "false": False}.get(labels.get("fp8", "").lower()),
             rounds=labels.get("rounds", "").lower() == "true",
+            ranks=read("ranks", _positive),
+            attention=read("attention", str),
         )
 
 
@@ -98,44 +115,64 @@ def _positive(text: str) -> int:
 
 @dataclass(frozen=True)
 class KvFormat:
-    """The shape and encoding of one block, which holds K and V of every layer.
+    """The shape and encoding of one block of a cache group: layers that are alike.
 
-    A stored code stands for `code * scale`. `scales` is empty (all 1), holds `layers * 2` numbers
-    (K then V of each layer), or holds `layers * 2 * kv_heads` numbers (heads innermost).
+    A stored code stands for `code * scale`. `scales` is empty (all 1), holds `layers * sides`
+    numbers (K then V of each layer), or holds one for each of `heads` too (heads innermost).
     """
 
     model: str
     layers: int
-    kv_heads: int
+    kv_heads: int  # Of the whole model. This rank holds `heads`.
     head_size: int
     block_size: int
     layout: KvLayout
     dtype: KvDtype
     scales: tuple[float, ...] = ()
+    _: KW_ONLY
+    window: int | None = None  # How many tokens a token attends to, itself included.
+    latent: bool = False  # One tensor for each layer, as in MLA, and not K and V.
+    draft: bool = False  # The layers of a draft model, which `model` then names.
+    rank: int = 0
+    ranks: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("layers", "kv_heads", "head_size", "block_size"):
+        for name in ("layers", "kv_heads", "head_size", "block_size", "ranks", "window"):
             value = getattr(self, name)
-            if type(value) is not int or value < 1:
+            if (type(value) is not int or value < 1) and (name, value) != ("window", None):
                 raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+        if type(self.rank) is not int or not 0 <= self.rank < self.ranks <= MAX_RANKS:
+            raise ValueError(f"rank must be from 0 and below ranks, which is at most {MAX_RANKS}")
+        if self.layers * self.kv_heads > _MAX_HEADS_IN_ALL_LAYERS:
+            raise ValueError(f"layers times kv_heads may be at most {_MAX_HEADS_IN_ALL_LAYERS}")
         object.__setattr__(self, "layout", KvLayout(self.layout))
         object.__setattr__(self, "dtype", KvDtype(self.dtype))
         object.__setattr__(self, "scales", tuple(map(float, self.scales)))
-        per_tensor = self.layers * 2
-        if len(self.scales) not in (0, per_tensor, per_tensor * self.kv_heads):
+        per_tensor = self.layers * self.sides
+        if len(self.scales) not in (0, per_tensor, per_tensor * len(self.heads)):
             raise ValueError(
-                f"got {len(self.scales)} scales; give none, {per_tensor} (one for each K and V "
-                f"tensor) or {per_tensor * self.kv_heads} (one for each head)"
+                f"got {len(self.scales)} scales; give none, {per_tensor} (one for each tensor) "
+                f"or {per_tensor * len(self.heads)} (one for each head of this rank)"
             )
         low, high = _SCALE_RANGE
         if not all(low <= scale <= high for scale in self.scales):
             raise ValueError("every scale must be a positive number from 2**-60 to 2**60")
 
     @property
+    def sides(self) -> int:
+        return 1 if self.latent else 2
+
+    @property
+    def heads(self) -> range:
+        return share(self.kv_heads, self.rank, self.ranks)
+
+    @property
     def block_shape(self) -> tuple[int, int, int, int, int]:
         if self.layout is KvLayout.NHD:
-            return (self.layers, 2, self.block_size, self.kv_heads, self.head_size)
-        return (self.layers, 2, self.kv_heads, self.block_size, self.head_size)
+            return (self.layers, self.sides, self.block_size, len(self.heads), self.head_size)
+        if self.layout is KvLayout.HND:
+            return (self.layers, self.sides, len(self.heads), self.block_size, self.head_size)
+        return (len(self.heads), self.layers, self.sides, self.block_size, self.head_size)
 
     @property
     def block_bytes(self) -> int:
@@ -143,29 +180,59 @@ class KvFormat:
 
     @property
     def head_scales(self) -> tuple[float, ...]:
-        """One scale for each layer, K or V, and head, rounded to float32."""
+        """One scale for each layer, K or V, and head of this rank, rounded to float32."""
         scales = self.scales or (1.0,)
-        repeat = self.layers * 2 * self.kv_heads // len(scales)
+        repeat = self.layers * self.sides * len(self.heads) // len(scales)
         rounded = struct.unpack(f"<{len(scales)}f", struct.pack(f"<{len(scales)}f", *scales))
         return tuple(scale for scale in rounded for _ in range(repeat))
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def needed_blocks(self, num_tokens: int, skip_tokens: int = 0) -> range:
+        """The places in a prompt's block table that a handoff needs.
+
+        The window is that of the prompt's last token, which the reader computes again.
+        """
+        first = max(skip_tokens, num_tokens - (self.window or num_tokens))
+        return range(first // self.block_size, self.blocks_for(num_tokens))
+
+    def can_hand_off(self, blocks: int, num_tokens: int, skip_tokens: int = 0) -> bool:
+        """Whether a prompt's last `blocks` blocks are all that is needed, and none is skipped."""
+        fewest = len(self.needed_blocks(num_tokens, skip_tokens))
+        return fewest <= blocks <= self.blocks_for(num_tokens - skip_tokens)
+
     def claim(self, converts: bool = False) -> KvClaim:
-        scales = self.head_scales
-        digest = hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).hexdigest()[:16]
-        return KvClaim(
-            model=self.model,
-            layers=self.layers,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
-            block_size=self.block_size,
-            layout=self.layout,
-            dtype=self.dtype,
-            scales_digest=UNIT_SCALES if set(scales) == {1.0} else digest,
-            converts=converts,
-        )
+        return _claim([self], converts)
+
+
+def claim_of(formats: Sequence[KvFormat], converts: bool = False) -> KvClaim:
+    """The claim of a cache with these groups. Where they differ, the first one speaks."""
+    return _claim([group for group in formats if not group.draft], converts)
+
+
+def _claim(groups: Sequence[KvFormat], converts: bool) -> KvClaim:
+    first = groups[0]
+    scales = [scale for group in groups for scale in group.head_scales]
+    digest = hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).hexdigest()[:16]
+    return KvClaim(
+        model=first.model,
+        layers=sum(group.layers for group in groups),
+        kv_heads=first.kv_heads,
+        head_size=first.head_size,
+        block_size=first.block_size,
+        layout=first.layout,
+        dtype=first.dtype,
+        scales_digest=UNIT_SCALES if set(scales) == {1.0} else digest,
+        converts=converts,
+        ranks=first.ranks,
+        attention=" + ".join(map(_attention, groups)),
+    )
+
+
+def _attention(group: KvFormat) -> str:
+    reach = f"window {group.window}" if group.window else "full"
+    return f"{group.layers} {reach}{' latent' if group.latent else ''}"
 
 
 class Fit(StrEnum):
@@ -187,13 +254,17 @@ _IDENTITY = {
     "layers": "layer count",
     "kv_heads": "KV head count",
     "head_size": "head size",
+    "attention": "attention layers",
 }
 _ENCODING = {
     "block_size": "block size",
     "layout": "layout",
     "dtype": "KV dtype",
     "scales_digest": "scales",
+    "ranks": "tensor-parallel width",
 }
+# Silence about these leaves nothing in doubt: the model's name and the other fields decide.
+_OPTIONAL = ("attention", "ranks")
 
 
 def negotiate(source: KvClaim, destination: KvClaim) -> Negotiation:
@@ -210,7 +281,7 @@ def negotiate(source: KvClaim, destination: KvClaim) -> Negotiation:
     unknown = [
         words
         for name, words in (_IDENTITY | _ENCODING).items()
-        if None in (_known(source, name), _known(destination, name))
+        if name not in _OPTIONAL and None in (_known(source, name), _known(destination, name))
     ]
     # Stock vLLM, whose claim is never complete, regroups small blocks into larger ones itself.
     may_regroup = unknown and set(differences) == {"block_size"} and _divides(source, destination)

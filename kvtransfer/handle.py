@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import accumulate, pairwise
 
 from kvtransfer.errors import BadHandle
+from kvtransfer.format import MAX_GROUPS
 
 MAX_BLOCKS = 1 << 18
 _MAX_NUMBER = (1 << 31) - 1
@@ -28,6 +30,7 @@ class Handle:
     lease: str = field(repr=False)
     block_ids: tuple[int, ...]
     num_tokens: int
+    group_sizes: tuple[int, ...] = ()  # How many of `block_ids` each cache group has, if several.
 
     def __post_init__(self) -> None:
         _check_text("engine_id", self.engine_id, _TOKEN, "1 to 128 visible ASCII characters")
@@ -37,10 +40,24 @@ class Handle:
         _check_number("num_tokens", self.num_tokens, 1, _MAX_NUMBER)
         if not isinstance(self.block_ids, tuple | list):
             raise BadHandle("the KV handle's block_ids must be a list of block numbers")
-        _check_number("block count", len(self.block_ids), 1, min(MAX_BLOCKS, self.num_tokens))
+        _check_number("block count", len(self.block_ids), 1, MAX_BLOCKS)
         for block_id in self.block_ids:
             _check_number("block id", block_id, 0, _MAX_NUMBER)
         object.__setattr__(self, "block_ids", tuple(self.block_ids))
+        if not isinstance(self.group_sizes, tuple | list) or len(self.group_sizes) > MAX_GROUPS:
+            raise BadHandle(f"the KV handle's group_sizes must list at most {MAX_GROUPS} groups")
+        sizes = tuple(self.group_sizes) or (len(self.block_ids),)
+        for size in sizes:
+            _check_number("block count", size, 1, self.num_tokens)
+        if sum(sizes) != len(self.block_ids):
+            raise BadHandle("the KV handle's group_sizes must add up to its block count")
+        object.__setattr__(self, "group_sizes", sizes if len(sizes) > 1 else ())
+
+    @property
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """The block ids of each cache group."""
+        edges = accumulate(self.group_sizes or (len(self.block_ids),), initial=0)
+        return tuple(self.block_ids[start:end] for start, end in pairwise(edges))
 
 
 def _check_text(name: str, value: object, pattern: str, expected: str) -> None:
@@ -64,3 +81,4 @@ class Transfer:
     lane: str
     converted: bool = False
     saturated: int = 0  # Values clipped to the range of the reader's dtype.
+    first_tokens: tuple[int, ...] = ()  # The first that arrived, for each group of the reader.

@@ -4,7 +4,6 @@ import ctypes
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any
 
 import xxhash
@@ -18,23 +17,26 @@ Span = tuple[int, int]  # Offset, length.
 Piece = tuple[int, int, int]  # Source offset, destination offset, length: contiguous at both ends.
 
 
-def merge_blocks(source: Sequence[int], destination: Sequence[int], size: int) -> list[Piece]:
-    """Pairs block ids in order, joining those that are neighbours on both sides."""
-    if len(source) != len(destination):
-        raise ValueError(f"cannot pair {len(source)} blocks with {len(destination)}")
-    starts = [
-        at
-        for at in range(len(source))
-        if not at or source[at] != source[at - 1] + 1 or destination[at] != destination[at - 1] + 1
-    ]
-    return [
-        (source[start] * size, destination[start] * size, (end - start) * size)
-        for start, end in pairwise([*starts, len(source)])
-    ]
+def merge(sources: Iterable[int], destinations: Iterable[int], length: int) -> list[Piece]:
+    """Pairs the offsets of equal runs in order, joining those that are neighbours on both sides."""
+    pieces = []
+    start = at = size = 0
+    for source, destination in zip(sources, destinations, strict=True):
+        if source == start + size and destination == at + size:
+            size += length
+            continue
+        if size:
+            pieces.append((start, at, size))
+        start, at, size = source, destination, length
+    return [*pieces, (start, at, size)] if size else pieces
 
 
-def spans_of(block_ids: Sequence[int], size: int) -> list[Span]:
-    return [(offset, length) for offset, _, length in merge_blocks(block_ids, block_ids, size)]
+def offsets_of(block_ids: Iterable[int], block_bytes: int, start: int = 0) -> list[int]:
+    return [start + block * block_bytes for block in block_ids]
+
+
+def spans_of(offsets: Sequence[int], length: int) -> list[Span]:
+    return [(offset, size) for offset, _, size in merge(offsets, offsets, length)]
 
 
 def split(spans: Iterable[Span], limit: int) -> Iterator[Span]:
@@ -83,6 +85,10 @@ class HostMemory:
         offset, length = span
         return self.view[offset : offset + length]
 
+    def zero(self, spans: Iterable[Span]) -> None:
+        for offset, length in spans:
+            ctypes.memset(self.address + offset, 0, length)
+
     def allocate(self, size: int) -> "Memory":
         import numpy  # Only conversion stages, and it needs numpy. Unlike bytearray, no zeroing.
 
@@ -123,6 +129,13 @@ class DeviceMemory:
         import torch
 
         self.tensor[offset : offset + len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
+
+    def zero(self, spans: Iterable[Span]) -> None:
+        from kvtransfer.convert.torch_arrays import TorchArrays
+
+        for offset, length in spans:
+            self.tensor[offset : offset + length] = 0
+        TorchArrays(self.tensor.device).wait()
 
     def allocate(self, size: int) -> "Memory":
         return DeviceMemory(self.tensor.new_empty(size))

@@ -3,32 +3,38 @@
 The body is one msgpack map and its XXH3-64. A grant says what the blocks mean and where they lie,
 so a damaged one would give wrong KV from sound bytes.
 
-A reader opens one connection for each pull:
+A reader keeps its connections. Each carries one exchange at a time, of two kinds:
 
-    Claim -> Grant, then any number of (Fetch -> Ok and the bytes | Checksum -> Digest),
-    then Confirm -> Ok or Release -> Ok
+    Claim -> Grant the first time and Ok after that,
+        then any number of (Fetch -> Ok and the bytes | Checksum -> Digest),
+        then Confirm -> Ok or Decline -> Ok
+    Notices -> Noted
 
-`Renew` and `Release` may also be a connection's only message. Any reply may be a `Refusal`.
+Any reply may be a `Refusal`, which ends the connection.
 Unknown fields are ignored, so adding an optional one needs no new version.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 import xxhash
 
 from kvtransfer.errors import BadHandle, KvTransferError, StaleHandle, TransferFailed
-from kvtransfer.format import KvFormat
+from kvtransfer.format import MAX_GROUPS, MAX_RANKS, KvFormat
+from kvtransfer.memory import offsets_of
 
-VERSION = 2
+VERSION = 3
 MAX_BODY_BYTES = 4 << 20
+MAX_NOTICES = 4096
 HEADER = struct.Struct(">3sBI")
 _MAGIC = b"KVT"
 _SUM_BYTES = 8
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
 _Count = Annotated[int, msgspec.Meta(ge=1)]
+_Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=str.lower, tag_field="type"):
@@ -38,31 +44,51 @@ class _Message(msgspec.Struct, frozen=True, tag=str.lower, tag_field="type"):
 class Claim(_Message, frozen=True):
     engine_id: str
     lease: str
-    block_ids: tuple[int, ...]
+    groups: tuple[tuple[int, ...], ...]
     num_tokens: int
     content: bytes
+    rank: _Index = 0  # The reader's.
+    ranks: _Ranks = 1
 
 
 class Grant(_Message, frozen=True):
-    format: KvFormat
+    formats: Annotated[tuple[KvFormat, ...], msgspec.Meta(max_length=MAX_GROUPS)]
+    starts: tuple[_Index, ...]  # Where the blocks of each group begin in the pool.
     transports: dict[str, bytes]  # What a reader needs to reach the pool by each.
-    lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
     require_rdma: bool
     checksums: bool
 
+    def __post_init__(self) -> None:
+        if len(self.starts) != len(self.formats) or all(group.draft for group in self.formats):
+            raise ValueError("a grant needs a cache group, and a start for each")
 
-class Fetch(_Message, frozen=True):
-    """Asks a two-sided transport for blocks, by their places in the lease: no others exist."""
+    def offsets(self, stripe: "Stripe", block_ids: Sequence[int]) -> list[int]:
+        """Where each run of a stripe lies in the pool, given the lease's blocks of its group."""
+        blocks = block_ids[stripe.first : stripe.first + stripe.count]
+        start = self.starts[stripe.group] + stripe.offset
+        return offsets_of(blocks, self.formats[stripe.group].block_bytes, start)
 
-    transport: str
+
+class Stripe(msgspec.Struct, frozen=True, array_like=True):
+    """The same bytes of each of some blocks, named by their places in the lease."""
+
+    group: _Index
     first: _Index
     count: _Count
+    offset: _Index
+    length: _Count
+
+
+class Fetch(_Message, frozen=True):
+    """Asks a two-sided transport for bytes of the lease: no others exist."""
+
+    transport: str
+    stripes: list[Stripe]
     details: bytes = b""
 
 
 class Checksum(_Message, frozen=True):
-    first: _Index
-    count: _Count
+    stripes: list[Stripe]
 
 
 class Digest(_Message, frozen=True):
@@ -70,6 +96,10 @@ class Digest(_Message, frozen=True):
 
 
 class Confirm(_Message, frozen=True):
+    pass
+
+
+class Decline(_Message, frozen=True):
     pass
 
 
@@ -81,6 +111,12 @@ class Renew(_Message, frozen=True):
 class Release(_Message, frozen=True):
     engine_id: str
     lease: str
+    rank: _Index
+    ranks: _Ranks
+
+
+class Notices(_Message, frozen=True):
+    notices: Annotated[list[Renew | Release], msgspec.Meta(max_length=MAX_NOTICES)]
 
 
 class Ok(_Message, frozen=True):
@@ -101,7 +137,15 @@ class Refusal(_Message, frozen=True):
         return kinds.get(self.error, TransferFailed)(reason)
 
 
-Message = Claim | Grant | Fetch | Checksum | Digest | Confirm | Renew | Release | Ok | Refusal
+class Noted(_Message, frozen=True):
+    refusals: list[Refusal | None]  # For each notice.
+    lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
+
+
+Message = (
+    Claim | Grant | Fetch | Checksum | Digest | Confirm | Decline | Notices | Noted | Ok | Refusal
+)
+_DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def encode(message: Message) -> bytes:
@@ -131,7 +175,6 @@ def decode(body: bytes) -> Message:
     if seal(packed) != body:
         raise TransferFailed("a control message failed its checksum")
     try:
-        message: Message = msgspec.msgpack.decode(packed, type=Message)
+        return _DECODER.decode(packed)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise TransferFailed(f"malformed control message: {str(error)[:200]}") from None
-    return message

@@ -7,9 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvtransfer.errors import BadHandle
+from kvtransfer.format import MAX_RANKS
 from kvtransfer.handle import Handle
-
-_MAX_RANKS = 256
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,13 @@ class _Rank(Struct):
     remote_request_id: str  # The lease.
     remote_host: str
     remote_port: int
-    remote_block_ids: tuple[tuple[int, ...]]  # One list for each KV cache group; there is one.
+    remote_block_ids: list[list[int]]  # One list for each cache group.
     remote_num_tokens: int
 
 
 class _Params(_Rank):
     remote_lease_seconds: Annotated[float, Meta(gt=0)]
-    remote_other_ranks: Annotated[list[_Rank], Meta(max_length=_MAX_RANKS - 1)] = []
+    remote_other_ranks: Annotated[list[_Rank], Meta(max_length=MAX_RANKS - 1)] = []
     remote_prefill_cached_tokens: Annotated[int, Meta(ge=0, le=1 << 32)] | None = None
 
 
@@ -72,8 +71,9 @@ def _handle_of(rank: _Rank) -> Handle:
         host=rank.remote_host,
         port=rank.remote_port,
         lease=rank.remote_request_id,
-        block_ids=rank.remote_block_ids[0],
+        block_ids=tuple(block for group in rank.remote_block_ids for block in group),
         num_tokens=rank.remote_num_tokens,
+        group_sizes=tuple(map(len, rank.remote_block_ids)),
     )
 
 
@@ -83,6 +83,6 @@ def _fields_of(handle: Handle) -> dict[str, Any]:
         "remote_request_id": handle.lease,
         "remote_host": handle.host,
         "remote_port": handle.port,
-        "remote_block_ids": [list(handle.block_ids)],
+        "remote_block_ids": [list(group) for group in handle.groups],
         "remote_num_tokens": handle.num_tokens,
     }

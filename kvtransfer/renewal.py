@@ -1,13 +1,12 @@
-"""What a reader says about a lease without claiming it: keep it, or end it."""
+"""What a reader says about leases without claiming them: keep them, or end them."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
 
-from kvtransfer.channel import Channel
 from kvtransfer.errors import KvTransferError, StaleHandle
 from kvtransfer.handle import Handle
-from kvtransfer.messages import Ok, Release, Renew
+from kvtransfer.messages import Renew
+from kvtransfer.peers import Peers
 
 FIRST_RENEWAL_SECONDS = 0.1  # Soon, since an unknown part of the lease is already gone.
 RENEWALS_PER_LEASE = 4
@@ -16,19 +15,30 @@ _SHORTEST_INTERVAL_SECONDS = 0.05
 GoOn = Callable[[KvTransferError | None], bool]  # Hears how each renewal went.
 
 
-async def tell(handle: Handle, kind: type[Renew | Release], stall_seconds: float) -> None:
-    with closing(await Channel.connect(handle.host, handle.port, stall_seconds)) as channel:
-        await channel.ask(kind(handle.engine_id, handle.lease), Ok)
+async def renew(peers: Peers, handles: Sequence[Handle]) -> float:
+    """Returns the shortest of the senders' lease periods."""
+    asked = [peers.of(handle).notify(Renew(handle.engine_id, handle.lease)) for handle in handles]
+    return min(await outcomes_of(asked))
+
+
+async def outcomes_of(notices: Sequence[asyncio.Future[float | KvTransferError]]) -> list[float]:
+    periods = []
+    for notice in notices:
+        if isinstance(outcome := await notice, KvTransferError):
+            raise outcome
+        periods.append(outcome)
+    return periods
 
 
 async def keep_alive(
-    handle: Handle, lease_seconds: float, stall_seconds: float, go_on: GoOn | None = None
+    peers: Peers, handles: Sequence[Handle], lease_seconds: float, go_on: GoOn | None = None
 ) -> None:
+    """`lease_seconds` sets the pace until a sender has said how long its leases last."""
     await asyncio.sleep(FIRST_RENEWAL_SECONDS)
     while True:
         failure = None
         try:
-            await tell(handle, Renew, stall_seconds)
+            lease_seconds = await renew(peers, handles)
         except KvTransferError as error:
             failure = error
         if (go_on and not go_on(failure)) or isinstance(failure, StaleHandle):

@@ -1,10 +1,10 @@
-"""Blocking work that must not outlive the coroutine that asked for it."""
+"""Work that must not outlive the coroutine that asked for it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
@@ -27,3 +27,16 @@ async def run_to_end(
         result.exception()  # Marks it as seen: the cancellation is what the caller hears of.
         raise
     return result.result()
+
+
+async def together(work: Sequence[Coroutine[Any, Any, _T]]) -> list[_T]:
+    """Runs them at once. The first failure cancels the rest, and is raised when all have ended."""
+    if len(work) == 1:
+        return [await work[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(one) for one in work]
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+    return [task.result() for task in tasks]

@@ -32,9 +32,9 @@ class Arrays(Protocol):
 
     def from_numpy(self, array: Array) -> Array: ...
 
-    def empty_like(self, codes: Array) -> Array: ...
+    def copy(self, codes: Array) -> Array: ...
 
-    def fn_to_fnuz(self, codes: Array, out: Array) -> None:
+    def fn_to_fnuz(self, codes: Array) -> Array:
         """Keeps the bits, except that minus zero becomes zero and both NaNs become 0x80."""
 
     def requantize(

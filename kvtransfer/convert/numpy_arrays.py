@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from kvtransfer.convert.base import LARGEST, Array
+from kvtransfer.convert.bits import fn_to_fnuz
 from kvtransfer.format import KvDtype
 
 _TYPES = {
@@ -16,7 +17,6 @@ _TYPES = {
     KvDtype.FLOAT16: np.float16,
     KvDtype.FLOAT32: np.float32,
 }
-_SIGN = 0x80
 
 
 class NumpyArrays:
@@ -36,14 +36,13 @@ class NumpyArrays:
     def from_numpy(self, array: Array) -> Array:
         return array
 
-    def empty_like(self, codes: Array) -> Array:
-        return np.empty_like(codes)
+    def copy(self, codes: Array) -> Array:
+        return codes.copy()
 
-    def fn_to_fnuz(self, codes: Array, out: Array) -> None:
-        np.multiply(codes, (codes != _SIGN).view(np.uint8), out=out)
-        # The two NaNs are the largest codes, read as unsigned and as signed. They are rare.
-        if out.max(initial=0) == 0xFF or out.view(np.int8).max(initial=0) == 0x7F:
-            out[out & 0x7F == 0x7F] = _SIGN
+    def fn_to_fnuz(self, codes: Array) -> Array:
+        out = np.empty_like(codes)
+        fn_to_fnuz(codes, out, out)
+        return out
 
     def requantize(
         self, codes: Array, source: KvDtype, target: KvDtype, ratio: Array

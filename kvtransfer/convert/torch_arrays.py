@@ -22,8 +22,6 @@ class TorchArrays:
         self.chunk = 1 << (18 if device.type == "cpu" else 24)
 
     def codes(self, array: Array, dtype: KvDtype) -> Array:
-        if getattr(array, "device", None) != self._device:
-            raise ValueError(f"both sides of a conversion must be tensors on {self._device}")
         return array.view(_CODES[dtype.itemsize])
 
     def is_contiguous(self, array: Array) -> bool:
@@ -32,12 +30,12 @@ class TorchArrays:
     def from_numpy(self, array: Array) -> Array:
         return torch.from_numpy(array).to(self._device)
 
-    def empty_like(self, codes: Array) -> Array:
-        return torch.empty_like(codes)
+    def copy(self, codes: Array) -> Array:
+        return codes.clone()
 
-    def fn_to_fnuz(self, codes: Array, out: Array) -> None:
+    def fn_to_fnuz(self, codes: Array) -> Array:
         is_nan = codes & 0x7F == 0x7F
-        out.copy_(codes.masked_fill(codes == 0x80, 0).masked_fill_(is_nan, 0x80))
+        return codes.masked_fill(codes == 0x80, 0).masked_fill_(is_nan, 0x80)
 
     def requantize(
         self, codes: Array, source: KvDtype, target: KvDtype, ratio: Array

@@ -38,15 +38,9 @@ class Recoder:
     def recode(self, codes: Array) -> tuple[Array, int]:
         if self.method is Method.REQUANTIZE:
             return self._arrays.requantize(codes, self._source, self._target, self._ratio)
-        out = self._arrays.empty_like(codes)
-        self.keep_bits(codes, out)
-        return out, 0
-
-    def keep_bits(self, codes: Array, out: Array) -> None:
         if self.method is Method.REINTERPRET:
-            self._arrays.fn_to_fnuz(codes, out)
-        else:
-            out[...] = codes
+            return self._arrays.fn_to_fnuz(codes), 0
+        return self._arrays.copy(codes), 0
 
 
 def _checked(scale: Array) -> Array:

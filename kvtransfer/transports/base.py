@@ -10,7 +10,7 @@ from enum import StrEnum
 from kvtransfer.channel import Channel
 from kvtransfer.errors import TransportUnavailable
 from kvtransfer.memory import Memory, Piece, Span
-from kvtransfer.messages import Fetch
+from kvtransfer.messages import Fetch, Stripe
 
 
 class Lane(StrEnum):
@@ -38,17 +38,24 @@ class NoLane(TransportUnavailable):
 
 @dataclass(frozen=True)
 class Read:
-    """Blocks `first` to `first + count` of a claimed lease, as `pieces` of the two memories."""
+    """Bytes of a claimed lease: as `stripes` of its blocks, and as `pieces` of the two memories."""
 
     channel: Channel
     engine_id: str
     address: bytes  # The sender's `Transport.address`.
-    first: int
-    count: int
+    stripes: list[Stripe]
     pieces: Sequence[Piece]
     into: Memory
     require_rdma: bool
     has_fallback: bool
+
+    @property
+    def size(self) -> int:
+        return sum(stripe.count * stripe.length for stripe in self.stripes)
+
+    @property
+    def destination(self) -> list[Span]:
+        return [(offset, length) for _, offset, length in self.pieces]
 
     def accept(self, lane: Lane) -> None:
         if self.require_rdma and lane not in (Lane.RDMA, Lane.DEVICE_IPC):

@@ -100,8 +100,10 @@ class NixlTransport(Transport):
             read.accept(lane)
             if lane.is_emulated:
                 await self._be_written(link, read)
-            else:
+            elif not link.is_small(read):
                 await self._run(partial(link.read, read.into, read.pieces, channel.stall_seconds))
+            elif not link.read_at_once(read.into, read.pieces):
+                await self._run(partial(link.read, read.into, [], channel.stall_seconds))
             return lane
 
     async def serve(self, channel: Channel, fetch: Fetch, spans: Sequence[Span]) -> None:
@@ -142,7 +144,7 @@ class NixlTransport(Transport):
         reader = f"{self._identity} via {read.channel.peer}"
         details = msgspec.msgpack.encode(_WriteRequest(reader, agent, address, offsets, lengths))
         link.exposed = True
-        await read.channel.send(Fetch(self.name, read.first, read.count, details))
+        await read.channel.send(Fetch(self.name, read.stripes, details))
         await self._run(partial(link.take_writes, read.channel))
         await read.channel.expect(Ok)
         link.exposed = False

@@ -122,7 +122,12 @@ class NixlAgent:
         return len(self._requests)
 
     def post(
-        self, operation: Operation, peer: bytes, local: Region, remote: Region, pieces: list[Piece]
+        self,
+        operation: Operation,
+        peer: bytes,
+        local: Region,
+        remote: Region,
+        pieces: Sequence[Piece],
     ) -> None:
         sources = [(offset, length) for offset, _, length in pieces]
         destinations = [(offset, length) for _, offset, length in pieces]

@@ -1,12 +1,13 @@
-"""A NIXL connection to one peer. Every method blocks, and one thread at a time may call them."""
+"""A NIXL connection to one peer. Its methods block, and one thread at a time may call them."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from kvtransfer.channel import Channel
 from kvtransfer.memory import Memory, Piece, batches
 from kvtransfer.transports import lanes
-from kvtransfer.transports.base import Lane, poll_until
+from kvtransfer.transports.base import Lane, Read, poll_until
 from kvtransfer.transports.nixl_agent import NixlAddress, NixlAgent, Operation, Region
 
 # NIXL reports only whole requests, so a batch is the unit in which progress and stalls are seen.
@@ -15,6 +16,8 @@ _BATCH_BYTES = {Operation.READ: 64 << 20, Operation.WRITE: 16 << 20}
 _BATCHES_IN_FLIGHT = 2
 # A healthy link finishes its batches within this, and so survives a cancelled read.
 _CANCEL_GRACE_SECONDS = 0.25
+# A READ this small is over in about the time that waking a thread and hearing from it would take.
+_SMALL_BYTES, _SMALL_PIECES, _SMALL_SECONDS = 2 << 20, 64, 0.0002
 
 
 class NixlLink:
@@ -52,6 +55,21 @@ class NixlLink:
 
     def address_of(self, local: Memory) -> tuple[str, NixlAddress]:
         return self._open.name, NixlAddress(self._open.metadata(), Region.of(local))
+
+    @staticmethod
+    def is_small(read: Read) -> bool:
+        return read.size <= _SMALL_BYTES and len(read.pieces) <= _SMALL_PIECES
+
+    def read_at_once(self, into: Memory, pieces: Sequence[Piece]) -> bool:
+        """Blocks only for a moment. If that was too short, a `read` of no pieces finishes it."""
+        self.exposed = True
+        self._open.post(Operation.READ, self._peer, Region.of(into), self._remote, pieces)
+        deadline = time.monotonic() + _SMALL_SECONDS
+        while not self._open.finish_oldest():
+            if time.monotonic() > deadline:
+                return False
+        self.exposed = False
+        return True
 
     def read(
         self, into: Memory, pieces: Sequence[Piece], stall_seconds: float, stop: threading.Event

@@ -39,9 +39,10 @@ class TcpTransport(Transport):
 
     async def read(self, read: Read) -> Lane:
         read.accept(Lane.TCP)
-        await read.channel.ask(Fetch(self.name, read.first, read.count), Ok)
-        spans = [(offset, length) for _, offset, length in read.pieces]
-        await self._borrow(read.channel, lambda: _receive(read.channel, read.into, spans))
+        await read.channel.ask(Fetch(self.name, read.stripes), Ok)
+        await self._borrow(
+            read.channel, lambda: _receive(read.channel, read.into, read.destination)
+        )
         return Lane.TCP
 
     async def serve(self, channel: Channel, fetch: Fetch, spans: Sequence[Span]) -> None:

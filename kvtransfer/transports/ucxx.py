@@ -65,13 +65,12 @@ class UcxxTransport(Transport):
 
     async def read(self, read: Read) -> Lane:
         channel = read.channel
-        spans = [(offset, length) for _, offset, length in read.pieces]
-        messages = list(split(spans, _MESSAGE_BYTES))
+        messages = list(split(read.destination, _MESSAGE_BYTES))
         session = self._session(channel)
         try:
             ours = await self._run(session, session.open)
             details = msgspec.msgpack.encode(_Details(ours, [length for _, length in messages]))
-            theirs = await channel.ask(Fetch(self.name, read.first, read.count, details), Ok)
+            theirs = await channel.ask(Fetch(self.name, read.stripes, details), Ok)
             return await self._run(
                 session, partial(session.receive, theirs.details, read, messages)
             )

@@ -35,6 +35,8 @@ def assert_same(got, want):
 def tokens_in(pool, kv_format, block_ids):
     """Token, layer, K or V, head, dimension."""
     blocks = np.frombuffer(pool, TYPES[kv_format.dtype]).reshape(-1, *kv_format.block_shape)
+    if kv_format.layout is KvLayout.HLND:
+        blocks = np.moveaxis(blocks, 1, 3)
     axis = 2 if kv_format.layout is KvLayout.NHD else 3
     return np.stack(
         [blocks[block].take(at, axis) for block in block_ids for at in range(kv_format.block_size)]
@@ -44,7 +46,7 @@ def tokens_in(pool, kv_format, block_ids):
 def scales_of(kv_format):
     if not kv_format.scales:
         return np.float32(1)
-    return np.array(kv_format.scales, np.float32).reshape(kv_format.layers, 2, -1, 1)
+    return np.array(kv_format.scales, np.float32).reshape(kv_format.layers, kv_format.sides, -1, 1)
 
 
 def converted(tokens, source, destination):

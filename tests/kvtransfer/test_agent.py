@@ -54,9 +54,13 @@ def listening():
     return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
 
+def fetch(*stripe):
+    return messages.Fetch("tcp", [messages.Stripe(*stripe)])
+
+
 async def claim(handle):
     channel = await Channel.connect(handle.host, handle.port, 60)
-    request = messages.Claim(handle.engine_id, handle.lease, handle.block_ids, 16, CONTENT)
+    request = messages.Claim(handle.engine_id, handle.lease, handle.groups, 16, CONTENT)
     await channel.ask(request, messages.Grant)
     return channel
 
@@ -120,9 +124,9 @@ async def test_a_claim_belongs_to_its_connection(agents):
 async def start_large_fetch(sender, on_end):
     handle = sender.offer(range(LARGE_BLOCKS), LARGE_BLOCKS * 16, content=CONTENT, on_end=on_end)
     channel = await Channel.connect(handle.host, handle.port, 60)
-    fields = (handle.engine_id, handle.lease, handle.block_ids, handle.num_tokens, CONTENT)
+    fields = (handle.engine_id, handle.lease, handle.groups, handle.num_tokens, CONTENT)
     await channel.ask(messages.Claim(*fields), messages.Grant)
-    await channel.ask(messages.Fetch("tcp", 0, LARGE_BLOCKS), messages.Ok)
+    await channel.ask(fetch(0, 0, LARGE_BLOCKS, 0, LARGE.block_bytes), messages.Ok)
     return handle, channel
 
 
@@ -147,21 +151,22 @@ async def test_a_reader_that_hangs_up_without_a_reset_frees_the_blocks(agents):
     assert ends == [LeaseEnd.RELEASED]
 
 
-async def test_only_leased_blocks_can_be_fetched(agents):
+@pytest.mark.parametrize("stripe", [(0, 3, 2, 0, 256), (0, 0, 1, 1, 256), (1, 0, 1, 0, 1)], ids=str)
+async def test_only_leased_bytes_can_be_fetched(agents, stripe):
     sender = await agents(SMALL, SOURCE)
-    with closing(await claim(offer(sender))) as channel, pytest.raises(BadHandle, match="only 4"):
-        await channel.ask(messages.Fetch("tcp", 3, 2), messages.Ok)
+    with closing(await claim(offer(sender))) as channel, pytest.raises(BadHandle, match="holds"):
+        await channel.ask(fetch(*stripe), messages.Ok)
 
 
 @pytest.mark.parametrize(
     ("sent", "words"),
     [
         (b"GET / HT", "does not speak kvtransfer"),
-        (b"KVT\x01\x00\x00\x00\x00", "versions 1 and 2"),
-        (b"KVT\x02\xff\xff\xff\xff", "the limit is"),
-        (b"KVT\x02\x00\x00\x00\x01\xc1", "checksum"),
-        (b"KVT\x02\x00\x00\x00\x09" + messages.seal(b"\xc1"), "malformed"),
-        (messages.encode(messages.Fetch("tcp", 0, 1)), "needs a claimed lease"),
+        (b"KVT\x02\x00\x00\x00\x00", "versions 2 and 3"),
+        (b"KVT\x03\xff\xff\xff\xff", "the limit is"),
+        (b"KVT\x03\x00\x00\x00\x01\xc1", "checksum"),
+        (b"KVT\x03\x00\x00\x00\x09" + messages.seal(b"\xc1"), "malformed"),
+        (messages.encode(fetch(0, 0, 1, 0, 1)), "needs a claimed lease"),
     ],
 )
 async def test_bad_messages_are_refused_and_harm_nothing(agents, sent, words):

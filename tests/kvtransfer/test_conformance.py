@@ -181,7 +181,7 @@ async def test_checksums_catch_damage(pairs, transport):
 
 
 async def test_unlike_formats_are_converted_window_by_window(pairs, monkeypatch):
-    monkeypatch.setattr("kvtransfer.reader.STAGING_BYTES", 3 * SMALL.block_bytes)
+    monkeypatch.setattr("kvtransfer.staging.PART_BYTES", 3 * SMALL.block_bytes)
     other = replace(SMALL, block_size=5, layout=KvLayout.HND, dtype=KvDtype.FP8_E4M3FNUZ)
     pair = await pairs(other, checksums=True)
     theirs, ours = [9, 2, 3, 4, 0, 11, 7, 6], [8, 1, 2, 5, 4]

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvtransfer import KvFormat, TransferFailed, messages
-from kvtransfer.memory import batches, cut, merge_blocks
+from kvtransfer.memory import batches, cut, merge
 from kvtransfer.transports.lanes import lane_in
 
 FORMAT = KvFormat("m", 1, 1, 8, 16, "HND", "fp8_e5m2", (0.1, 3))
-GRANT = messages.Grant(FORMAT, {"tcp": b""}, 30.0, require_rdma=False, checksums=True)
+GRANT = messages.Grant((FORMAT,), (0,), {"tcp": b""}, require_rdma=False, checksums=True)
 GRANT_BODY = messages.encode(GRANT)[messages.HEADER.size :]
 PACKED = msgspec.msgpack.encode(GRANT)
 
@@ -42,7 +42,7 @@ def byte_pairs(pieces):
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4))), st.integers(1, 9))
 def test_merging_and_batching_keep_every_byte_in_order(pairs, limit):
-    pieces = merge_blocks([a for a, _ in pairs], [b for _, b in pairs], 3)
+    pieces = merge([a * 3 for a, _ in pairs], [b * 3 for _, b in pairs], 3)
     want = [(a * 3 + at, b * 3 + at) for a, b in pairs for at in range(3)]
     assert byte_pairs(pieces) == want
     joins = sum((a + 1, b + 1) == after for (a, b), after in pairwise(pairs))
