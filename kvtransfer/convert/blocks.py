@@ -60,7 +60,7 @@ def _device(pool: Array) -> object:
 
 
 def convert_tokens(theirs: Blocks, ours: Blocks, heads: range, tokens: range, whole: range) -> int:
-    """`tokens` is a part of `whole`. Where that begins or ends inside a block, the rest is zeroed."""
+    """`tokens` is a part of `whole`. The rest of its first and last block is zeroed."""
     arrays = arrays_for(ours.codes)
     scales = theirs.scales(heads), ours.scales(heads)
     recoder = Recoder(arrays, theirs.format.dtype, ours.format.dtype, *scales)

@@ -1,7 +1,18 @@
+import os
+
 import pytest
 
 from kvtransfer import KvAgent
 from tests.kvtransfer.peers import RemoteSender
+
+
+@pytest.fixture(params=os.environ.get("KVTRANSFER_TEST_TRANSPORTS", "tcp,ucx,ucx/tcp").split(","))
+def transport(request, monkeypatch):
+    """`ucx/tcp` is UCX kept to its TCP lane, as between hosts without RDMA."""
+    name, _, lane = request.param.partition("/")
+    if lane:
+        monkeypatch.setenv("UCX_TLS", lane)
+    return name
 
 
 @pytest.fixture

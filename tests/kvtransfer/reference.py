@@ -32,15 +32,15 @@ def assert_same(got, want):
     np.testing.assert_array_equal(got.view(bits)[~nan], want.view(bits)[~nan])
 
 
-def tokens_in(pool, kv_format, block_ids):
-    """Token, layer, K or V, head, dimension."""
+def by_token(pool, kv_format):
+    """A view as block, token, layer, K or V, head, dimension."""
     blocks = np.frombuffer(pool, TYPES[kv_format.dtype]).reshape(-1, *kv_format.block_shape)
-    if kv_format.layout is KvLayout.HLND:
-        blocks = np.moveaxis(blocks, 1, 3)
-    axis = 2 if kv_format.layout is KvLayout.NHD else 3
-    return np.stack(
-        [blocks[block].take(at, axis) for block in block_ids for at in range(kv_format.block_size)]
-    )
+    axes = {KvLayout.NHD: "blsthd", KvLayout.HND: "blshtd", KvLayout.HLND: "bhlstd"}
+    return blocks.transpose([axes[kv_format.layout].index(axis) for axis in "btlshd"])
+
+
+def tokens_in(pool, kv_format, block_ids):
+    return np.concatenate(by_token(pool, kv_format)[list(block_ids)]).copy()
 
 
 def scales_of(kv_format):

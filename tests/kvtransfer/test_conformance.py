@@ -28,17 +28,7 @@ from tests.kvtransfer import reference
 from tests.kvtransfer.peers import CONTENT, LARGE, LARGE_BLOCKS, large_pool, until
 
 SMALL = KvFormat("m", 2, 2, 8, 4, KvLayout.NHD, KvDtype.FP8_E4M3FN)
-CHOSEN = os.environ.get("KVTRANSFER_TEST_TRANSPORTS", "tcp,ucx,ucx/tcp").split(",")
 EVERY_BLOCK = range(LARGE_BLOCKS)
-
-
-@pytest.fixture(params=CHOSEN)
-def transport(request, monkeypatch):
-    """`ucx/tcp` is UCX kept to its TCP lane, as between hosts without RDMA."""
-    name, _, lane = request.param.partition("/")
-    if lane:
-        monkeypatch.setenv("UCX_TLS", lane)
-    return name
 
 
 def over_tcp(transport):
