@@ -155,6 +155,10 @@ class KvAgent:
             block_ids=tuple(block for group in groups for block in group),
             num_tokens=num_tokens,
             group_sizes=tuple(map(len, groups)),
+            first_tokens=tuple(
+                kv_format.first_token(len(blocks), num_tokens)
+                for kv_format, blocks in zip(self.formats, groups, strict=True)
+            ),
         )
         self._leases.add(Lease(handle.lease, groups, num_tokens, content, on_end))
         return handle

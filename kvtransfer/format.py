@@ -197,6 +197,10 @@ class KvFormat:
         first = max(skip_tokens, num_tokens - (self.window or num_tokens))
         return range(first // self.block_size, self.blocks_for(num_tokens))
 
+    def first_token(self, blocks: int, num_tokens: int) -> int:
+        """Where a prompt's last `blocks` blocks begin."""
+        return (self.blocks_for(num_tokens) - blocks) * self.block_size
+
     def can_hand_off(self, blocks: int, num_tokens: int, skip_tokens: int = 0) -> bool:
         """Whether a prompt's last `blocks` blocks are all that is needed, and none is skipped."""
         fewest = len(self.needed_blocks(num_tokens, skip_tokens))

@@ -31,6 +31,7 @@ class Handle:
     block_ids: tuple[int, ...]
     num_tokens: int
     group_sizes: tuple[int, ...] = ()  # How many of `block_ids` each cache group has, if several.
+    first_tokens: tuple[int, ...] = ()  # Where each group's blocks begin, unless all at 0.
 
     def __post_init__(self) -> None:
         _check_text("engine_id", self.engine_id, _TOKEN, "1 to 128 visible ASCII characters")
@@ -52,6 +53,15 @@ class Handle:
         if sum(sizes) != len(self.block_ids):
             raise BadHandle("the KV handle's group_sizes must add up to its block count")
         object.__setattr__(self, "group_sizes", sizes if len(sizes) > 1 else ())
+        firsts = self.first_tokens
+        if not isinstance(firsts, tuple | list) or len(firsts) not in (0, len(sizes)):
+            raise BadHandle("the KV handle's first_tokens must list a token for each group")
+        for token in firsts:
+            _check_number("first token", token, 0, self.num_tokens - 1)
+        object.__setattr__(self, "first_tokens", tuple(firsts) if any(firsts) else ())
+
+    def first_token(self, group: int) -> int:
+        return self.first_tokens[group] if self.first_tokens else 0
 
     @property
     def groups(self) -> tuple[tuple[int, ...], ...]:

@@ -27,9 +27,10 @@ class _Rank(Struct):
     remote_port: int
     remote_block_ids: list[list[int]]  # One list for each cache group.
     remote_num_tokens: int
+    remote_first_tokens: tuple[int, ...] = ()
 
 
-class _Params(_Rank):
+class _Params(_Rank, kw_only=True):
     remote_lease_seconds: Annotated[float, Meta(gt=0)]
     remote_other_ranks: Annotated[list[_Rank], Meta(max_length=MAX_RANKS - 1)] = []
     remote_prefill_cached_tokens: Annotated[int, Meta(ge=0, le=1 << 32)] | None = None
@@ -74,11 +75,12 @@ def _handle_of(rank: _Rank) -> Handle:
         block_ids=tuple(block for group in rank.remote_block_ids for block in group),
         num_tokens=rank.remote_num_tokens,
         group_sizes=tuple(map(len, rank.remote_block_ids)),
+        first_tokens=rank.remote_first_tokens,
     )
 
 
 def _fields_of(handle: Handle) -> dict[str, Any]:
-    return {
+    fields = {
         "remote_engine_id": handle.engine_id,
         "remote_request_id": handle.lease,
         "remote_host": handle.host,
@@ -86,3 +88,6 @@ def _fields_of(handle: Handle) -> dict[str, Any]:
         "remote_block_ids": [list(group) for group in handle.groups],
         "remote_num_tokens": handle.num_tokens,
     }
+    if handle.first_tokens:
+        fields["remote_first_tokens"] = list(handle.first_tokens)
+    return fields

@@ -46,11 +46,11 @@ class Move:
 
     @property
     def source_start(self) -> int:
-        return _start(self.route.source, self.source_blocks, self.num_tokens)
+        return self.route.source.first_token(len(self.source_blocks), self.num_tokens)
 
     @property
     def destination_start(self) -> int:
-        return _start(self.route.destination, self.blocks, self.num_tokens)
+        return self.route.destination.first_token(len(self.blocks), self.num_tokens)
 
     @property
     def start(self) -> int:
@@ -95,14 +95,19 @@ def routes_between(
 
 
 def moves_for(
-    routes: Sequence[Route], handle: Handle, groups: int, into: Sequence[Sequence[int]]
+    routes: Sequence[Route],
+    handle: Handle,
+    theirs: Sequence[KvFormat],
+    into: Sequence[Sequence[int]],
 ) -> list[Move]:
-    theirs, tokens = handle.groups, handle.num_tokens
-    if len(theirs) != groups or not all(
-        route.source.can_hand_off(len(theirs[route.source_group]), tokens) for route in routes
+    groups, tokens = handle.groups, handle.num_tokens
+    if len(groups) != len(theirs) or not all(
+        source.can_hand_off(len(blocks), tokens)
+        and source.first_token(len(blocks), tokens) == handle.first_token(group)
+        for group, (source, blocks) in enumerate(zip(theirs, groups, strict=True))
     ):
         raise BadHandle(f"the KV handle's blocks do not hold its {tokens} tokens")
-    return [Move(route, theirs[route.source_group], into[route.group], tokens) for route in routes]
+    return [Move(route, groups[route.source_group], into[route.group], tokens) for route in routes]
 
 
 def _may_pair(source: KvFormat, destination: KvFormat) -> bool:
@@ -131,7 +136,3 @@ def _is_direct(source: KvFormat, destination: KvFormat, heads: range) -> bool:
 
 def _head_bytes(kv_format: KvFormat) -> int:
     return kv_format.block_bytes // len(kv_format.heads)
-
-
-def _start(kv_format: KvFormat, blocks: Sequence[int], num_tokens: int) -> int:
-    return (kv_format.blocks_for(num_tokens) - len(blocks)) * kv_format.block_size

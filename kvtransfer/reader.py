@@ -208,7 +208,7 @@ class Reader:
         connection.routes = connection.routes or routes_between(
             theirs, self._pool.formats, self._options.converts, pull.channel.peer
         )
-        moves = moves_for(connection.routes, pull.handle, len(theirs), into)
+        moves = moves_for(connection.routes, pull.handle, theirs, into)
         pull.first_tokens = {move.route.group: move.start for move in moves}
         stripes, pieces, staged = [], [], []
         for move in moves:

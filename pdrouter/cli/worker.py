@@ -29,10 +29,9 @@ def kv_dtype(text: str) -> KvDtype:
 
 
 def kv_layout(text: str) -> KvLayout:
-    try:
-        return KvLayout(text.upper())
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(KvLayout)}") from None
+    if text.upper() not in (KvLayout.NHD, KvLayout.HND):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of NHD, HND")
+    return KvLayout(text.upper())
 
 
 def dtype(text: str) -> str:

@@ -6,7 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvtransfer import BadHandle, Fit, Handle, KvClaim, KvDtype, KvFormat, KvLayout, negotiate
+from kvtransfer import (
+    BadHandle,
+    Fit,
+    Handle,
+    KvClaim,
+    KvDtype,
+    KvFormat,
+    KvLayout,
+    claim_of,
+    negotiate,
+)
 
 FN = KvFormat("m", 2, 3, 8, 16, KvLayout.NHD, KvDtype.FP8_E4M3FN)
 
@@ -49,6 +59,16 @@ def test_negotiation(destination, fit, words):
     assert words in outcome.reason
 
 
+def test_widths_convert_and_attention_must_agree_but_neither_need_be_known():
+    narrow = claim(True)
+    assert negotiate(claim(rank=2, ranks=3), narrow).fit is Fit.CONVERTIBLE
+    assert negotiate(claim(ranks=3), claim()).fit is Fit.INCOMPATIBLE
+    assert negotiate(claim(window=8), narrow).fit is Fit.INCOMPATIBLE
+    assert negotiate(claim(latent=True), narrow).fit is Fit.INCOMPATIBLE
+    assert negotiate(partly(narrow, "ranks", "attention"), narrow).fit is Fit.DIRECT
+    assert claim_of([FN, replace(FN, model="eagle", draft=True)], True) == narrow
+
+
 def test_only_the_destination_can_convert():
     assert negotiate(claim(True), claim(layout="HND")).fit is Fit.INCOMPATIBLE
 
@@ -88,6 +108,9 @@ def test_shapes():
     ("change", "words"),
     [
         ({"layers": 0}, "layers"),
+        ({"window": 0}, "window"),
+        ({"rank": 1}, "rank"),
+        ({"layers": 1 << 20}, "at most"),
         ({"block_size": 1.5}, "block_size"),
         ({"dtype": "fp4"}, "fp4"),
         ({"scales": (1.0,)}, "got 1 scales"),
@@ -121,6 +144,11 @@ HANDLE = Handle("engine", "::1", 5600, "secret", [4, 2], 17)
         {"block_ids": [2**64]},
         {"num_tokens": 1},
         {"num_tokens": 17.0},
+        {"group_sizes": [1]},
+        {"group_sizes": [2, 0]},
+        {"group_sizes": 2},
+        {"first_tokens": [0, 16]},
+        {"first_tokens": [17]},
     ],
     ids=str,
 )

@@ -19,6 +19,7 @@ from kvtransfer import (
     StaleHandle,
 )
 from kvtransfer.memory import DeviceMemory
+from kvtransfer.params import RemoteKv, read_params, write_params
 from tests.kvtransfer import reference
 from tests.kvtransfer.peers import CONTENT, until
 
@@ -230,6 +231,14 @@ async def test_handles_out_of_order_or_missing_are_refused(servers, order):
         await decode.pull([prefill[rank].offer(9) for rank in order])
     await until(lambda: all(prefill[rank].ends == [LeaseEnd.RELEASED] for rank in order))
     assert (decode.pool == UNTOUCHED).all()
+
+
+async def test_a_handle_says_where_its_window_begins_and_cannot_lie(servers):
+    (prefill,), (decode,) = await servers([FULL, WINDOW]), await servers([FULL, WINDOW])
+    (handle,) = read_params(write_params(RemoteKv((prefill.offer(39),), 30))).handles
+    assert (list(map(len, handle.groups)), handle.first_tokens) == ([10, 2], (0, 32))
+    with pytest.raises(BadHandle, match="do not hold"):
+        await decode.pull([replace(handle, first_tokens=())])
 
 
 async def test_one_dead_sender_fails_the_pull_and_frees_the_others(servers):

@@ -137,10 +137,9 @@ def through_proxy(body, tamper, hidden=False):
                 if hidden and isinstance(reply, messages.Digest):
                     frame = messages.encode(messages.Digest(xxh3_128_digest(blocks)))
                 self.wfile.write(frame)
-                if isinstance(reply, messages.Grant):
-                    block_bytes = reply.format.block_bytes
                 if isinstance(request, messages.Fetch):
-                    blocks = tamper(replies.read(request.count * block_bytes))
+                    size = sum(stripe.count * stripe.length for stripe in request.stripes)
+                    blocks = tamper(replies.read(size))
                     self.wfile.write(blocks)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:

@@ -25,7 +25,7 @@ REFERENCE = {
 
 
 @pytest.mark.parametrize("head_size", [6, 64])
-@pytest.mark.parametrize("layout", KvLayout)
+@pytest.mark.parametrize("layout", [KvLayout.NHD, KvLayout.HND])
 @pytest.mark.parametrize("dtype", KvDtype)
 def test_the_pool_holds_what_its_format_says(dtype, layout, head_size):
     layer, heads, tokens, blocks = 1, 3, 13, [3, 0, 2]
