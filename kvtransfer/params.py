@@ -25,7 +25,7 @@ class _Rank(Struct):
     remote_request_id: str  # The lease.
     remote_host: str
     remote_port: int
-    remote_block_ids: list[list[int]]  # One list for each cache group.
+    remote_block_ids: Annotated[list[list[int]], Meta(min_length=1)]  # For each cache group.
     remote_num_tokens: int
     remote_first_tokens: tuple[int, ...] = ()
 

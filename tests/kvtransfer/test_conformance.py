@@ -262,7 +262,8 @@ async def test_a_frozen_peer_writes_nothing_once_the_pull_is_over(
     assert not pool[LARGE.block_bytes :].any()
 
 
-async def test_cancelling_at_any_moment_leaks_nothing(agents, transport):
+async def test_cancelling_at_any_moment_leaks_nothing(agents, transport, monkeypatch):
+    monkeypatch.setattr("kvtransfer.peers.IDLE_SECONDS", 0.1)  # Kept connections are no leak.
     pool = large_pool(0)[: 80 * LARGE.block_bytes]
     sender = await agents(LARGE, large_pool(7), transport)
     reader = await agents(LARGE, pool, transport)

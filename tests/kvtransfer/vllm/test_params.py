@@ -37,7 +37,7 @@ def test_remote_kv_survives_json_and_the_gateway():
         ({"remote_lease_seconds": None}, "same connector"),
         ({"remote_block_ids": []}, "remote_block_ids"),
         ({"remote_block_ids": [[]]}, "block count"),
-        ({"remote_block_ids": [[1], [2]]}, "remote_block_ids"),
+        ({"remote_block_ids": [[1], []]}, "block count"),
         ({"remote_port": 0}, "port"),
         ({"remote_other_ranks": [{}]}, "remote_other_ranks"),
     ],
