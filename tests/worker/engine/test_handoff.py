@@ -150,7 +150,7 @@ def test_several_prompts_cannot_be_held(prefill):
         {"remote_block_ids": []},
         {"remote_block_ids": [[]]},
         {"remote_block_ids": [[-1]]},
-        {"remote_block_ids": [[0], [1]]},
+        {"remote_block_ids": [[0], []]},
         {"remote_block_ids": None},
         {"remote_port": 70_000},
         {"remote_port": "x"},
