@@ -18,7 +18,8 @@ from pdrouter.routing.handles import release
 from pdrouter.routing.latency.traffic import priority_of
 from pdrouter.routing.placement import NOBODY
 from pdrouter.routing.policies.base import Decision, Wait
-from pdrouter.routing.queue import LATE, Urgency, WaitingQueue
+from pdrouter.routing.queue import LATE, Flow, Lane, Turn, Urgency, WaitingQueue
+from pdrouter.routing.tenants.ledger import Bill, Ledger
 from pdrouter.routing.types import (
     DECODE,
     PREFILL,
@@ -35,6 +36,8 @@ from pdrouter.routing.types import (
 from pdrouter.routing.worker import Worker
 
 MAX_PASSED_OVER = 2  # Jobs at the head of the queue that a free worker does not suit.
+MAX_TENANTS_PASSED_OVER = 3  # With so many jobs each.
+MAX_ACCRUALS = 512  # Legs whose GPU time so far is charged in one tick.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,7 @@ class QueueLimits:
 class Request:
     job: Job
     arrived: float
+    bill: Bill
     attempt: int = 0
     placement: Placement | None = None
     forecast: Forecast | None = None
@@ -72,28 +76,36 @@ class Attempts:
         self.limits = limits
         self.requests: dict[int, Request] = {}
         self.queue = WaitingQueue()
+        self.ledger = Ledger(fleet.workers)
         self.barred: dict[int, frozenset[str]] = {}  # By process.
         self.picks = 0  # Legs reserved so far.
         self.now = now  # These two are of the event in hand.
         self.actions: list[m.Action] = []
         self._fleet = fleet
+        self._unaccrued: list[Worker] = []
+
+    def open(self, job: Job, arrived: float, attempt: int = 0) -> Request:
+        found = self._fleet.placer.candidates(job, self.workers.values()) if job.tenant else None
+        bill = self.ledger.open(job, found if isinstance(found, Candidates) else None, self.now)
+        request = self.requests[job.id] = Request(job, arrived, bill, attempt)
+        return request
 
     def enqueue(self, request: Request, wait_ends: float) -> None:
-        job = request.job
+        job, account = _as_its_tenant_stands(request), request.bill.account
         own = (frozenset(request.avoid), self.barred.get(job.process), request.history)
         kind = (job.model, job.split_by, job.runs_model, *own)
         if request.attempt:  # It was admitted once, and its client may hold half an answer.
-            self.queue.add(job.id, -inf, kind, Urgency(), request.arrived, wait_ends)
+            self.queue.add(job.id, account, -inf, kind, Urgency(), request.arrived, wait_ends)
             return
         found, urgency = self._fleet.placer.candidates(job, self.workers.values()), Urgency()
         if isinstance(found, Candidates):
             urgency = self._fleet.placer.policy.urgency(job, found, self.now)
-        self.queue.add(job.id, priority_of(job), kind, urgency, request.arrived, wait_ends)
+        self.queue.add(job.id, account, priority_of(job), kind, urgency, request.arrived, wait_ends)
 
     def try_start(self, request: Request) -> Wait | None:
         """Start or refuse the request, or say what it has to wait for."""
         waited = None if request.attempt else self.now - request.arrived
-        job, fleet = request.job, self.workers.values()
+        job, fleet = _as_its_tenant_stands(request), self.workers.values()
         barred = self.barred.get(job.process, NOBODY)
         try:
             if request.history is None:
@@ -160,10 +172,12 @@ class Attempts:
             servers = first.spec.server, self.workers[placement.decode].spec.server
             self._fleet.crashes.note_start(request.history, servers)
         self._fleet.placer.policy.on_placed(request.job, first, self.workers.values(), self.now)
+        leg = self._reserve(request, PREFILL if placement.prefill else Phase.WHOLE, first.name)
+        request.bill.start(leg, first)
+        self.queue.reorder(request.bill.account)
+        self.start(request, leg)
         if placement.prefill is None:
-            self.start(request, self._reserve(request, Phase.WHOLE, first.name))
             return
-        self.start(request, self._reserve(request, PREFILL, first.name))
         decode = self._reserve(request, DECODE, placement.decode, first)
         if first.spec.legs_together:
             self.start(request, decode)
@@ -192,16 +206,22 @@ class Attempts:
         if self.try_start(request) is not None:
             self.enqueue(request, self.now + self.limits.wait_seconds)
 
-    def close(self, request: Request, leg: Leg) -> None:
+    def close(self, request: Request, leg: Leg, hung: bool = False) -> None:
+        """The time on a worker that `hung` is not billed."""
         request.running.remove(leg)
-        self.workers[leg.worker].release(leg, self.now)
+        self._release(request, leg, hung)
+
+    def _release(self, request: Request, leg: Leg, hung: bool = False) -> None:
+        worker = self.workers[leg.worker]
+        request.bill.close(leg, worker, self.now, hung)
+        worker.release(leg, self.now)
 
     def _end_attempt(self, request: Request) -> None:
         for leg in list(request.running):
             self.close(request, leg)
             self.actions.append(m.CancelLeg(leg))
         if request.reserved is not None:
-            self.workers[request.reserved.worker].release(request.reserved, self.now)
+            self._release(request, request.reserved)
         if request.unread is not None and request.placement is not None:
             self.release_kv(request.unread, request.placement.decode, request.avoid)
         request.placement = request.reserved = request.unread = None
@@ -211,10 +231,15 @@ class Attempts:
     def release_kv(self, prefill: Leg, decode: str | None, avoid: set[str]) -> None:
         self.actions.append(release(prefill, decode, avoid, self.workers))
 
-    def end(self, request: Request) -> None:
+    def end(self, request: Request, usage: int | None = None) -> None:
         self._end_attempt(request)
-        self.queue.discard(request.job.id)
-        del self.requests[request.job.id]
+        job, bill = request.job, request.bill
+        self.queue.discard(job.id)
+        del self.requests[job.id]
+        bill.settle(self.now, usage)
+        self.queue.reorder(bill.account)
+        if job.tenant and bill.gpu_seconds:
+            self.actions.append(m.Billed(job.id, bill.gpu_seconds))
         if request.history is not None:
             self._fleet.crashes.remember(request.job.fingerprint, request.history, self.now)
 
@@ -222,19 +247,50 @@ class Attempts:
         self.end(request)
         self.actions.append(m.Refuse(request.job.id, reason, error))
 
+    def tick_shares(self) -> None:
+        """A long answer is charged as it goes, or its tenant would hold its place for nothing."""
+        if self.ledger.is_contended:
+            workers, legs = self._unaccrued or list(self.workers.values()), 0
+            while workers and legs < MAX_ACCRUALS:
+                worker = workers.pop()
+                legs += len(worker.legs)
+                for leg in worker.legs:
+                    self.requests[leg.job].bill.accrue(leg, worker, self.now)
+            self._unaccrued = workers
+        self.ledger.tick(self.now)
+
     def advance_queue(self) -> None:
         queue = self.queue
-        passed_over = dict.fromkeys(queue.lanes.values(), 0)
-        while heads := [
-            lane.entries[n] for lane, n in passed_over.items() if n < len(lane.entries)
-        ]:
-            entry = min(heads)
+        passed_over: dict[Lane, dict[Flow, int]] = {lane: {} for lane in queue.lanes.values()}
+        while turns := [turn for lane, n in passed_over.items() if (turn := _next_turn(lane, n))]:
+            entry = min(turns).entry
             wait = self.try_start(self.requests[entry.job])
             # A session that does not fit waits its turn behind those that do.
             if wait is None or (
                 wait.obstacle is Obstacle.EVICTS_SESSIONS and queue.move(entry.job, LATE)
             ):
                 continue
-            passed_over[entry.lane] += 1
-            if wait.obstacle is Obstacle.BUSY or passed_over[entry.lane] > MAX_PASSED_OVER:
-                del passed_over[entry.lane]
+            flow, passed = entry.flow, passed_over[entry.flow.lane]
+            count = passed[flow] = passed.get(flow, 0) + 1
+            is_passed = count > MAX_PASSED_OVER or count == len(flow.entries)
+            # Other tenants' small jobs would take the memory that it waits for, as fast as it came.
+            holds = wait.obstacle is Obstacle.KV_FULL or len(passed) > MAX_TENANTS_PASSED_OVER
+            if wait.obstacle is Obstacle.BUSY or (is_passed and holds):
+                del passed_over[flow.lane]
+
+
+def _next_turn(lane: Lane, passed_over: dict[Flow, int]) -> Turn | None:
+    for turn in lane.turns:
+        flow = turn.entry.flow
+        index = passed_over.get(flow, 0)
+        if index <= MAX_PASSED_OVER and index < len(flow.entries):
+            return flow.turn(index) if index else turn
+    return None
+
+
+def _as_its_tenant_stands(request: Request) -> Job:
+    job, account = request.job, request.bill.account
+    slo, share = account.tenant.spec.slo, account.share
+    if job.slo is not slo or job.share is not share:
+        job = request.job = replace(job, slo=slo, share=share)
+    return job

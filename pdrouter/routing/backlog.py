@@ -16,7 +16,9 @@ def backlog_by_worker(attempts: Attempts, placer: Placer) -> dict[str, float]:
     """Each job counts once, in equal shares. Not flex work, nor a job that no worker can serve."""
     shares: dict[str, float] = defaultdict(float)
     for lane in attempts.queue.lanes.values():
-        requests = [attempts.requests[entry.job] for entry in lane.entries]
+        requests = [
+            attempts.requests[e.job] for turn in lane.turns for e in turn.entry.flow.entries
+        ]
         found = placer.candidates(requests[0].job, attempts.workers.values())
         if not isinstance(found, Candidates):
             continue

@@ -4,6 +4,7 @@ A request waits in the queue, or runs one attempt: a whole leg, or a prefill and
 An event about a leg that has already ended is harmless.
 """
 
+from collections.abc import Callable
 from math import inf
 
 from pdrouter.routing import events as m
@@ -17,6 +18,7 @@ from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Wait
+from pdrouter.routing.tenants.ledger import tokens_of
 from pdrouter.routing.types import (
     DECODE,
     Fault,
@@ -25,6 +27,7 @@ from pdrouter.routing.types import (
     Placement,
     Refusal,
     Slo,
+    TenantSpec,
 )
 from pdrouter.routing.worker import Health, Worker
 
@@ -91,7 +94,7 @@ class Dispatcher:
         if isinstance(event, m.Arrived):
             if self._attempts.queue.by_job:  # Time alone frees room, and those who wait come first.
                 self._attempts.advance_queue()
-            self._arrive(Request(event.job, now))
+            self._admit(event.job)
             return actions
         if isinstance(event, (m.Prefilled, m.FirstToken, m.Finished, m.Failed)):
             self._note_leg(event)
@@ -114,9 +117,16 @@ class Dispatcher:
             self._attempts.advance_queue()
         return actions
 
+    def _admit(self, job: Job) -> None:
+        attempts = self._attempts
+        quota = attempts.ledger.tenant(job.tenant).refusal(tokens_of(job), attempts.now)
+        if quota is None:
+            self._arrive(attempts.open(job, attempts.now))
+        else:
+            attempts.actions.append(m.Refuse(job.id, Refusal.RATE_LIMITED, quota=quota))
+
     def _arrive(self, request: Request) -> None:
         job = request.job
-        self._attempts.requests[job.id] = request
         self._faults.budget.earn(requests=1)
         suitability = self._fleet.suitability
         if job.stored or job.tokens > suitability.shortest_context or suitability.lacking:
@@ -125,13 +135,17 @@ class Dispatcher:
                 request.avoid = unsuited
         if job.fingerprint in self._fleet.crashes.unanswered:
             request.history = self._fleet.crashes.recall(job.fingerprint, self._attempts.now)
-        if self._attempts.try_start(request) is None:
+        # It may pass its own tenant's jobs that a free worker does not suit, and no other's.
+        takes_turn = request.bill.account.tenant.waiting < self.queued and not request.attempt
+        if not takes_turn and self._attempts.try_start(request) is None:
             return
         since = self._attempts.now if request.attempt else request.arrived
         self._attempts.enqueue(request, since + self._attempts.limits.wait_seconds)
+        if takes_turn:
+            self._attempts.advance_queue()
         if self.queued > self._attempts.limits.length:
             last = self._attempts.requests[self._attempts.queue.last]
-            last = request if last.attempt else last
+            last = request if last.attempt and job.id in self._attempts.queue.by_job else last
             self._attempts.refuse(
                 last, Refusal.QUEUE_FULL if last is request else Refusal.DISPLACED
             )
@@ -141,7 +155,7 @@ class Dispatcher:
     ) -> None:
         if isinstance(event, m.ClientLeft):
             if request := self._attempts.requests.get(event.job):
-                self._attempts.end(request)
+                self._attempts.end(request, event.usage)
         elif isinstance(event, m.Abandoned):
             for job in event.jobs:
                 self._note_process(m.ClientLeft(job))
@@ -158,8 +172,7 @@ class Dispatcher:
             self._attempts.barred.pop(event.process, None)
 
     def _adopt(self, event: m.Adopted) -> None:
-        request = Request(event.job, self._attempts.now - event.waited, event.attempt)
-        self._attempts.requests[event.job.id] = request
+        request = self._attempts.open(event.job, self._attempts.now - event.waited, event.attempt)
         if event.placement is not None:
             self._resume(request, event.placement, event)
         elif failed := event.failed:
@@ -202,7 +215,7 @@ class Dispatcher:
             self._fleet.placer.policy.on_answered(request.job, worker, event.tokens)
         worker.note_end(event.tokens == 0, self._attempts.now)
         self._attempts.close(request, leg)
-        self._attempts.end(request)
+        self._attempts.end(request, event.usage)
         if request.history is not None:
             self._fleet.crashes.unanswered.pop(request.job.fingerprint, None)
 
@@ -248,23 +261,41 @@ class Dispatcher:
         self._fleet.placer.policy.tick(now)
         for job in self._attempts.queue.expired(now):
             self._attempts.refuse(self._attempts.requests[job], Refusal.QUEUE_TIMEOUT)
+        self._attempts.tick_shares()
         for job in self._attempts.queue.tick(seconds, now):
-            if self._slo.refuse_late:
-                self._attempts.refuse(self._attempts.requests[job], Refusal.LATE)
+            request = self._attempts.requests[job]
+            if (request.job.slo or self._slo).refuse_late:
+                self._attempts.refuse(request, Refusal.LATE)
 
     def _set_slo(self, slo: Slo) -> None:
         if slo == self._slo:  # A plug-in keeps its state.
             return
         self._fleet.placer.policy = self._fleet.placer.policy.with_slo(slo)
         self._slo = slo
+        self._requeue(lambda request: request.job.slo is None)
+
+    def _set_tenants(self, tenants: tuple[TenantSpec, ...]) -> None:
+        self._attempts.ledger.configure(tenants, self._attempts.now)
+        self._requeue(lambda request: request.job.slo != request.bill.account.tenant.spec.slo)
+
+    def _requeue(self, has_new_targets: Callable[[Request], bool]) -> None:
         for entry in list(self._attempts.queue.by_job.values()):
-            self._attempts.queue.discard(entry.job)
-            self._attempts.enqueue(self._attempts.requests[entry.job], entry.wait_ends)
+            if has_new_targets(request := self._attempts.requests[entry.job]):
+                self._attempts.queue.discard(entry.job)
+                self._attempts.enqueue(request, entry.wait_ends)
 
     def _note_fleet(
         self,
-        event: m.WorkerReport | m.WorkerListed | m.IntentChanged | m.PairsChanged | m.SloChanged,
+        event: m.WorkerReport
+        | m.WorkerListed
+        | m.IntentChanged
+        | m.PairsChanged
+        | m.SloChanged
+        | m.TenantsChanged,
     ) -> None:
+        if isinstance(event, m.TenantsChanged):
+            self._set_tenants(event.tenants)
+            return
         if isinstance(event, m.SloChanged):
             self._set_slo(event.slo)
             return

@@ -15,8 +15,10 @@ from pdrouter.routing.types import (
     Leg,
     Obstacle,
     Placement,
+    Quota,
     Refusal,
     Slo,
+    TenantSpec,
     WorkerSpec,
 )
 
@@ -71,6 +73,7 @@ class Finished(Message, frozen=True):
     leg: Leg
     # Of each sequence's output on this leg. None if not known, or if its client held it up.
     tokens: int | None = None
+    usage: int | None = None  # The job's prompt and output tokens, for its tenant's limit.
 
 
 class Failed(Message, frozen=True):
@@ -89,6 +92,7 @@ class Stored(Message, frozen=True):
 
 class ClientLeft(Message, frozen=True):
     job: int
+    usage: int | None = None  # As in `Finished`.
 
 
 class Adopted(Message, frozen=True):
@@ -165,6 +169,12 @@ class SloChanged(Struct, frozen=True):
     slo: Slo
 
 
+class TenantsChanged(Struct, frozen=True):
+    """All of them. One that is not listed has a weight of 1, and no limits."""
+
+    tenants: tuple[TenantSpec, ...]
+
+
 class Tick(Struct, frozen=True):
     """Due several times a second."""
 
@@ -183,6 +193,7 @@ Event = (
     | IntentChanged
     | PairsChanged
     | SloChanged
+    | TenantsChanged
     | Tick
 )
 
@@ -218,6 +229,18 @@ class Refuse(Message, frozen=True):
     job: int
     reason: Refusal
     error: Exception | None = None  # The policy raised this. The reason is then FAILED.
+    quota: Quota | None = None  # With RATE_LIMITED.
 
 
-Action = StartLeg | CancelLeg | ExpireLeg | Release | Refuse
+class Billed(Message, frozen=True):
+    """A tenant's job has ended, after one attempt or more. It comes before a `Refuse`."""
+
+    job: int
+    gpu_seconds: dict[str, float]  # By worker, for all its attempts.
+
+
+Action = StartLeg | CancelLeg | ExpireLeg | Release | Refuse | Billed
+
+
+def job_of(action: Action) -> int:
+    return action.job if isinstance(action, (Refuse, Billed)) else action.leg.job

@@ -35,7 +35,7 @@ class Faults:
             # A whole server falls silent with its host or network, and not for a request.
             silent = fault is Fault.TIMEOUT and not worker.is_stalled
             self._add_strikes(request, request.running if event.blames and not silent else [])
-        self._attempts.close(request, leg)
+        self._attempts.close(request, leg, hung=fault is Fault.TIMEOUT)
         # An engine that cannot read the KV gives a bare 500, or nothing.
         may_be_link = (
             fault in (Fault.ERROR, Fault.TIMEOUT)

@@ -101,8 +101,8 @@ class OpenJobs:
 
         A leg that cannot start has failed, and the dispatcher is to hear of that.
         """
-        if isinstance(action, m.Refuse):
-            if self._end(action.job, due):
+        if isinstance(action, (m.Refuse, m.Billed)):
+            if isinstance(action, m.Billed) or self._end(action.job, due):
                 due.append(action)
             return None
         leg = action.leg

@@ -1,7 +1,8 @@
 """The jobs that wait in the gateway, most urgent first.
 
-Within a priority, the job that is due soonest goes first. When not all can start in time,
-the longest are put behind, since that saves the most others (Moore and Hodgson's rule).
+Priority goes first, then the tenant that has had the least of its share, then the job that is due
+soonest. When not all can start in time, the longest are put behind, since that saves the most
+others (Moore and Hodgson's rule).
 """
 
 from bisect import bisect_left, insort
@@ -12,6 +13,8 @@ from typing import Final, NamedTuple
 
 from pdrouter.routing import tuning
 from pdrouter.routing.latency.traffic import FLEX, Traffic
+from pdrouter.routing.tenants.shares import Account
+from pdrouter.routing.types import Share
 
 IN_TIME: Final = 0
 PUT_BEHIND: Final = 1  # Until the next tick.
@@ -30,73 +33,133 @@ class Urgency(NamedTuple):
 class Lane:
     """Jobs that have the same candidates."""
 
-    def __init__(self, kind: Hashable, traffic: Traffic | None) -> None:
+    def __init__(self, kind: Hashable) -> None:
         self.kind = kind
-        self.traffic = traffic
+        self.traffic: Traffic | None = None
+        self.turns: list[Turn] = []  # Of each flow's first job.
+
+
+class Flow:
+    """One tenant's jobs in a lane."""
+
+    def __init__(self, lane: Lane, account: Account) -> None:
+        self.lane = lane
+        self.account = account
         self.entries: list[Waiting] = []
         self.in_time: dict[int, Waiting] = {}  # Those with a target that they can still meet.
+        self.listed: Turn | None = None
+
+    def turn(self, index: int) -> "Turn":
+        entry = self.entries[index]
+        return Turn(entry.priority, self.account.is_over, self.account.lead, entry)
+
+    def relist(self) -> None:
+        turns = self.lane.turns
+        if self.listed is not None:
+            del turns[bisect_left(turns, self.listed)]
+        listed = self.listed = self.turn(0) if self.entries else None
+        if listed is not None:
+            insort(turns, listed)
 
 
 class Waiting(NamedTuple):
-    """Ordered by its fields."""
+    """Ordered by its fields, as is the next."""
 
     priority: float
     tier: int
     rank: float
     job: int
-    lane: Lane
+    flow: Flow
     work: float
     start_by: float
     wait_ends: float
+
+
+class Turn(NamedTuple):
+    priority: float
+    is_over: bool
+    lead: float
+    entry: Waiting
 
 
 class WaitingQueue:
     def __init__(self) -> None:
         self.by_job: dict[int, Waiting] = {}
         self.lanes: dict[Hashable, Lane] = {}
+        self.flows: dict[Account, dict[Hashable, Flow]] = {}
         self._first_end = inf  # No wait ends before it.
 
     @property
     def last(self) -> int:
-        return max([lane.entries[-1] for lane in self.lanes.values()]).job
+        """The least urgent job of the tenant that has the most waiting for its weight."""
+        fullest = max(self.flows, key=lambda each: each.tenant.waiting / each.tenant.spec.weight)
+        own = [flows for each, flows in self.flows.items() if each.tenant is fullest.tenant]
+        return max([flow.entries[-1] for flows in own for flow in flows.values()]).job
 
     def add(
-        self, job: int, priority: float, kind: Hashable, urgency: Urgency, since: float, ends: float
+        self,
+        job: int,
+        account: Account,
+        priority: float,
+        kind: Hashable,
+        urgency: Urgency,
+        since: float,
+        ends: float,
     ) -> None:
         lane = self.lanes.get(kind)
         if lane is None:
-            lane = self.lanes[kind] = Lane(kind, None)
+            lane = self.lanes[kind] = Lane(kind)
         lane.traffic = urgency.traffic or lane.traffic
+        flows = self.flows.setdefault(account, {})
+        flow = flows.get(kind)
+        if flow is None:
+            flow = flows[kind] = Flow(lane, account)
         rank, start_by = since + urgency.due, since + urgency.start_by
-        entry = Waiting(priority, IN_TIME, rank, job, lane, urgency.work, start_by, ends)
-        insort(lane.entries, entry)
+        entry = Waiting(priority, IN_TIME, rank, job, flow, urgency.work, start_by, ends)
+        insort(flow.entries, entry)
         self.by_job[job] = entry
         if start_by < inf:
-            lane.in_time[job] = entry
+            flow.in_time[job] = entry
+        if flow.entries[0] is entry:
+            flow.relist()
+        account.note_waiting(1)
         self._first_end = min(self._first_end, ends)
 
     def discard(self, job: int) -> None:
         entry = self.by_job.pop(job, None)
         if entry is None:
             return
-        lane = entry.lane
-        del lane.entries[bisect_left(lane.entries, entry)]
-        lane.in_time.pop(job, None)
-        if not lane.entries:
-            del self.lanes[lane.kind]
+        flow = entry.flow
+        del flow.entries[bisect_left(flow.entries, entry)]
+        flow.in_time.pop(job, None)
+        flow.relist()
+        flow.account.note_waiting(-1)
+        if not flow.account.waiting:
+            del self.flows[flow.account]
+        elif not flow.entries:
+            del self.flows[flow.account][flow.lane.kind]
+        if not flow.lane.turns:
+            del self.lanes[flow.lane.kind]
+
+    def reorder(self, account: Account) -> None:
+        """Due when it has been charged."""
+        if flows := self.flows.get(account):
+            for flow in flows.values():
+                flow.relist()
 
     def move(self, job: int, tier: int) -> bool:
         """False if it is in that tier already, or is late."""
         entry = self.by_job[job]
         if entry.tier in (tier, LATE):
             return False
-        entries = entry.lane.entries
+        entries = entry.flow.entries
         del entries[bisect_left(entries, entry)]
         rank = entry.rank
         if entry.start_by < inf:
             rank = entry.work if tier == PUT_BEHIND else entry.start_by
         entry = self.by_job[job] = Waiting(entry.priority, tier, rank, *entry[3:])
         insort(entries, entry)
+        entry.flow.relist()
         return True
 
     def expired(self, now: float) -> list[int]:
@@ -108,25 +171,28 @@ class WaitingQueue:
         return [job for end, job in ends if end <= now]
 
     def tick(self, seconds: float, now: float) -> list[int]:
-        """Returns the jobs that have just become late."""
+        """Returns the jobs that have just become late. Due after the shares' own tick."""
         late: list[int] = []
-        for lane in self.lanes.values():
-            if (traffic := lane.traffic) is not None:
-                entries = lane.entries
-                jobs = bisect_left(entries, (FLEX,))
-                urgent = min(jobs, bisect_left(entries, (traffic.top_priority, inf)))
-                traffic.note_waiting(jobs, urgent, seconds)
-                late += self._triage(lane, traffic.drain, now)
+        for account, flows in self.flows.items():
+            for flow in flows.values():
+                flow.relist()
+                if (traffic := flow.lane.traffic) is None:
+                    continue
+                if account.share is not Share.OVER:  # Others' answers are not slowed for its waits.
+                    jobs = bisect_left(flow.entries, (FLEX,))
+                    urgent = min(jobs, bisect_left(flow.entries, (traffic.top_priority, inf)))
+                    traffic.note_waiting(jobs, urgent, seconds)
+                late += self._triage(flow, traffic.drain * account.part, now)
         return late
 
-    def _triage(self, lane: Lane, drain: float, now: float) -> list[int]:
+    def _triage(self, flow: Flow, drain: float, now: float) -> list[int]:
         tiers: dict[int, int] = {}
         longest: list[tuple[float, float, int]] = []
         ahead = 0.0
-        for entry in sorted(lane.in_time.values()):
+        for entry in sorted(flow.in_time.values()):
             tiers[entry.job] = IN_TIME if entry.start_by > now else LATE
             if entry.start_by <= now:
-                del lane.in_time[entry.job]
+                del flow.in_time[entry.job]
                 continue
             heappush(longest, (-entry.priority, -entry.work, entry.job))
             room = max(0.0, entry.start_by - now - tuning.LOOKAHEAD_SECONDS) * drain

@@ -82,6 +82,7 @@ class Refusal(StrEnum):
     QUEUE_TIMEOUT = "queue_timeout"
     LATE = "late"  # It could not have met the targets.
     DISPLACED = "displaced"  # A more urgent request took its place in a full queue.
+    RATE_LIMITED = "rate_limited"  # By its tenant's limits.
     CRASHES_WORKERS = "crashes_workers"
     FAILED = "failed"  # The last leg's failure stands.
 
@@ -93,6 +94,40 @@ class Slo(Struct, frozen=True):
     ttft_per_token: float = 0.0  # Added for each token of the prompt.
     tpot: float | None = None
     refuse_late: bool = False
+
+
+class TenantSpec(Struct, frozen=True):
+    name: str
+    weight: float = 1.0
+    slo: Slo | None = None  # In place of the fleet's.
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
+
+
+class Allowance(Struct, frozen=True):
+    """One limit for each minute, as it stands."""
+
+    limit: int
+    remaining: int
+    reset_seconds: float  # Until all of it is back.
+
+
+class Quota(Struct, frozen=True):
+    """A tenant's limits, when one of them has refused a request."""
+
+    exceeded: str  # The name of that limit in `TenantSpec`.
+    retry_seconds: float
+    requests: Allowance | None = None
+    tokens: Allowance | None = None
+
+
+class Share(StrEnum):
+    """Of a job's tenant, among those that want the same workers."""
+
+    EVEN = "even"  # All are within their shares, or all are over them.
+    WITHIN = "within"
+    OVER = "over"
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -109,6 +144,7 @@ class WorkerSpec(Struct, frozen=True):
     topology: Mapping[str, str] = {}
     takes_adapter_suffix: bool = False  # Whether it serves `MODEL:ADAPTER`, which it does not list.
     first_rank: str = ""  # Of its server, if that has several.
+    gpus: float = 1.0
 
     @property
     def server(self) -> str:
@@ -134,6 +170,11 @@ class Job(Struct, frozen=True, omit_defaults=True):
     fingerprint: int = 0  # A hash of the request's path and body.
     stored: int = 0  # A hash of the id of the stored response that it needs, if any.
     process: int = 0  # Which of the gateway's processes relays it.
+    tenant: str = ""  # Without one, it is not billed.
+    sequences: int = 1
+    # The dispatcher sets these two, from its tenant.
+    slo: Slo | None = None
+    share: Share = Share.EVEN
 
 
 class Placement(Struct, frozen=True):

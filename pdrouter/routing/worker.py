@@ -197,7 +197,7 @@ class Worker:
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         """Only now does it get the prefix. A prompt sent to it before would be computed afresh."""
         self._let_go(leg, now)
-        self.latency.hand_over(leg, job.streamed, now)
+        self.latency.hand_over(leg, job, now)
         self._take_prefix(leg, job, computes=False)
 
     def _take_prefix(self, leg: Leg, job: Job, computes: bool) -> None:
@@ -246,6 +246,9 @@ class Worker:
 
     def tick(self, seconds: float, now: float) -> None:
         self.latency.tick(seconds, now)
+        if self.latency.batch.running:
+            memory = max(self.kv_usage / tuning.KV_SHARE, len(self.legs) / self.spec.max_inflight)
+            self.latency.note_fill(memory, now)
         if self.prefixes.recent.spans:
             # Memory is worth keeping for about as long as it would take to fill again.
             refill = self.kv_tokens * self.latency.prompts.speed.b

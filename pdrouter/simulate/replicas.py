@@ -76,7 +76,7 @@ class Replicas:
             self._send(action)
 
     def _send(self, action: m.Action) -> None:
-        gateway = self._gateway_of[action.job if isinstance(action, m.Refuse) else action.leg.job]
+        gateway = self._gateway_of[m.job_of(action)]
         self._cross(gateway, lambda: self._admit(gateway, action))
 
     def _admit(self, gateway: int, action: m.Action) -> None:

@@ -265,7 +265,7 @@ class Simulation:
                 self._start_leg(action)
             elif isinstance(action, m.Release):
                 self._release(action)
-            else:
+            elif not isinstance(action, m.Billed):
                 # A leg fails only as it begins, and clients do not leave, so none is cancelled.
                 assert isinstance(action, m.Refuse), action
                 self.end(action.job, action.reason.value)
@@ -338,6 +338,7 @@ class Simulation:
             priority=request.priority,
             flex=request.flex,
             held=held,
+            tenant=request.tenant,
         )
 
     def _start_leg(self, action: m.StartLeg) -> None:

@@ -73,8 +73,7 @@ class Hub:
             self.handle(m.Arrived(self._open(seat, event.job)[1]))
         elif isinstance(event, m.ClientLeft):
             if job := seat.jobs.get(event.job):
-                self._forget(job)
-                self.handle(m.ClientLeft(job.our_id))
+                self._end(job, replace(event, job=job.our_id))
             else:
                 self._backlog.pop((seat, event.job), None)
         elif isinstance(event, m.Adopted):
@@ -82,9 +81,11 @@ class Hub:
         elif isinstance(event, m.Recalled):
             self.handle(replace(event, worker=seat.ours(event.worker)))
         elif (job := seat.jobs.get(event.leg.job)) and job.attempt == event.leg.attempt:
-            if isinstance(event, m.Finished):
-                self._forget(job)
-            self.handle(replace(event, leg=_moved(event.leg, job.our_id, job.ours)))
+            ours = replace(event, leg=_moved(event.leg, job.our_id, job.ours))
+            if isinstance(ours, m.Finished):
+                self._end(job, ours)
+            else:
+                self.handle(ours)
 
     def bar(self, seat: Seat, workers: Set[str]) -> None:
         self.handle(m.Barred(seat.number, frozenset(workers)))
@@ -151,6 +152,10 @@ class Hub:
             ours = replace(ours, held={seat.ours(name): n for name, n in ours.held.items()})
         return job, ours
 
+    def _end(self, job: _Job, event: m.Finished | m.ClientLeft) -> None:
+        self._forget(job)
+        self._deliver(self._dispatcher.handle(event, self._now()), job)
+
     def _forget(self, job: _Job) -> None:
         del self._jobs[job.our_id], job.seat.jobs[job.their_id]
 
@@ -175,10 +180,11 @@ class Hub:
             )
         )
 
-    def _deliver(self, actions: list[m.Action]) -> None:
+    def _deliver(self, actions: list[m.Action], ended: _Job | None = None) -> None:
+        """A job that has `ended` has no legs at its process, which waits only for its bill."""
         batches: dict[Seat, list[m.Action]] = {}
         for action in actions:
-            job = self._jobs.get(action.job if isinstance(action, m.Refuse) else action.leg.job)
+            job = self._jobs.get(m.job_of(action), ended if isinstance(action, m.Billed) else None)
             if job is not None:
                 batches.setdefault(job.seat, []).append(self._for_owner(action, job))
         # This process's come last: it acts at once, and what that causes must not overtake others'.
@@ -193,6 +199,9 @@ class Hub:
                 log.error("the policy broke", exc_info=action.error)
                 return m.Refuse(job.their_id, action.reason)
             return replace(action, job=job.their_id)
+        if isinstance(action, m.Billed):
+            spent = action.gpu_seconds
+            return m.Billed(job.their_id, {seat.theirs(name): spent[name] for name in spent})
         if not isinstance(action, m.StartLeg):
             return replace(action, leg=_moved(action.leg, job.their_id, job.theirs))
         forecast = None if action.leg.phase is DECODE else action.forecast

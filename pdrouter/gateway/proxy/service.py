@@ -13,7 +13,7 @@ from pdrouter.gateway.proxy.exchange import Exchange
 from pdrouter.gateway.proxy.fanout import FanOut, parts_of
 from pdrouter.gateway.proxy.reply import Reply, Work
 from pdrouter.gateway.telemetry.record import Record
-from pdrouter.routing.events import Action, Refuse
+from pdrouter.routing.events import Action, job_of
 from pdrouter.routing.types import Job
 
 CHECKS_PER_LIMIT = 20
@@ -55,8 +55,7 @@ class ProxyService:
     def perform(self, actions: list[Action]) -> None:
         due = self._due
         for action in actions:
-            job = action.job if isinstance(action, Refuse) else action.leg.job
-            if exchange := self.exchanges.get(job):  # One that has left has no leg to act on.
+            if exchange := self.exchanges.get(job_of(action)):  # One that has left has no legs.
                 due.append((exchange, action))
         if self._performing:  # An action caused these. Order is kept, so they wait.
             return

@@ -13,7 +13,7 @@ from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.types import Speeds
 from pdrouter.routing.worker import Health
 
-PROTOCOL = 1
+PROTOCOL = 2
 UNLISTED = 1 << 30
 
 

@@ -6,6 +6,7 @@ from typing import Final
 from pdrouter.routing import tuning
 from pdrouter.routing.latency.decode import SEQ_TOKENS, Batch, Sequence
 from pdrouter.routing.latency.linear import Linear
+from pdrouter.routing.latency.meter import Meter
 from pdrouter.routing.latency.prefill import Prompt, Prompts
 from pdrouter.routing.types import PREFILL, Job, Leg, Speeds
 
@@ -22,6 +23,7 @@ class LatencyModel:
     def __init__(self) -> None:
         self.prompts = Prompts()
         self.batch = Batch()
+        self.meter = Meter(self.prompts, self.batch)
         self.links = [Linear((FIRST_HANDOFF_SECONDS, each, 0.0)) for each in FIRST_LINK_SECONDS]
         self.pace = inf  # The time per token that its answers are to keep, stalls included.
         self.answer_tokens = 1.0  # Of a usual answer, as is the next.
@@ -52,6 +54,7 @@ class LatencyModel:
     def add_prompt(self, leg: Leg, job: Job, cached: int, now: float) -> None:
         self.settle(now)
         prompt = Prompt(job.tokens or 1, cached, job.streamed or leg.phase is PREFILL, now)
+        self.meter.open(leg, job, prompt, now)
         self.prompts.add(leg, prompt, now)
         if self.batch.streaming:
             work = self.prompts.work_of(prompt)
@@ -67,21 +70,24 @@ class LatencyModel:
         self.batch.add(leg, seq)
         return seq
 
-    def hand_over(self, leg: Leg, streamed: bool, now: float) -> None:
+    def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         seq = self.batch.sequences.get(leg)
         if seq is None or seq.running:
             return
-        if streamed:
+        self.meter.open(leg, job, None, now)
+        if job.streamed:
             self.batch.handed[leg] = seq
         else:
-            self.batch.begin(leg, seq)
+            self._begin(leg, seq, now)
         self._mark(seq, 0, now)
 
     def note_prefilled(self, leg: Leg, cached: int | None, now: float) -> None:
         if leg in self.prompts.line:
             self.settle(now)
+            self.meter.advance(now)
             # It waits for half a step, and then shares one.
             self.prompts.end(leg, cached, 1.5 * self.batch.step if self.batch.running else 0.0, now)
+        self.meter.end_prompt(leg, computed=True)
 
     def note_first_token(self, leg: Leg, now: float) -> None:
         self.note_prefilled(leg, None, now)
@@ -99,7 +105,7 @@ class LatencyModel:
         # Engines admit in order, so those before it do not wait for a place either.
         while leg in batch.handed:
             del batch.handed[next(iter(batch.handed))]
-        batch.begin(leg, seq)
+        self._begin(leg, seq, now)
         batch.streaming[leg] = seq
         self._mark(seq, 1, now)
 
@@ -153,8 +159,16 @@ class LatencyModel:
             self.retries *= exp(-seconds / tuning.MEMORY_SECONDS)
         if self.prompts.line:
             self.settle(now)
+            self.meter.advance(now)
             while (leg := self.prompts.take_unheard(now)) is not None:
-                self.batch.begin(leg, self.batch.sequences[leg])
+                self._begin(leg, self.batch.sequences[leg], now)
+
+    def note_fill(self, memory: float, now: float) -> None:
+        """Its room for answers ends with its memory, its sequences or its pace, if sooner."""
+        batch, idle = self.batch, self.batch.speed.a
+        paced = (batch.step - idle) / (self.pace - idle) if self.pace > batch.step else 1.0
+        self.meter.advance(now)
+        self.meter.fill = min(1.0, max(memory, batch.running / batch.most_running, paced))
 
     def snapshot(self) -> Speeds:
         models = (self.prompts.speed, self.batch.speed, *self.links)
@@ -165,6 +179,10 @@ class LatencyModel:
             if terms is not None:
                 model.restore(terms, now)
         self.batch.update()
+
+    def _begin(self, leg: Leg, seq: Sequence, now: float) -> None:
+        self.batch.begin(leg, seq)
+        self.meter.begin_answer(leg, now)
 
     def _mark(self, seq: Sequence, tokens: int, now: float) -> None:
         self.settle(now)

@@ -113,7 +113,7 @@ def test_a_follower_that_speaks_the_first_protocol_with_new_fields_is_served(fro
     dialect = front.workers()["both-0"]["dialect"]
     server = {"url": url, "dialect": dialect, "workers": ["mine"], "draining": False}
     with contextlib.closing(Caller(front, peer_context(cluster.tls, accepts=False))) as caller:
-        assert next(caller.frames())["protocol"] == wire.PROTOCOL == 1
+        assert next(caller.frames())["protocol"] == wire.PROTOCOL == 2
         caller.send({"type": "Standing", "protocol": 1, "node": "n", "replica": "r", **new})
         listed = {"servers": [server | {"unreachable": False} | new], "settings": {}}
         caller.send({"type": "Listed", **listed, **new})

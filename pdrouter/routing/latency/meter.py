@@ -1,0 +1,118 @@
+"""Divides a worker's busy time among its legs.
+
+The time is measured, and only its division is estimated: a prompt has what it takes to compute, and
+an answer has what its tokens add to each step, with an equal part of the rest.
+"""
+
+from math import sqrt
+
+from pdrouter.routing.latency.decode import SEQ_TOKENS, Batch
+from pdrouter.routing.latency.prefill import STEP_TOKENS, Prompt, Prompts
+from pdrouter.routing.types import Job, Leg
+
+
+class _Use:
+    def __init__(self, job: Job) -> None:
+        self.sequences = job.sequences
+        self.tokens = job.tokens * job.sequences
+        self.prompt_seconds = 0.0
+        self.began: tuple[float, float, float] | None = None  # The running totals, at its answer.
+
+
+class Meter:
+    def __init__(self, prompts: Prompts, batch: Batch) -> None:
+        # Of its room for answers, the share in use. The rest is spare, and holds nobody up.
+        self.fill = 0.0
+        self._prompts = prompts
+        self._batch = batch
+        self._uses: dict[Leg, _Use] = {}
+        self._line: dict[Leg, Prompt] = {}
+        self._at = 0.0
+        self._for_prompts = 0.0  # Seconds that those in line have had.
+        self._sequences = self._tokens = 0  # Of the answers.
+        # Running totals of what one answer has had, its contended part, and what one token has.
+        self._per_sequence = self._contended = self._per_token = 0.0
+
+    def open(self, leg: Leg, job: Job, prompt: Prompt | None, now: float) -> None:
+        """Due before the prompt joins the line."""
+        if job.tenant and leg not in self._uses:
+            self.advance(now)
+            self._uses[leg] = _Use(job)
+            if prompt is not None:
+                self._line[leg] = prompt
+
+    def expected(self, leg: Leg) -> float:
+        prompt = self._line.get(leg)
+        return 0.0 if prompt is None else self._prompts.work_of(prompt)
+
+    def end_prompt(self, leg: Leg, computed: bool) -> None:
+        """Due after `advance`, and once the worker's own count of cached tokens is known."""
+        if leg not in self._line:
+            return
+        is_first, prompts, seconds = leg == next(iter(self._line)), self._prompts, self._for_prompts
+        work = prompts.work_of(self._line.pop(leg))
+        if not is_first:
+            seconds = min(work, seconds) if computed else 0.0
+        elif self._line and seconds > work:  # The next in line may have shared its last step.
+            seconds -= min(seconds - work, prompts.speed.b * min(prompts.tokens, STEP_TOKENS))
+        self._for_prompts -= seconds
+        self._uses[leg].prompt_seconds = seconds
+
+    def begin_answer(self, leg: Leg, now: float) -> None:
+        use = self._uses.get(leg)
+        if use is not None and use.began is None:
+            self.advance(now)
+            self.end_prompt(leg, computed=True)
+            use.began = self._per_sequence, self._contended, self._per_token
+            self._sequences += use.sequences
+            self._tokens += use.tokens
+
+    def read(self, leg: Leg, now: float) -> tuple[float, float]:
+        """Its seconds so far, and those of them that were not spare."""
+        use = self._uses.get(leg)
+        if use is None:
+            return 0.0, 0.0
+        own, began = use.prompt_seconds, use.began
+        if began is None:
+            return own, own
+        self.advance(now)
+        own += use.tokens * (self._per_token - began[2])
+        seconds = own + use.sequences * (self._per_sequence - began[0])
+        return seconds, own + use.sequences * (self._contended - began[1])
+
+    def close(self, leg: Leg, now: float) -> tuple[float, float]:
+        """As `read`. Due before the worker releases the leg."""
+        use = self._uses.get(leg)
+        if use is None:
+            return 0.0, 0.0
+        self.advance(now)
+        self.end_prompt(leg, computed=False)
+        reading = self.read(leg, now)
+        del self._uses[leg]
+        if use.began is not None:
+            self._sequences -= use.sequences
+            self._tokens -= use.tokens
+        return reading
+
+    def advance(self, now: float) -> None:
+        """Due before the line changes."""
+        seconds, self._at = now - self._at, now
+        if seconds <= 0 or not self._uses:
+            return
+        if not self._sequences:
+            self._for_prompts += seconds if self._line else 0.0
+            return
+        speed, count = self._batch.speed, self._sequences + self._batch.foreign
+        step = speed.a + speed.b * sqrt(count) + speed.c * (self._tokens + count * SEQ_TOKENS)
+        fill = self.fill
+        if self._line:  # Each step then takes a chunk of them too.
+            prompts, fill = self._prompts, 1.0
+            work = prompts.speed.b * prompts.tokens + prompts.speed.c * prompts.pairs
+            chunk = work * min(1.0, STEP_TOKENS / max(1.0, prompts.tokens))
+            part = max(0.0, min(work - self._for_prompts, seconds * chunk / (chunk + step)))
+            self._for_prompts += part
+            seconds -= part
+        each = seconds * (1 - speed.c * self._tokens / step) / count
+        self._per_sequence += each
+        self._contended += each * fill
+        self._per_token += seconds * speed.c / step

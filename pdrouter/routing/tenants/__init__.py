@@ -1,0 +1,1 @@
+"""What each tenant may use, and has used: its limits, its share and its bill."""

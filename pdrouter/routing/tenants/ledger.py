@@ -1,0 +1,128 @@
+"""Books each job to its tenant: against its limits, against its share, and on its bill."""
+
+from collections.abc import Iterable, Mapping
+
+from pdrouter.routing import tuning
+from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.tenants.quotas import Tenant
+from pdrouter.routing.tenants.shares import Account, Shares
+from pdrouter.routing.types import Job, Leg, TenantSpec
+from pdrouter.routing.worker import Worker
+
+Group = tuple[Shares, Shares]  # For the same workers. Background work has shares of its own.
+
+
+class Bill:
+    """One job's GPU time. Its tenant's share is charged in advance, so that a burst is seen."""
+
+    def __init__(self, account: Account, tokens: int) -> None:
+        self.account = account
+        self.tokens = tokens  # That its tenant's limit was charged.
+        self.gpu_seconds: dict[str, float] = {}  # Of its closed legs, by worker.
+        self._contended = 0.0  # The part of them that counts against the share.
+        self._charged = self._prompt_cost = 0.0
+
+    def start(self, leg: Leg, worker: Worker) -> None:
+        """`leg` is the first of an attempt."""
+        account = self.account
+        cost = self._prompt_cost = worker.latency.meter.expected(leg) * worker.spec.gpus
+        account.prompt_cost = _mean(account.prompt_cost, cost)
+        self._charge_up_to(self._contended + cost + account.answer_cost)
+
+    def accrue(self, leg: Leg, worker: Worker, now: float) -> None:
+        so_far = self._contended + worker.latency.meter.read(leg, now)[1] * worker.spec.gpus
+        if so_far > self._charged:
+            self._charge_up_to(so_far)
+
+    def close(self, leg: Leg, worker: Worker, now: float, waived: bool) -> None:
+        seconds, contended = worker.latency.meter.close(leg, now)
+        gpus = 0.0 if waived else worker.spec.gpus
+        self.gpu_seconds[leg.worker] = self.gpu_seconds.get(leg.worker, 0.0) + seconds * gpus
+        self._contended += contended * gpus
+
+    def settle(self, now: float, usage: int | None) -> None:
+        """`usage` is the job's tokens, if they are known."""
+        account = self.account
+        if self.gpu_seconds:
+            cost = max(0.0, self._contended - self._prompt_cost)
+            account.answer_cost = _mean(account.answer_cost, cost)
+            self._charge_up_to(self._contended)
+        if usage is None:
+            usage = self.tokens if self.gpu_seconds else 0
+        account.open -= 1
+        account.seen_at = now
+        account.tenant.end(usage - self.tokens, now)
+
+    def _charge_up_to(self, total: float) -> None:
+        self.account.charge(total - self._charged)
+        self._charged = total
+
+
+class Ledger:
+    def __init__(self, workers: Mapping[str, Worker]) -> None:
+        self._workers = workers
+        self._tenants: dict[str, Tenant] = {}
+        self._unplaced: Group = Shares(), Shares()  # For jobs that no worker can serve yet.
+        self._groups: dict[str, Group] = {}  # By worker, so that one outlasts its members.
+        self._known: dict[Candidates, Group] = {}  # Since the last tick.
+        self._shares = list(self._unplaced)
+
+    def tenant(self, name: str) -> Tenant:
+        tenant = self._tenants.get(name)
+        if tenant is None:
+            tenant = self._tenants[name] = Tenant(name)
+        return tenant
+
+    def configure(self, specs: Iterable[TenantSpec], now: float) -> None:
+        listed = {spec.name: spec for spec in specs}
+        for name, spec in listed.items():
+            self.tenant(name).configure(spec, now)
+        for name in [name for name, each in self._tenants.items() if name not in listed]:
+            if (tenant := self._tenants[name]).open:
+                tenant.configure(TenantSpec(name), now)
+                continue
+            del self._tenants[name]
+            for shares in self._shares:
+                shares.accounts.pop(tenant, None)
+
+    def open(self, job: Job, candidates: Candidates | None, now: float) -> Bill:
+        tenant, tokens = self.tenant(job.tenant), tokens_of(job)
+        group = self._unplaced if candidates is None else self._known.get(candidates)
+        if group is None:
+            assert candidates is not None
+            group = self._known[candidates] = self._group_of(candidates)
+        account = group[job.flex].account_of(tenant)
+        account.open += 1
+        tenant.begin(tokens, now)
+        return Bill(account, tokens)
+
+    @property
+    def is_contended(self) -> bool:
+        return any(shares.waiting and len(shares.accounts) > 1 for shares in self._shares)
+
+    def tick(self, now: float) -> None:
+        self._known.clear()
+        for shares in self._shares:
+            shares.tick(now)
+
+    def _group_of(self, candidates: Candidates) -> Group:
+        """What a tenant uses of one model's workers is not held against it on another's."""
+        groups, names = self._groups, [worker.name for worker in candidates.workers]
+        group = next((groups[name] for name in names if name in groups), None)
+        if group is None or len(groups) > len(self._workers):
+            group = group or (Shares(), Shares())
+            groups = {name: each for name, each in groups.items() if name in self._workers}
+            in_use = [each for each in self._shares if each.waiting]
+            listed = [each for pair in (self._unplaced, group, *groups.values()) for each in pair]
+            self._groups, self._shares = groups, list(dict.fromkeys(in_use + listed))
+        groups.update(dict.fromkeys(names, group))
+        group[0].gpus = group[1].gpus = sum([each.spec.gpus for each in candidates.workers], 0.0)
+        return group
+
+
+def tokens_of(job: Job) -> int:
+    return job.tokens if job.runs_model else 0
+
+
+def _mean(mean: float, sample: float) -> float:
+    return mean + (sample - mean) * tuning.NOISE if mean else sample
