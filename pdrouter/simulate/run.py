@@ -58,6 +58,7 @@ class SimulatedWorker:
             max_inflight=machine.max_inflight,
             kv=machine.kv,
             topology=machine.topology,
+            gpus=machine.profile.gpus,
         )
         self.engine = engine
         self.kv_bytes_per_token = float(machine.profile.kv_bytes_per_token)
@@ -91,14 +92,14 @@ class Call(Sequence):
         self.worker = world.workers[leg.worker]
         self.source: Call | None = None
         self._world = world
-        self._leg = leg
+        self.leg = leg
         self._streamed: bool = request.streamed
         self._timing = world.timings[leg.job]
 
     def enter(self, _: int) -> None:
         machine, now = self.worker.engine.machine, self._world.clock.now
         if machine.fails_at <= now < machine.recovers_at:
-            self._world.tell(m.Failed(self._leg, Fault.ERROR))
+            self._world.tell(m.Failed(self.leg, Fault.ERROR))
         elif machine.empties_at <= now < machine.recovers_at:
             self._answer_nothing()
         else:
@@ -107,14 +108,14 @@ class Call(Sequence):
     def _answer_nothing(self) -> None:
         world = self._world
         if self.holds_kv:
-            world.tell(m.Failed(self._leg, Fault.NO_HANDOFF))
+            world.tell(m.Failed(self.leg, Fault.NO_HANDOFF))
             return
         if self.source is not None:
             self.source.free_after_lease()
         if self._streamed:
-            world.tell(m.FirstToken(self._leg))
-        world.tell(m.Finished(self._leg, 0))
-        world.end(self._leg.job, EMPTY)
+            world.tell(m.FirstToken(self.leg))
+        world.tell(m.Finished(self.leg, 0))
+        world.end(self.leg.job, EMPTY)
 
     def free(self, _: int) -> None:
         self.worker.engine.free(self)
@@ -142,21 +143,21 @@ class Call(Sequence):
         source.free(0)
 
     def on_first_token(self) -> None:
-        if self._leg.phase is Phase.WHOLE:
+        if self.leg.phase is Phase.WHOLE:
             self._timing.cached_tokens = self.cached
         if not self.holds_kv:
             self._timing.first_token = self._world.clock.now
             if self._streamed:
-                self._world.tell(m.FirstToken(self._leg))
+                self._world.tell(m.FirstToken(self.leg))
 
     def on_end(self) -> None:
         if self.holds_kv:
             self._timing.cached_tokens = self.cached
-            self._world.tell(m.Prefilled(self._leg, self.cached))
+            self._world.tell(m.Prefilled(self.leg, self.cached))
         else:
             self._timing.output_tokens = self.output
-            self._world.tell(m.Finished(self._leg, self.output))
-            self._world.end(self._leg.job, "")
+            self._world.tell(m.Finished(self.leg, self.output))
+            self._world.end(self.leg.job, "")
 
 
 class Simulation:
@@ -231,6 +232,7 @@ class Simulation:
             limits=setup.limits,
         )
         dispatcher = build_dispatcher(settings, self._fork_rng(), self.clock.now)
+        dispatcher.handle(m.TenantsChanged(tuple(setup.tenants)), self.clock.now)
         self._list_workers(dispatcher)
         return dispatcher
 
@@ -265,7 +267,9 @@ class Simulation:
                 self._start_leg(action)
             elif isinstance(action, m.Release):
                 self._release(action)
-            elif not isinstance(action, m.Billed):
+            elif isinstance(action, m.Billed):
+                self.timings[action.job].gpu_seconds = sum(action.gpu_seconds.values(), 0.0)
+            else:
                 # A leg fails only as it begins, and clients do not leave, so none is cancelled.
                 assert isinstance(action, m.Refuse), action
                 self.end(action.job, action.reason.value)

@@ -11,7 +11,7 @@ from pdrouter.hardware.capacity import MAX_RUNNING, PREFILL_BUDGET, WindowKv
 from pdrouter.hardware.profile import Profile
 from pdrouter.routing.events import Action, Event
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
-from pdrouter.routing.types import Leg, Mode, Role
+from pdrouter.routing.types import Leg, Mode, Role, TenantSpec
 from pdrouter.workloads.request import Request
 
 
@@ -61,6 +61,7 @@ class Setup:
     placement: Mode = Mode.AUTO
     targets: Targets = field(default_factory=Targets)  # What the gateways are told.
     limits: Limits = field(default_factory=Limits)
+    tenants: Sequence[TenantSpec] = ()  # A request's tenant that is not listed has a weight of 1.
     gateways: int = 1  # They share one dispatcher, and each request goes to one at random.
     link_seconds: float = 0.0005  # From a follower to the leader, and again back.
     handover_at: float | None = None  # When the leader's dispatcher is lost, if there are several.

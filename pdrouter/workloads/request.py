@@ -55,6 +55,7 @@ class Timing(Struct):
     prefill: str = ""  # The workers' names, where known. They are equal for a whole placement.
     decode: str = ""
     hidden_tokens: int = 0  # Of `output_tokens`: reasoning that came, unseen, before the first.
+    gpu_seconds: float = 0.0  # Billed to its tenant, in a simulation.
 
     @property
     def ttft(self) -> float | None:

@@ -16,21 +16,30 @@ from pdrouter.routing import tuning
 from pdrouter.routing.latency import decode, prefill
 from pdrouter.routing.latency.linear import Linear
 from pdrouter.routing.latency.model import LatencyModel
-from pdrouter.routing.types import Job, Slo
+from pdrouter.routing.types import Job, Share, Slo
 
 RECENT_ANSWERS: Final = 512
 SMALL_BATCH_ROOT: Final = 4.0
 ANSWERS_TO_TRUST: Final = 32
 FIRST_ANSWERS: Final = (25, 100, 175)  # Their tokens, until real ones have pushed them out.
 FLEX: Final = inf  # The priority of background work.
+OVER: Final = Share.OVER
+TARGETS_KEPT_SECONDS: Final = 60.0  # After a tenant's last request, whose answer may still run.
 
 
 def priority_of(job: Job) -> float:
     return FLEX if job.flex else job.priority
 
 
+def is_spare(job: Job) -> bool:
+    """Whether it runs only on what other work leaves, and so has no say in the pace."""
+    return job.flex or job.share is OVER
+
+
 class Traffic:
     def __init__(self, now: float) -> None:
+        self.targets: dict[Slo, float] = {}  # Those of its jobs, and when each was last seen.
+        self.slo = Slo()  # The strictest of them, since all share the workers.
         self.refreshed_at = now
         self.stale = True
         self.timed = False  # Whether a prompt and a step have been.
@@ -70,6 +79,8 @@ class Traffic:
 
     def yields(self, job: Job, now: float) -> bool:
         """Whether it has to leave room for more urgent work."""
+        if job.share is OVER:
+            return True
         priority = priority_of(job)
         if priority <= self.top_priority or now - self._top_at > tuning.MEMORY_SECONDS:
             self.top_priority, self._top_at = priority, now
@@ -84,7 +95,7 @@ class Traffic:
         # The first timings change what is expected of every other worker, which cannot wait a tick.
         self._placed += 1
         self.stale = self._placed < ANSWERS_TO_TRUST
-        if not job.flex:
+        if not is_spare(job):
             self._started += 1
             self._prompt_tokens += job.tokens
             self._idle_seconds += self.prefill.a + self.prefill_seconds(job.tokens, cached)
@@ -99,7 +110,11 @@ class Traffic:
             self._unsorted += 1
             self.answers += 1
 
-    def refresh(self, workers: Sequence[LatencyModel], slo: Slo, now: float) -> None:
+    def can_meet_ttft(self, slo: Slo) -> bool:
+        """Whether the best idle worker would, on usual traffic."""
+        return not self.prefill.timed or self.idle_ttft <= self._usual_ttft(slo)
+
+    def refresh(self, workers: Sequence[LatencyModel], now: float) -> None:
         seconds, self.refreshed_at, self.stale = now - self.refreshed_at, now, False
         tokens = self._prompt_tokens / self._started if self._started else 0.0
         self._compare(workers, tokens, seconds, now)
@@ -107,6 +122,7 @@ class Traffic:
             self._sorted, self._unsorted = sorted(self._lengths), 0
             self._tokens_below = list(accumulate(self._sorted))
             self.answer_tokens = self._tokens_below[-1] / len(self._sorted)
+        slo = self.slo = self._strictest()
         busy = [worker.prompts for worker in workers if worker.prompts.line]
         kept = exp(-seconds / tuning.MEMORY_SECONDS)
         rise = len(busy) / len(workers) - self.busy_share
@@ -131,6 +147,19 @@ class Traffic:
         kept = exp(-seconds / tuning.MEMORY_SECONDS)
         self._waited *= kept
         self._urgent_waited *= kept
+
+    def _usual_ttft(self, slo: Slo) -> float:
+        return (slo.ttft or inf) + slo.ttft_per_token * self._prompt_tokens / (self._started or 1.0)
+
+    def _strictest(self) -> Slo:
+        """One tenant's target that is out of reach does not undo the others'."""
+        oldest = max(self.targets.values(), default=0.0) - TARGETS_KEPT_SECONDS
+        self.targets = {slo: at for slo, at in self.targets.items() if at >= oldest}
+        slos = list(self.targets) or [self.slo]
+        ttft = min([slo for slo in slos if self.can_meet_ttft(slo)] or slos, key=self._usual_ttft)
+        tpots = [slo.tpot for slo in slos if slo.tpot]
+        tpot = min([each for each in tpots if each >= self.idle_step] or tpots, default=None)
+        return Slo(ttft.ttft, ttft.ttft_per_token, tpot, all(slo.refuse_late for slo in slos))
 
     def _compare(
         self, workers: Sequence[LatencyModel], tokens: float, seconds: float, now: float
@@ -171,8 +200,7 @@ class Traffic:
             slowdown = max(slowdown, tuning.BATCH_SLOWDOWN)
         backlog = slowdown >= tuning.BATCH_SLOWDOWN
         pace, target = self.idle_step * slowdown, slo.tpot or inf
-        ttft = (slo.ttft or inf) + slo.ttft_per_token * self._prompt_tokens / started
-        self.ttft_out_of_reach = self.prefill.timed and idle_ttft > ttft
+        ttft, self.ttft_out_of_reach = self._usual_ttft(slo), not self.can_meet_ttft(slo)
         if ttft == inf or self.ttft_out_of_reach:
             ttft = idle_ttft * tuning.ORDER_SLOWDOWN
         overloaded = self._urgent_waited / started > ttft and not slo.refuse_late

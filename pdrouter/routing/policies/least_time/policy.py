@@ -12,7 +12,7 @@ from typing import Final
 
 from pdrouter.routing import tuning
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.latency.traffic import FLEX, Traffic
+from pdrouter.routing.latency.traffic import FLEX, Traffic, is_spare
 from pdrouter.routing.policies.base import Decision, Policy, Wait
 from pdrouter.routing.policies.least_time.cost import Search, sharers, turn_of
 from pdrouter.routing.policies.least_time.forecast import forecast
@@ -29,6 +29,7 @@ from pdrouter.routing.types import (
     Phase,
     Placement,
     Refusal,
+    Share,
     Slo,
     Why,
 )
@@ -83,17 +84,17 @@ class LeastTime(Policy):
         search.lookahead = tuning.LOOKAHEAD_SECONDS if search.yields else traffic.lookahead
         search.patience = tuning.LOOKAHEAD_SECONDS + (0.0 if search.yields else waited)
         # Sessions that do not fit take turns, well before their wait would end in a refusal.
-        search.may_evict = waited > self._wait_seconds / 2
+        search.may_evict = waited > self._wait_seconds / 2 or job.share is Share.WITHIN
         search.time_left = self._time_for_prefill(job, traffic) - waited
         if search.yields and traffic.top_priority < FLEX:
-            search.urgent_ttft = self._slo.ttft or traffic.idle_ttft * tuning.ORDER_SLOWDOWN
-        if job.flex and not search.guards_steps:
+            search.urgent_ttft = traffic.slo.ttft or traffic.idle_ttft * tuning.ORDER_SLOWDOWN
+        if is_spare(job) and not search.guards_steps:
             search.guards_steps = traffic.top_priority < FLEX
             search.pace_limit = max(traffic.pace_limit, traffic.idle_step * tuning.ORDER_SLOWDOWN)
 
     def _time_for_prefill(self, job: Job, traffic: Traffic) -> float:
-        slo = self._slo
-        if not slo.ttft or job.flex or traffic.ttft_out_of_reach:
+        slo = job.slo or self._slo
+        if not slo.ttft or job.flex or not traffic.can_meet_ttft(slo):
             return inf
         return (slo.ttft + slo.ttft_per_token * job.tokens) * tuning.MARGIN - traffic.handoff
 
@@ -103,7 +104,7 @@ class LeastTime(Policy):
         first = prefiller or decoder
         # An idle worker is always tried, so that no estimate can bar what would correct it.
         if (
-            self._slo.refuse_late
+            (search.job.slo or self._slo).refuse_late
             and first.prompts.speed.timed
             and first.ready * tuning.MARGIN > search.time_left
             and first.worker.legs
@@ -161,12 +162,13 @@ class LeastTime(Policy):
 
     def tick(self, now: float) -> None:
         for traffic, workers in self._in_use.items():
-            traffic.refresh([worker.latency for worker in workers], self._slo, now)
+            traffic.refresh([worker.latency for worker in workers], now)
         self._in_use.clear()
 
     def with_slo(self, slo: Slo) -> Policy:
         self._slo = slo
         for traffic in self._traffic.values():
+            traffic.targets.clear()
             traffic.stale, traffic.ttft_out_of_reach, traffic.tpot_out_of_reach = True, False, False
         return self
 
@@ -185,8 +187,11 @@ class LeastTime(Policy):
             if len(self._traffic) >= MAX_MODELS:
                 del self._traffic[min(self._traffic, key=lambda m: self._traffic[m].refreshed_at)]
             traffic = self._traffic[model] = Traffic(now)
-        if traffic.stale or now - traffic.refreshed_at > 2 * TICK_SECONDS:
-            traffic.refresh([worker.latency for worker in workers], self._slo, now)
+        slo = job.slo or self._slo
+        is_new = slo not in traffic.targets
+        traffic.targets[slo] = now
+        if is_new or traffic.stale or now - traffic.refreshed_at > 2 * TICK_SECONDS:
+            traffic.refresh([worker.latency for worker in workers], now)
         if traffic not in self._in_use:
             self._in_use[traffic] = list(workers)
         return traffic

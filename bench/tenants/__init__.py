@@ -1,0 +1,1 @@
+"""Several tenants on one fleet: isolation, weighted shares and bills."""
