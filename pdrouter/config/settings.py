@@ -83,6 +83,7 @@ class WorkerEntry(Section, frozen=True):
     role: Role | None = None  # The pool's, unless given.
     topology: dict[str, str] = {}  # Such as node, leaf and zone.
     options: dict[str, str | int] = {}
+    revision: Name | None = None  # The pool's, unless given.
 
 
 class PoolSettings(Section, frozen=True):
@@ -99,6 +100,7 @@ class PoolSettings(Section, frozen=True):
     kv_events: KvEvents | None = None
     simulated: Simulated | None = None
     weights: Name | None = None  # Any label, such as a quantization; see the pair probe.
+    revision: Name | None = None  # Any label. The engine's version, unless given.
     api_key: str | None = None
     tls: Annotated[Tls, NEVER_BLANK] = field(default_factory=Tls)
 

@@ -37,6 +37,7 @@ class ServerConfig:
     role: Role
     options: Options
     topology: dict[str, str]
+    revision: str | None  # Its label, which stands in for its engine's version.
     dialect: Dialect = field(compare=False)  # These two follow from the pool.
     tls: ssl.SSLContext | None = field(compare=False)
 
@@ -156,7 +157,10 @@ class Servers:
         if missing := dialect.missing_options(role, options):
             raise ValueError(f"{dialect.name} needs `options` with {', '.join(missing)} for {url}")
         tls = self.tls_context(pool) if url.startswith("https:") else None
-        server = ServerConfig(name, url, pool, role, options, entry.topology, dialect, tls)
+        revision = entry.revision or pool.revision
+        server = ServerConfig(
+            name, url, pool, role, options, entry.topology, revision, dialect, tls
+        )
         self._keep(server)
         return server
 

@@ -9,6 +9,7 @@ from pdrouter.config.workers import ServerConfig
 from pdrouter.doctor.checks import Check, Level
 from pdrouter.engines.base import Load, Peer
 from pdrouter.engines.models import MODELS_PATH, Card, read_cards
+from pdrouter.engines.version import read_version
 from pdrouter.pair_probe import calls
 from pdrouter.pair_probe.calls import CallFailed
 from pdrouter.pair_probe.pairs import ProbedWorker
@@ -30,8 +31,9 @@ async def survey(server: ServerConfig, seconds: float) -> tuple[Check, list[Prob
         return Check(server.name, Level.FAULT, f"{server.url} {detail}", remedy), []
     loads = await _read_loads(server, seconds)
     reported = next((load.kv for load in loads.values() if load.kv), KvClaim())
+    revision = server.revision or await _read_version(server, seconds)
     workers = [
-        ProbedWorker(server, spec, peer, cards, replace(reported, **_stated(spec.kv)))
+        ProbedWorker(server, spec, peer, cards, replace(reported, **_stated(spec.kv)), revision)
         for spec, peer in zip(server.specs(), peers, strict=True)
     ]
     return _describe(workers[0], reported, loads), workers
@@ -83,6 +85,13 @@ async def _read_loads(server: ServerConfig, seconds: float) -> dict[int, Load]:
         return {}
 
 
+async def _read_version(server: ServerConfig, seconds: float) -> str:
+    try:
+        return read_version(await calls.get(server, server.dialect.version_path, seconds))
+    except CallFailed:
+        return ""
+
+
 def _stated(claim: KvClaim | None) -> dict[str, Any]:
     values = {field.name: getattr(claim, field.name, None) for field in fields(KvClaim)}
     return {name: value for name, value in values.items() if value}
@@ -95,6 +104,7 @@ def _describe(worker: ProbedWorker, reported: KvClaim, loads: dict[int, Load]) -
         f"{server.url}, {server.role}, {worker.models[0] if worker.models else 'model unknown'}, "
         f"KV {', '.join(filter(None, known)) or 'format unknown'}"
     )
+    detail += f", revision {worker.revision}" if worker.revision else ""
     for name in ("dtype", "block_size", "layout"):
         if (own := getattr(reported, name)) not in (None, getattr(kv, name)):
             remedy = "Correct the pool's `kv`, which routing believes"

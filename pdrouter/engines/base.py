@@ -144,6 +144,7 @@ class Dialect(ABC):
     health_path: ClassVar[str]  # Must answer at once.
     # Answers 503 if the engine takes no step in about `{seconds}`. Older ones lack it.
     progress_path: ClassVar[str] = "/health_generate?timeout_s={seconds:g}"
+    version_path: ClassVar[str] = "/version"
     load_path: ClassVar[str]
     max_load_bytes: ClassVar[int]  # Of the reply from there.
     # Whether streams take `return_token_ids`, and chat takes ids in place of its messages.

@@ -49,6 +49,7 @@ class Sglang(Dialect):
         takes_adapter_suffix=True,
     )
     health_path = "/ready"  # `/health` generates a token, and takes a second or more.
+    version_path = "/server_info"
     load_path = "/v1/loads?include=core"
     max_load_bytes = 512 * 1024  # A rank takes under 1 KB.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {

@@ -24,6 +24,7 @@ class ProbedWorker:
     peer: Peer
     cards: Sequence[Card]  # As it lists them, so adapters come last. Empty if unknown.
     kv: KvClaim
+    revision: str  # Empty if unknown.
 
     @property
     def name(self) -> str:
@@ -44,7 +45,7 @@ class ProbedWorker:
     @cached_property
     def kind(self) -> Kind:
         """Routing may pair all the workers of one kind with the same others."""
-        return self.pool, self.spec.role, self.spec.dialect, self.models[:1], self.kv
+        return self.pool, self.spec.role, self.spec.dialect, self.models[:1], self.kv, self.revision
 
 
 @dataclass(frozen=True, slots=True)

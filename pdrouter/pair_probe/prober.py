@@ -3,10 +3,9 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
 from math import inf
 from random import Random
 from typing import Any
@@ -16,8 +15,9 @@ from pdrouter.pair_probe.judge import judge
 from pdrouter.pair_probe.pairs import Kind, Pair, ProbedWorker, needed_pairs, possible_pairs
 from pdrouter.pair_probe.probe import has_connector
 from pdrouter.pair_probe.prompts import recall_prompt
-from pdrouter.pair_probe.verdicts import SIDES, Names, PairVerdicts, Tally, retry_delay
-from pdrouter.routing.candidates import conflict
+from pdrouter.pair_probe.section import Section
+from pdrouter.pair_probe.verdicts import SIDES, Names, Tally, retry_delay
+from pdrouter.routing.candidates import conflict, revisions_differ
 from pdrouter.routing.pairs import Groups, Pairs
 from pdrouter.routing.types import Mode, Role
 
@@ -27,33 +27,6 @@ FAILED_IN_USE = Finding(
 )
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Section:
-    """The workers of one kind as prefill, with those of one kind as decode."""
-
-    verdicts: PairVerdicts = field(default_factory=PairVerdicts)
-    prefill: Sequence[str] = ()
-    decode: Sequence[str] = ()
-    needed: bool = False  # Whether the fleet's roles call for these pairs.
-    incompatible: Finding | None = None
-    running: set[Names] = field(default_factory=set)
-
-    @property
-    def pairs(self) -> Iterator[Names]:
-        return ((p, d) for p in self.prefill for d in self.decode if p != d)
-
-    def findings(self) -> Iterator[tuple[Names, Finding]]:
-        if self.incompatible is not None:
-            return zip(self.pairs, repeat(self.incompatible))
-        return zip(self.pairs, self.verdicts.findings(self.pairs), strict=True)
-
-    def tally(self) -> list[Tally]:
-        if self.incompatible is None:
-            return self.verdicts.tally()
-        count = len(self.prefill) * len(self.decode) - len({*self.prefill} & {*self.decode})
-        return [Tally(next(self.pairs), self.incompatible, count)] if count else []
 
 
 @dataclass
@@ -106,7 +79,7 @@ class Prober:
         for name in names:
             self._connectors.pop(name, None)
         for section in self.sections.values():
-            section.verdicts.forget(names)
+            section.forget(names)
 
     def doubt(self, names: Names) -> None:
         """A request's handoff has failed there, so the pair counts as failed until it passes."""
@@ -142,7 +115,8 @@ class Prober:
         sections = [section for section in self.sections.values() if not section.incompatible]
         # One probe at a time on a decode worker, whose metrics must show that probe's KV arrive.
         busy = {decode for section in sections for _, decode in section.running}
-        plans = [(s, s.verdicts.next_probes(frozenset(s.running), busy, now)) for s in sections]
+        sections.sort(key=lambda section: section.is_on_trial)  # Those are the least likely.
+        plans = [(section, section.next_probes(busy, now)) for section in sections]
         while plans and self._has_room:
             section, plan = plans.pop(0)
             if names := next(plan, None):
@@ -152,7 +126,7 @@ class Prober:
                 self._spawn(
                     self._probe(section, names), names, partial(section.running.discard, names)
                 )
-        retries = [at for section in sections for at in section.verdicts.retry_times]
+        retries = [at for section in sections for at in section.retry_times]
         retries += [self._connectors[name].ask_at for name in self._to_ask]
         # What is due already waits for room, which the end of a probe will make.
         self.retry_at = min((at for at in retries if at > now), default=inf)
@@ -173,7 +147,7 @@ class Prober:
         ]
         pending = (
             any(tally.finding.verdict is Verdict.PENDING for tally in tallies)
-            or any(not s.verdicts.last_probe(names) for s in sections for names in s.running)
+            or any(not s.last_probe(names) for s in sections for names in s.running)
             or any(not self._connectors[name].tries for name in self._to_ask)
         )
         return Pairs(ejected, pending, *groups, sum(tally.pairs for tally in wrong)), tallies
@@ -195,6 +169,8 @@ class Prober:
                 continue
             section = self.sections[key] = before.pop(key) if key in before else Section()
             section.needed, section.incompatible = pair in needed, None
+            revisions = pair.prefill.revision, pair.decode.revision
+            section.revisions = revisions if revisions_differ(*revisions) else None
             prefill, decode = kinds[key[0]], kinds[key[1]]
             if not section.needed:
                 prefill, decode = self._willing(prefill, decode), self._willing(decode, prefill)
@@ -231,7 +207,7 @@ class Prober:
         connector.ask_at = self._clock() + retry_delay(connector.tries)
 
     async def _probe(self, section: Section, names: Names) -> None:
-        before = section.verdicts.last_probe(names)
+        before = section.last_probe(names)
         try:
             pair = Pair(self.workers[names[0]], self.workers[names[1]])
             was_wrong = before is not None and before.verdict is Verdict.WRONG
@@ -241,7 +217,7 @@ class Prober:
             finding = Finding(Verdict.UNJUDGED, "the probe broke", "See pdrouter's log")
         if asyncio.current_task() in self._cancelled:
             return  # A worker changed, and a leg's error overtook the cancellation.
-        section.verdicts.record(names, finding, self._clock())
+        finding = section.record(names, finding, self._clock())
         if before is None or before.verdict is not finding.verdict:
             self._on_change(names, finding)
 

@@ -25,7 +25,7 @@ LINK_RETRY_SECONDS = 16.0  # Between workers that are known to agree, only the l
 # A wrong answer seldom mends without a restart, and takes the most prompts to confirm.
 WRONG_RETRY_FACTOR = 15
 
-_PENDING = Finding(Verdict.PENDING, "not probed yet")
+PENDING = Finding(Verdict.PENDING, "not probed yet")
 _DID_NOT_PASS = Finding(Verdict.FAILED, "did not pass the last leader's probe")
 _PASSED_WITH_OTHERS = Finding(Verdict.OK, "follows from the probes of these workers with others")
 
@@ -51,12 +51,20 @@ class Tally(NamedTuple):
     pairs: int
 
 
-class _Miss(NamedTuple):
+class Miss(NamedTuple):
     """A probe that did not pass."""
 
     finding: Finding
     tries: int
     retry_at: float
+
+
+def miss_after(before: Miss | None, finding: Finding, now: float) -> Miss:
+    if before and before.finding.verdict is Verdict.WRONG is not finding.verdict:
+        finding = before.finding  # Only a pass undoes a wrong answer.
+    tries = before.tries + 1 if before else 1
+    factor = WRONG_RETRY_FACTOR if finding.verdict is Verdict.WRONG else 1
+    return Miss(finding, tries, now + retry_delay(tries) * factor)
 
 
 _Present = dict[Group, tuple[deque[str], deque[str]]]
@@ -68,7 +76,7 @@ class PairVerdicts:
         self._groups: tuple[dict[str, Group], dict[str, Group]] = ({}, {})
         self._present: tuple[dict[str, None], dict[str, None]] = ({}, {})  # Ordered sets.
         self._passes: dict[Names, Finding] = {}
-        self._misses: dict[Names, _Miss] = {}
+        self._misses: dict[Names, Miss] = {}
 
     def set_present(self, prefill: Sequence[str], decode: Sequence[str]) -> None:
         """The workers that can be probed now. What is known of the others is kept."""
@@ -93,14 +101,10 @@ class PairVerdicts:
             self._passes[names] = finding
             self._merge(*sorted(self._ends(names), key=len))
             return
-        if before and before.finding.verdict is Verdict.WRONG is not finding.verdict:
-            finding = before.finding  # Only a pass undoes a wrong answer.
-        tries = before.tries + 1 if before else 1
-        factor = WRONG_RETRY_FACTOR if finding.verdict is Verdict.WRONG else 1
-        delay = retry_delay(tries)
-        if finding.verdict is Verdict.FAILED and len({*self._ends(names)}) == 1:
-            delay = min(delay, LINK_RETRY_SECONDS)
-        self._misses[names] = _Miss(finding, tries, now + delay * factor)
+        miss = miss_after(before, finding, now)
+        if miss.finding.verdict is Verdict.FAILED and len({*self._ends(names)}) == 1:
+            miss = miss._replace(retry_at=min(miss.retry_at, now + LINK_RETRY_SECONDS))
+        self._misses[names] = miss
 
     def inherit(self, pairs: Pairs, now: float) -> None:
         """For the workers that are present, and of which nothing is known yet."""
@@ -200,7 +204,7 @@ class PairVerdicts:
                     [between.get(frozenset(ends))] if both_passed else map(of_unproven.get, ends)
                 )
                 known = map(self._inferred, filter(None, sources))
-                yield max(known, key=lambda finding: finding.verdict.severity, default=_PENDING)
+                yield max(known, key=lambda finding: finding.verdict.severity, default=PENDING)
 
     def tally(self) -> list[Tally]:
         """Every present pair is counted once. One that did not pass its own probe stands alone."""
@@ -229,7 +233,7 @@ class PairVerdicts:
     def _ends(self, names: Names) -> tuple[Group, Group]:
         return self._groups[PREFILL][names[PREFILL]], self._groups[DECODE][names[DECODE]]
 
-    def _live_misses(self) -> dict[Names, _Miss]:
+    def _live_misses(self) -> dict[Names, Miss]:
         prefill, decode = self._present
         return {
             (p, d): miss for (p, d), miss in self._misses.items() if p in prefill and d in decode

@@ -63,6 +63,11 @@ def conflict(prefill: Member, decode: Member) -> str | None:
     return negotiation.reason if negotiation.fit is Fit.INCOMPATIBLE else None
 
 
+def revisions_differ(one: str, other: str) -> bool:
+    """Then only a probe can pair them. An unknown revision is empty, and differs from none."""
+    return bool(one and other) and one != other
+
+
 class Candidates:
     def __init__(
         self, workers: Sequence[Worker], job: Job, mode: Mode, pairs: Pairs, lends: bool
@@ -119,7 +124,7 @@ class Candidates:
         key = (Role.DECODE, groups, *_stated(consumer))
         if key not in self._matches:
             proven = (p for p in self.prefillers if groups & self.pairs.as_prefill(p.name))
-            self._matches[key] = [p for p in proven if not conflict(p, consumer)]
+            self._matches[key] = [p for p in proven if self._fit(p, consumer)]
         return self._matches[key]
 
     def consumers_like(self, prefiller: Worker) -> list[Worker]:
@@ -128,8 +133,12 @@ class Candidates:
         key = (Role.PREFILL, groups, *_stated(prefiller))
         if key not in self._matches:
             proven = (c for c in self.kv_consumers if groups & self.pairs.as_decode(c.name))
-            self._matches[key] = [c for c in proven if not conflict(prefiller, c)]
+            self._matches[key] = [c for c in proven if self._fit(prefiller, c)]
         return self._matches[key]
+
+    def _fit(self, prefiller: Worker, consumer: Worker) -> bool:
+        apart = revisions_differ(prefiller.report.revision, consumer.report.revision)
+        return (self.pairs.are_probed or not apart) and not conflict(prefiller, consumer)
 
     def whole_on(self, worker: Worker) -> Placement:
         mode = self.mode
@@ -144,8 +153,8 @@ class Candidates:
         return Placement(None, worker.name, why)
 
     def _has_a_fit(self, consumer: Worker) -> bool:
-        return any(p is not consumer and not conflict(p, consumer) for p in self.prefillers)
+        return any(p is not consumer and self._fit(p, consumer) for p in self.prefillers)
 
 
 def _stated(worker: Worker) -> tuple[object, ...]:
-    return worker.spec.dialect, worker.models, worker.kv
+    return worker.spec.dialect, worker.models, worker.kv, worker.report.revision

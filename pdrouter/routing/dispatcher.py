@@ -314,7 +314,10 @@ class Dispatcher:
             worker.intent = event.intent
             self._fleet.placer.fleet_changed()
             return
+        restarts = worker.restarts
         self._fleet.note_report(worker, event, self._attempts.now)
+        if worker.restarts > restarts:
+            self._faults.drop_reservations(worker)
         if event.probe in (m.Probe.SILENT, m.Probe.STALLED) and worker.stopped_answering:
             self._attempts.actions.extend(
                 m.ExpireLeg(leg) for leg in worker.legs if self._should_move(leg)

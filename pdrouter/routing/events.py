@@ -144,6 +144,7 @@ class WorkerReport(Struct, frozen=True):
     prompt_tokens: float | None = None
     output_tokens: float | None = None
     context_tokens: int | None = None  # The longest sequence that it takes. Given with `models`.
+    revision: str = ""  # Its label, or its engine's version. Empty if unknown.
 
 
 class WorkerListed(Struct, frozen=True):

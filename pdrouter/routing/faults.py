@@ -75,6 +75,13 @@ class Faults:
             request.errored.add(request.placement)
         self._attempts.try_again(request)
 
+    def drop_reservations(self, worker: Worker) -> None:
+        """It has been replaced, and the new one may misread the KV that is being made for it."""
+        for leg in list(worker.legs):
+            request = self._attempts.requests.get(leg.job)
+            if request is not None and request.reserved == leg:
+                self.fail(request, leg, Fault.STALE, can_retry=True)
+
     def _add_strikes(self, request: Request, legs: list[Leg]) -> None:
         history = request.history = request.history or History()
         # A worker that is being taken away is expected to stop.

@@ -30,6 +30,20 @@ class Pairs(Struct, frozen=True):
     def ejected_count(self) -> int:
         return len(self.ejected) + self.wrong_across_groups
 
+    @property
+    def are_probed(self) -> bool:
+        return self.prefill_groups is not None
+
+    def without(self, worker: str) -> "Pairs":
+        """With nothing proven of that worker."""
+        if not (self.are_probed and (self.as_prefill(worker) or self.as_decode(worker))):
+            return self
+        prefill, decode = (
+            {name: each for name, each in (groups or {}).items() if name != worker}
+            for groups in (self.prefill_groups, self.decode_groups)
+        )
+        return replace(self, prefill_groups=prefill, decode_groups=decode)
+
     def with_resting(self, resting: frozenset[tuple[str, str]]) -> "Pairs":
         return replace(self, ejected=self.ejected - self.resting | resting, resting=resting)
 

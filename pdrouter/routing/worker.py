@@ -108,7 +108,7 @@ class Worker:
     def eligibility(self) -> tuple[object, ...]:
         """All that reports and faults change of which jobs it is a candidate for."""
         up = (self.takes_work, self.has_reported, self.takes_legs)
-        return up, self.models, self.kv, self.kv_tokens
+        return up, self.models, self.kv, self.kv_tokens, self.report.revision
 
     @property
     def state(self) -> str:
@@ -283,12 +283,18 @@ class Worker:
         if self.health is Health.HEALTHY:
             self.health = Health.DOWN
 
-    def _come_up(self, report: WorkerReport, now: float) -> None:
-        self._missed_probes = 0
-        restarted = report.started is not None and self._started not in (None, report.started)
+    def is_replaced_in(self, report: WorkerReport) -> bool:
+        """Whether this healthy report is of another process or revision than the last."""
+        if self.report.revision and report.revision not in ("", self.report.revision):
+            return True
         if report.started is None and report.output_tokens is not None:
             # vLLM with several API servers tells no start time.
-            restarted = report.output_tokens < (self.report.output_tokens or 0)
+            return report.output_tokens < (self.report.output_tokens or 0)
+        return report.started is not None and self._started not in (None, report.started)
+
+    def _come_up(self, report: WorkerReport, now: float) -> None:
+        self._missed_probes = 0
+        restarted = self.is_replaced_in(report)
         self.restarts += restarted
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()

@@ -162,6 +162,7 @@ def describe_workers(context: Context, locator: Locator) -> list[Json]:
                 "pool": endpoint.pool_name,
                 "role": worker.spec.role,
                 "dialect": worker.spec.dialect,
+                "revision": worker.report.revision or None,
                 "topology": endpoint.server.config.topology,
                 "state": worker.state,
                 "problem": endpoint.server.problem,

@@ -11,6 +11,7 @@ import msgspec
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
 from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, context_tokens, read_cards
+from pdrouter.engines.version import MAX_VERSION_BYTES, read_version
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.fleet.stall import StallWatch
 from pdrouter.http.client import Fetched, Pool
@@ -50,6 +51,7 @@ class Monitor:
         self._has_work = has_work
         self._stalls = StallWatch(server, limits)
         self._output_tokens = 0.0
+        self._version = ""
         self._server = server
         self._limits = limits
         self._tell = tell
@@ -88,8 +90,7 @@ class Monitor:
             if stall := self._stalls.check(loads.values(), self._has_work(server)):
                 self._report(Probe.STALLED, stall)
                 return
-            models = await self._read_models() if self._models_are_due(loads) else None
-            self._report(Probe.HEALTHY, None, loads, models)
+            self._report(Probe.HEALTHY, None, loads, await self._identify(loads))
 
     def _judge(self, failure: Failure) -> Probe:
         if failure is Failure.TIMEOUT and self._server.pool.heard:
@@ -143,19 +144,25 @@ class Monitor:
         body = await self._get_optional(dialect.load_path, dialect.max_load_bytes)
         return dialect.read_load(body) if body else {}
 
-    def _models_are_due(self, loads: dict[int, Load]) -> bool:
+    async def _identify(self, loads: dict[int, Load]) -> frozenset[str] | None:
+        """Asks what it runs, when that may have changed. Returns its models if it has told."""
         server = self._server
         self._probes_since_models += 1
         before = self._output_tokens
         if loads:
             self._output_tokens = sum(load.output_tokens or 0 for load in loads.values())
-        return (
-            server.models_in_doubt
-            or self._output_tokens < before  # It has restarted.
-            or self._last is not Probe.HEALTHY
-            or self._probes_since_models >= PROBES_PER_MODEL_LIST
-            or any(load.started != server.started for load in loads.values())
+        has_restarted = self._output_tokens < before or any(
+            load.started != server.started for load in loads.values()
         )
+        if has_restarted:
+            self._version = ""
+        was_away = has_restarted or self._last is not Probe.HEALTHY
+        is_due = self._probes_since_models >= PROBES_PER_MODEL_LIST
+        # Seldom, since SGLang's answer waits for its scheduler.
+        if was_away or (is_due and not self._version):
+            reply = await self._get_optional(server.dialect.version_path, MAX_VERSION_BYTES)
+            self._version = read_version(reply) or self._version
+        return await self._read_models() if was_away or is_due or server.models_in_doubt else None
 
     async def _read_models(self) -> frozenset[str] | None:
         self._probes_since_models, self._server.models_in_doubt = 0, False
@@ -208,11 +215,14 @@ class Monitor:
         self._last = probe
         lengths = map(context_tokens, server.model_cards if models else ())
         context = max(filter(None, lengths), default=None)
+        revision = server.config.revision or self._version
         for rank, endpoint in enumerate(server.endpoints):
             shares = list((loads or {}).values())
             if len(server.endpoints) > 1:
                 shares = [loads[rank]] if loads and rank in loads else []
-            report = WorkerReport(endpoint.name, probe, models, context_tokens=context)
+            report = WorkerReport(
+                endpoint.name, probe, models, context_tokens=context, revision=revision
+            )
             self._tell(_summarize(endpoint, report, shares))
 
 

@@ -52,7 +52,7 @@ class PairWatcher:
             self._tell(Pairs())
             return
         self._prober, self._identities, self._down = self._new_prober(), {}, set()
-        if (inherited := self._dispatch.pairs).prefill_groups is None:
+        if not (inherited := self._dispatch.pairs).are_probed:
             inherited = NOTHING_PROVEN
         else:  # Now, while the workers are still known as they were when it was given.
             self._follow_fleet()
@@ -110,10 +110,12 @@ class PairWatcher:
         finally:
             await prober.close()
 
-    def _expect_probe(self) -> None:
-        """So that a request which needs that worker waits, and is not refused meanwhile."""
+    def _expect_probe(self, name: str) -> None:
+        """It may be another process, so no KV crosses until the next update. A request that needs
+        it waits, and is not refused meanwhile."""
         if self._task is not None:
-            self._tell(replace(self._dispatch.pairs, pending=True))
+            self._down.add(name)
+            self._tell(replace(self._dispatch.pairs.without(name), pending=True))
             self._note_result()
 
     def _note_result(self) -> None:
@@ -157,13 +159,14 @@ class PairWatcher:
         server, config = endpoint.server, endpoint.server.config
         pool = config.pool
         settings = (config.role, endpoint.peer, pool.name, pool.weights, pool.api_key)
-        return server, server.started, worker.restarts, worker.kv, server.base_model, settings
+        process = (server.started, worker.restarts, worker.report.revision)
+        return server, process, worker.kv, server.base_model, settings
 
     def _probed_worker(self, name: str) -> ProbedWorker:
         worker, endpoint = self._dispatch.workers[name], self._registry.endpoints[name]
-        server = endpoint.server
+        server, revision = endpoint.server, worker.report.revision
         return ProbedWorker(
-            server.config, worker.spec, endpoint.peer, server.model_cards, worker.kv
+            server.config, worker.spec, endpoint.peer, server.model_cards, worker.kv, revision
         )
 
     def _tell(self, pairs: Pairs) -> None:

@@ -26,7 +26,8 @@ class Registry:
         self.dialects: dict[str, Dialect] = {}
         self.on_put: list[Callable[[Server], None]] = []  # A new server, or a changed one.
         self.on_removed: list[Callable[[Server], None]] = []
-        self.on_coming_up: list[Callable[[], None]] = []  # Before routing hears of that worker.
+        # A worker is up, or has been replaced in place. Routing has not heard yet.
+        self.on_coming_up: list[Callable[[str], None]] = []
         self.on_reported: list[Callable[[WorkerReport], None]] = []
         self.on_intent: list[Callable[[], None]] = []
         self.models_in_doubt = False  # If so, every server is asked for its list again.
@@ -105,9 +106,10 @@ class Registry:
 
     def _report(self, report: WorkerReport) -> None:
         worker = self._dispatch.workers.get(report.worker)
-        if worker and worker.health is not Health.HEALTHY and report.probe is Probe.HEALTHY:
-            for listener in self.on_coming_up:
-                listener()
+        if worker and report.probe is Probe.HEALTHY:
+            is_new = worker.health is not Health.HEALTHY or worker.is_replaced_in(report)
+            for listener in self.on_coming_up if is_new else ():
+                listener(worker.name)
         self._dispatch.tell(report)
         for hearer in self.on_reported:
             hearer(report)

@@ -178,6 +178,7 @@ class Metrics(Collector):
         yield flags
         yield from self._worker_gauges()
         yield from self._pool_gauges()
+        yield self._revision_gauge()
         self._make_room()
 
     def _counters(self) -> Iterator[Metric]:
@@ -271,6 +272,18 @@ class Metrics(Collector):
             for gauge, value in zip(gauges, values, strict=True):
                 gauge.add_metric((worker.name, endpoint.pool_name, str(worker.spec.role)), value)
         yield from gauges
+
+    def _revision_gauge(self) -> Metric:
+        text = "Workers that take requests, by what they run."
+        labels = ("pool", "model", "revision")
+        gauge = GaugeMetricFamily("pdrouter_revision_workers_up", text, labels=labels)
+        counts = Counter[Labels]()
+        for name, worker in self._dispatch.workers.items():
+            pool, server = self._endpoints[name].pool_name, self._endpoints[name].server
+            counts[pool, server.base_model, worker.report.revision] += worker.takes_work
+        for values, count in counts.items():
+            gauge.add_metric(values, count)
+        return gauge
 
     def _pool_gauges(self) -> Iterator[Metric]:
         gauges = [

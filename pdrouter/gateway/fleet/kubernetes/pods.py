@@ -10,6 +10,7 @@ from pdrouter.routing.types import Role
 
 POOL_LABEL = "pdrouter/pool"
 ROLE_LABEL = "pdrouter/role"
+REVISION_LABEL = "pdrouter/revision"
 TOPOLOGY_PREFIX = "topology.pdrouter/"
 ZONE_LABEL = "topology.kubernetes.io/zone"
 PORT_NAME = "http"
@@ -85,7 +86,8 @@ def member_for(
     ports = (port for container in pod.spec.containers for port in container.ports)
     port = next((port.container_port for port in ports if port.name == PORT_NAME), default_port)
     url = f"{pool.scheme}://{authority(pod.status.pod_ip, port)}"
-    return pool, WorkerEntry(url, pod.metadata.name, _role(labels.get(ROLE_LABEL)), _topology(pod))
+    role, revision = _role(labels.get(ROLE_LABEL)), labels.get(REVISION_LABEL) or None
+    return pool, WorkerEntry(url, pod.metadata.name, role, _topology(pod), revision=revision)
 
 
 def _pool_named(name: str | None, pools: Sequence[PoolSettings]) -> PoolSettings:
