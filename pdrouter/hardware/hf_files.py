@@ -67,7 +67,7 @@ def _parse(path: Path) -> dict[str, Any]:
 @cache
 def _download(name: str) -> Path:
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
     except ImportError:
         raise ValueError(
             "no file or folder has that name, and a hub name needs `pip install huggingface_hub`. "
@@ -75,11 +75,19 @@ def _download(name: str) -> Path:
         ) from None
     try:
         return Path(hf_hub_download(name, CONFIG))
-    except errors.GatedRepoError:
-        problem = "it is gated. Accept its terms on Hugging Face and set HF_TOKEN"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "no file, folder or public Hugging Face model has that name"
-    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
-        cause = " ".join(str(error.__cause__ or error).split())[:200]
-        problem = f"no file or folder has that name, and its {CONFIG} did not download ({cause})"
-    raise ValueError(problem)
+    except Exception as error:
+        raise ValueError(hub_problem(error)) from None
+
+
+def hub_problem(error: Exception) -> str:
+    """Why a download failed. The hub's client lets its HTTP library's own errors through."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its terms on Hugging Face and set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "no file, folder or public Hugging Face model has that name"
+    cause = " ".join(str(error.__cause__ or error).split())[:200]
+    return f"no file or folder has that name, and the download failed ({cause})"

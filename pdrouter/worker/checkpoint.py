@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pdrouter.errors import UsageError
+from pdrouter.hardware.hf_files import CONFIG, hub_problem
 
 log = logging.getLogger(__name__)
 
 EXTRA_MODULES = ("torch", "transformers", "huggingface_hub", "jinja2", "llguidance", "numpy")
-CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -102,7 +102,7 @@ def _cached(model: str, revision: str | None) -> Path | None:
 
 
 def _download(model: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
 
     log.info("Downloading %s", model)
     try:
@@ -113,16 +113,11 @@ def _download(model: str, revision: str | None) -> Path:
         return Path(snapshot_download(model, revision=revision, allow_patterns=weights))
     except UsageError:
         raise
-    except errors.GatedRepoError:
-        problem = "it is gated. Accept its terms on Hugging Face and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        problem = f"it has no revision {revision!r}. Check --revision"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "no folder or public Hugging Face model has that name. Check --model"
-    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
-        cause = " ".join(str(error.__cause__ or error).split())[:200]
-        problem = f"it is not a folder, and the download failed ({cause}). Check --model"
-    raise UsageError(f"cannot get the model {model!r}: {problem}.")
+    except Exception as error:
+        flags = "--model" if revision is None else f"--model, and --revision {revision!r}"
+        raise UsageError(
+            f"cannot get the model {model!r}: {hub_problem(error)}. Check {flags}."
+        ) from None
 
 
 def _check_config(model: str, path: Path) -> None:
