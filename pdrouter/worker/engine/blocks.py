@@ -1,6 +1,7 @@
 """Which KV blocks are in use, free or cached. Blocks are numbers here; a runner owns the memory.
 
 A block enters the prefix cache only once it is full and final, and nothing writes to it after.
+A partial block lacks the KV of the sliding-window layers, since a handoff sends only their window.
 """
 
 import heapq
@@ -22,6 +23,7 @@ def root_hash(salt: str) -> bytes:
 class BlockAllocator:
     def __init__(self, total: int, on_evict: Callable[[bytes], None] | None = None) -> None:
         self.total = total
+        self.partial: set[int] = set()
         self._on_evict = on_evict
         self._users: dict[int, int] = {}
         self._empty = list(range(total))  # A heap: low numbers first keeps neighbours together.
@@ -53,6 +55,7 @@ class BlockAllocator:
         for block in shared:
             self._evictable.pop(block, None)
         blocks = [*shared, *sorted(self._take() for _ in range(fresh))]
+        self.partial.difference_update(blocks[len(shared) :])
         for block in blocks:
             self._users[block] = self._users.get(block, 0) + 1
         return blocks
@@ -70,12 +73,18 @@ class BlockAllocator:
                 heapq.heappush(self._empty, block)
 
     def publish(self, block: int, digest: bytes) -> bool:
-        """False if another block already has this content."""
-        if digest in self._block_by_hash:
-            return False
+        """False if the cache had this content already. A complete block replaces a partial one."""
+        old = self._block_by_hash.get(digest)
+        if old is not None:
+            if old not in self.partial or block in self.partial:
+                return False
+            del self._hash_by_block[old]
+            if old in self._evictable:
+                del self._evictable[old]
+                heapq.heappush(self._empty, old)
         self._block_by_hash[digest] = block
         self._hash_by_block[block] = digest
-        return True
+        return old is None
 
     def _take(self) -> int:
         if self._empty:

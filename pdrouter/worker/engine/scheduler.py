@@ -9,7 +9,7 @@ received a prompt's KV therefore does the same arithmetic as one that computed i
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
@@ -98,11 +98,17 @@ class Scheduler:
         prefill_budget: int,
         watcher: CacheWatcher | None = None,
         window_tokens: Callable[[int], int] | None = None,
+        windows: Collection[int] = (),
     ) -> None:
-        """`window_tokens` is what a sequence of some length holds for sliding-window layers."""
+        """`windows` are the sizes of the model's sliding windows.
+
+        An emulated model has none. It states the room that they would take: `window_tokens` is
+        what a sequence of some length holds besides its own tokens.
+        """
         self.allocator = BlockAllocator(blocks, watcher.evicted if watcher else None)
         self._watcher = watcher
         self._window_tokens = window_tokens
+        self._windows = windows
         self.block_size = block_size
         self.totals = Totals()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -135,15 +141,25 @@ class Scheduler:
     def received(self, sequence: Sequence) -> None:
         """The transfer filled the blocks. The last token is computed again, to sample from it."""
         self.totals.received += sequence.prompt_length - 1 - sequence.computed
+        if self._windows:
+            unsent = self._blocks_for(max(sequence.prompt_length - min(self._windows), 0))
+            first = sequence.computed // self.block_size
+            self.allocator.partial.update(sequence.blocks[first:unsent])
         self._advance(sequence, sequence.prompt_length - 1)
-        self.compute_locally(sequence)
+        sequence.expects_kv = False
+        self.receiving.remove(sequence)
+        self._run(sequence)
 
     def compute_locally(self, sequence: Sequence) -> None:
-        """No more KV will arrive for this waiting or receiving sequence."""
+        """No KV will arrive for this waiting or receiving sequence."""
         sequence.expects_kv = False
         if sequence.phase is Phase.RECEIVING:
             self.receiving.remove(sequence)
-            self._run(sequence)
+            shared = sequence.blocks[: sequence.computed // self.block_size]
+            if self._usable(sequence, shared) == shared:
+                self._run(sequence)
+            else:
+                self._wait_again(sequence)
 
     def hold(self, sequence: Sequence) -> None:
         """Stop a running sequence, keeping its prompt's blocks until `finish`."""
@@ -174,11 +190,14 @@ class Scheduler:
 
     def _preempt_newest(self) -> None:
         sequence, _ = self.running.popitem()
+        self._wait_again(sequence)
+        self.totals.preemptions += 1
+
+    def _wait_again(self, sequence: Sequence) -> None:
         self._drop_blocks(sequence)
         sequence.phase = Phase.WAITING
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
-        self.totals.preemptions += 1
 
     def _admit_waiting(self, plan: SchedulerOutput, budget: int) -> None:
         room = ADMISSION_TOKENS
@@ -199,9 +218,8 @@ class Scheduler:
     def _reserve(self, sequence: Sequence) -> bool:
         length = len(sequence.tokens)
         # The last token is always computed, so its block must not be a shared one.
-        shared = self.allocator.cached_prefix(
-            self._hashes(sequence, 0, (length - 1) // self.block_size)
-        )
+        hashes = self._hashes(sequence, 0, (length - 1) // self.block_size)
+        shared = self._usable(sequence, self.allocator.cached_prefix(hashes))
         # A spare block for each of the others, or the newcomer is preempted as soon as they grow.
         spare = len(self.running) + len(self.receiving)
         own = self._blocks_for(length)
@@ -216,6 +234,20 @@ class Scheduler:
             self.totals.queried += length
             self.totals.cache_hits += sequence.computed
         return True
+
+    def _usable(self, sequence: Sequence, cached: list[int]) -> list[int]:
+        """The most of these blocks with no partial one in the window of the next token computed."""
+        if not self._windows:
+            return cached
+        window, usable, complete_from = max(self._windows), 0, 0
+        for count, block in enumerate(cached, 1):
+            end = count * self.block_size
+            if block in self.allocator.partial:
+                complete_from = end
+            resumes_at = sequence.prompt_length - 1 if sequence.expects_kv else end
+            if complete_from <= max(resumes_at + 1 - window, 0):
+                usable = count
+        return cached[:usable]
 
     def _window_blocks(self, sequence: Sequence) -> int:
         if self._window_tokens is None:

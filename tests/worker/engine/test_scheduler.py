@@ -10,15 +10,23 @@ from pdrouter.worker.engine.scheduler import Phase, Scheduler, Sequence
 
 BLOCKS = 8
 MAX_RUNNING = 4
+FULL = 1000  # A window that no sequence leaves.
 
 
 class Engine(RuleBasedStateMachine):
-    """Drives a scheduler over a pool whose slots hold the text that their KV stands for."""
+    """Drives a scheduler over a pool whose slots hold the text that their KV stands for.
 
-    @initialize(block_size=st.integers(1, 4), budget=st.integers(1, 9))
-    def start(self, block_size, budget):
-        self.size, self.budget = block_size, budget
-        self.scheduler = Scheduler(BLOCKS, block_size, MAX_RUNNING, budget)
+    There is a layer of full attention, and one for each window.
+    """
+
+    @initialize(
+        block_size=st.integers(1, 4),
+        budget=st.integers(1, 9),
+        windows=st.sets(st.integers(1, 9), max_size=2),
+    )
+    def start(self, block_size, budget, windows):
+        self.size, self.budget, self.layers = block_size, budget, [FULL, *windows]
+        self.scheduler = Scheduler(BLOCKS, block_size, MAX_RUNNING, budget, windows=windows)
         self.pool = {}
         self.final_length = {}
         self.holds = set()
@@ -27,17 +35,21 @@ class Engine(RuleBasedStateMachine):
     def slot(self, blocks, position):
         return blocks[position // self.size], position % self.size
 
-    def write(self, sequence, blocks, start, end):
+    def write(self, sequence, blocks, start, end, pulled=False):
         users = Counter(block for other in self.final_length for block in other.blocks)
         for position in range(start, end):
             slot = self.slot(blocks, position)
             assert users[slot[0]] <= 1, "wrote to a shared block"
-            self.pool[slot] = sequence.salt, sequence.tokens[: position + 1]
+            kv = sequence.salt, sequence.tokens[: position + 1]
+            sent = (window for window in self.layers if not pulled or position >= end - window)
+            self.pool[slot] = dict.fromkeys(sent, kv)
 
-    def check_kv(self, sequence, blocks, end):
-        for position in range(end):
-            wanted = sequence.salt, sequence.tokens[: position + 1]
-            assert self.pool[self.slot(blocks, position)] == wanted
+    def check_kv(self, sequence, blocks, last):
+        """What the token at `last` attends to, but for itself."""
+        for window in self.layers:
+            for position in range(max(last + 1 - window, 0), last):
+                wanted = sequence.salt, sequence.tokens[: position + 1]
+                assert self.pool[self.slot(blocks, position)].get(window) == wanted
 
     def in_phase(self, *phases):
         return [sequence for sequence in self.final_length if sequence.phase in phases]
@@ -89,12 +101,14 @@ class Engine(RuleBasedStateMachine):
         self.transfer(sequence, succeeds)
 
     def transfer(self, sequence, succeeds):
-        self.write(sequence, sequence.blocks, sequence.computed, sequence.prompt_length)
+        self.write(
+            sequence, sequence.blocks, sequence.computed, sequence.prompt_length, pulled=True
+        )
         if succeeds:
             self.scheduler.received(sequence)
             return
         for position in range(sequence.computed, sequence.prompt_length):
-            self.pool[self.slot(sequence.blocks, position)] = "garbage"
+            self.pool[self.slot(sequence.blocks, position)] = {}
         self.scheduler.compute_locally(sequence)
 
     @precondition(lambda self: self.final_length)
@@ -113,6 +127,7 @@ class Engine(RuleBasedStateMachine):
     def held_kv_stays_intact(self):
         for sequence in self.in_phase(Phase.HELD):
             assert len(sequence.blocks) == -(-sequence.prompt_length // self.size)
+            self.check_kv(sequence, sequence.blocks, sequence.prompt_length - 1)
             self.check_kv(sequence, sequence.blocks, sequence.prompt_length)
 
     def teardown(self):
@@ -135,14 +150,14 @@ TestAnyOrderOfEvents = Engine.TestCase
 TestAnyOrderOfEvents.settings = settings(max_examples=150, stateful_step_count=40)
 
 
-def run_prompt(scheduler, tokens, **options):
+def run_prompt(scheduler, tokens, arrives=True, **options):
     sequence = Sequence(tokens, **options)
     scheduler.add(sequence)
     spans = []
     while sequence.computed < len(tokens):
         plan = scheduler.plan()
         if sequence.phase is Phase.RECEIVING:
-            scheduler.received(sequence)
+            (scheduler.received if arrives else scheduler.compute_locally)(sequence)
         spans += [(chunk.start, chunk.end) for chunk in plan.chunks]
         scheduler.computed(plan.chunks)
     scheduler.finish(sequence)
@@ -165,6 +180,32 @@ def test_what_is_computed(before, length, options, spans):
     if before:
         run_prompt(scheduler, list(range(before)))
     assert run_prompt(scheduler, list(range(length)), **options) == spans
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "cached", "first_computed"),
+    [
+        pytest.param(range(15), {}, 12, 12, id="goes-on-from-the-window"),
+        pytest.param(range(7), {}, 0, 0, id="window-was-never-sent"),
+        pytest.param(range(11), {}, 0, 0, id="window-was-sent-in-part"),
+        pytest.param([*range(6), *[0] * 6], {"expects_kv": True}, 6, 11, id="window-will-be-sent"),
+        pytest.param(
+            [*range(6), *[0] * 6], {"expects_kv": True, "arrives": False}, 6, 0, id="pull-fails"
+        ),
+    ],
+)
+def test_a_pulled_prompt_is_reused_only_with_its_window(tokens, options, cached, first_computed):
+    scheduler = Scheduler(16, 2, MAX_RUNNING, 50, windows=[4])
+    run_prompt(scheduler, list(range(12)), expects_kv=True)  # Its window is tokens 8 to 11.
+    assert run_prompt(scheduler, list(tokens), **options)[0][0] == first_computed
+    assert scheduler.totals.cache_hits == cached
+
+
+def test_computed_blocks_replace_partial_ones_in_the_cache():
+    scheduler = Scheduler(16, 2, MAX_RUNNING, 50, windows=[4])
+    run_prompt(scheduler, list(range(12)), expects_kv=True)
+    assert [run_prompt(scheduler, list(range(7)))[0][0] for _ in range(2)] == [0, 6]
+    assert scheduler.allocator.available == 16
 
 
 def test_the_newest_sequence_is_preempted():
