@@ -36,7 +36,7 @@ OBSTACLES: dict[str, Callable[[Config], object]] = {
     "it has an encoder": lambda config: config.get("is_encoder_decoder"),
     "it is multimodal": lambda config: config.get("vision_config") or config.get("audio_config"),
     "its weights are quantized": lambda config: config.get("quantization_config"),
-    "it has latent attention (MLA)": lambda config: config.get("kv_lora_rank"),
+    "it has sparse attention": lambda config: config.get("index_topk"),
     "it has state-space layers": lambda config: any(map(config.get, STATE_SPACE_KEYS)),
     "it has chunked attention": lambda config: config.get("attention_chunk_size"),
     "it has layers other than full or sliding-window attention": lambda config: (

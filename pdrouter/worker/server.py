@@ -112,6 +112,7 @@ async def _serve_requests(
         model.prefill_budget,
         watcher,
         model.window_tokens,
+        [kv_format.window for kv_format in model.kv_formats if kv_format.window],
     )
     about = {
         "role": settings.role,
@@ -159,7 +160,7 @@ async def _start_agent(settings: WorkerSettings, model: Model) -> KvAgent:
     plain = model.emulates and settings.transport == "auto" and not settings.require_rdma
     try:
         agent = KvAgent(
-            model.kv_format,
+            model.kv_formats,
             model.pool,
             transport="tcp" if plain else settings.transport,
             host=settings.host,

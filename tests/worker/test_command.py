@@ -155,7 +155,7 @@ LLAMA = {"architectures": ["LlamaForCausalLM"]}
         (LLAMA, ["tokenizer.json", "pytorch_model.bin"], "no safetensors weights"),
         ({"architectures": ["BertForMaskedLM"]}, [], "BertForMaskedLM.*not a causal"),
         ({"model_type": "t5", "is_encoder_decoder": True}, [], "t5.*encoder"),
-        ({"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 512}, [], "DeepseekV3.*MLA"),
+        ({"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}, [], "V32.*sparse"),
         ({"architectures": ["MambaForCausalLM"], "state_size": 16}, [], "Mamba.*state-space"),
         (LLAMA | {"layer_types": ["linear_attention"]}, [], "layers other than"),
         (LLAMA | {"quantization_config": {"bits": 4}}, [], "quantized"),

@@ -32,12 +32,12 @@ def test_the_pool_holds_what_its_format_says(dtype, layout, head_size):
     kv_format = KvFormat(
         "m", 2, heads, head_size, 5, layout, dtype, scales_for(dtype, [1, 2, 30, 0.1])
     )
-    pool = PagedPool(kv_format, 4, torch.device("cpu"))
+    pool = PagedPool(kv_format, torch.zeros(4 * kv_format.block_bytes, dtype=torch.uint8))
     shape, rng = (2, heads, tokens, head_size), numpy.random.default_rng(0)
     # From below the smallest code to beyond the largest.
     data = (rng.normal(size=shape) * 10 ** rng.uniform(-6, 6, shape)).astype(numpy.float32)
-    rows = pool.rows(pool.slots(blocks, tokens)[None])
-    pool.write(layer, rows, *torch.from_numpy(data).chunk(2))
+    rows = pool.rows(pool.slots(blocks, 0, tokens)[None])
+    pool.write(layer, rows, torch.from_numpy(data).chunk(2))
 
     scales = numpy.array(kv_format.scales[2:] or (1, 1)).reshape(2, 1, 1, 1)
     limit = LARGEST.get(dtype, numpy.inf)

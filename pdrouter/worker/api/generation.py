@@ -119,7 +119,7 @@ class Generation:
         sampling = replace(self._sampling, seed=seed, grammar=grammar)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         if first := self.choices.get(index - index % body.n):
-            hashes = first.sequence.hashes[: len(prompt) // model.kv_format.block_size]
+            hashes = first.sequence.hashes[: len(prompt) // model.kv_formats[0].block_size]
             sequence = Sequence(SharedTokens(prompt), sampling, first.sequence.salt, hashes=hashes)
         else:
             sequence = Sequence(list(prompt), sampling, body.cache_salt or "", incoming is not None)

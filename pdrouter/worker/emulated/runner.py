@@ -143,7 +143,7 @@ def load_emulated(settings: WorkerSettings, profile_name: str) -> Model:
         runner=TimedRunner(profile, pool, step_log),
         tokenizer=language.ToyTokenizer(),
         compile_form=compile_form,
-        kv_format=kv_format,
+        kv_formats=[kv_format],
         pool=pool.memory,
         blocks=blocks,
         max_length=max_length,

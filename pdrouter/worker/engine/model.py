@@ -48,7 +48,7 @@ class Model:
     tokenizer: Tokenizer
     # For a prompt that ends in reasoning, or not. Raises ValueError if it cannot follow the form.
     compile_form: Callable[[Form, bool], Grammar]
-    kv_format: KvFormat
+    kv_formats: Sequence[KvFormat]  # The cache groups. They have one block size.
     pool: Any  # The memory behind the blocks, as KvAgent takes it.
     blocks: int
     max_length: int

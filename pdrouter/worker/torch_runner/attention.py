@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from pdrouter.worker.torch_runner.batch import Batch, Group
-from pdrouter.worker.torch_runner.pool import PagedPool
+from pdrouter.worker.torch_runner.pool import KvCache
 
 
 class StepAbandoned(Exception):
@@ -23,55 +23,54 @@ class StepAbandoned(Exception):
 class PagedAttention:
     """For one step. Layers are told apart by the order of their calls."""
 
-    def __init__(
-        self, pool: PagedPool, batch: Batch, windows: Sequence[int | None], stopping: Event
-    ) -> None:
-        self._pool = pool
-        self._batch = batch
-        self._windows = windows
+    def __init__(self, cache: KvCache, batch: Batch, stopping: Event) -> None:
+        self._layers = iter(cache.layers)
+        self._located = {pool: batch.locate(pool) for pool in cache.pools}
         self._stopping = stopping
-        self._layer = -1
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor:
-        """From [1, heads, tokens, head size] to [1, tokens, heads, head size]."""
+    def __call__(self, query: Tensor, sides: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+        """From [1, heads, tokens, head size] to [1, tokens, heads, head size].
+
+        `sides` is K and V, or one latent that is both.
+        """
         if self._stopping.is_set():
             raise StepAbandoned
-        self._layer += 1
-        self._pool.write(self._layer, self._batch.written_rows, key, value)
-        groups = self._batch.groups
-        if len(groups) == 1:
-            output = self._attend(query, groups[0], options)
-        else:
-            parts = [self._attend(query[:, :, group.tokens], group, options) for group in groups]
-            output = torch.cat(parts, dim=1)
-        value_factor = self._pool.factors[self._layer][1]
+        pool, layer = next(self._layers)
+        written_rows, groups = self._located[pool]
+        pool.write(layer, written_rows, sides)
+        key_factor, value_factor = pool.factors[layer][0], pool.factors[layer][-1]
+        scale = (options.get("scaling") or query.shape[-1] ** -0.5) * key_factor
+        parts = []
+        for group in groups:
+            context = pool.read(layer, group.rows, query.dtype)
+            parts.append(_attend(query[:, :, group.tokens], context, group, scale, options))
+        output = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         return output if value_factor == 1 else output.mul_(value_factor)
 
-    def _attend(self, query: Tensor, group: Group, options: dict[str, Any]) -> Tensor:
-        _, heads, tokens, size = query.shape
-        keys, values = self._pool.read(self._layer, group.rows, query.dtype).unbind()
-        batch, kv_heads, context, _ = keys.shape
-        window = self._windows[self._layer]
-        scale = (options.get("scaling") or size**-0.5) * self._pool.factors[self._layer][0]
-        soft_cap, sinks = options.get("softcap"), options.get("s_aux")
-        if soft_cap or sinks is not None:
-            query = query.reshape(heads, batch, -1, size).transpose(0, 1)
-            mask = group.mask(window, query.dtype)
-            output = _spelled_out(query, keys, values, mask, scale, soft_cap, sinks).transpose(1, 2)
-        elif batch == tokens:
-            # The heads that share a KV head stand in for queries, so K and V are read once.
-            query = query.transpose(0, 2).reshape(batch, kv_heads, -1, size)
-            mask = group.mask(window, query.dtype)
-            output = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
-        else:
-            causal = tokens == context and window is None
-            mask = None if causal else group.mask(window, query.dtype)
-            output = scaled_dot_product_attention(
-                query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
-            ).transpose(1, 2)
-        return output.reshape(1, tokens, heads, size).contiguous()
+
+def _attend(
+    query: Tensor, sides: Tensor, group: Group, scale: float, options: dict[str, Any]
+) -> Tensor:
+    _, heads, tokens, size = query.shape
+    keys, values = sides[0], sides[-1]
+    batch, kv_heads, context, _ = keys.shape
+    soft_cap, sinks = options.get("softcap"), options.get("s_aux")
+    if soft_cap or sinks is not None:
+        query = query.reshape(heads, batch, -1, size).transpose(0, 1)
+        mask = group.mask(query.dtype)
+        output = _spelled_out(query, keys, values, mask, scale, soft_cap, sinks).transpose(1, 2)
+    elif batch == tokens:
+        # The heads that share a KV head stand in for queries, so K and V are read once.
+        query = query.transpose(0, 2).reshape(batch, kv_heads, -1, size)
+        mask = group.mask(query.dtype)
+        output = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+    else:
+        causal = tokens == context and group.window is None
+        mask = None if causal else group.mask(query.dtype)
+        output = scaled_dot_product_attention(
+            query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+    return output.reshape(1, tokens, heads, size).contiguous()
 
 
 def _spelled_out(

@@ -1,7 +1,8 @@
 """One step's chunks as a single row of tokens, with no padding, and where their KV lies."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy
 import torch
@@ -16,55 +17,67 @@ MAX_PADDING = 64
 
 @dataclass
 class Group:
-    """Chunks that attend in one call: a prefill chunk, or single tokens of like context length."""
+    """Chunks that attend in one call: a prefill chunk, or single tokens of like context length.
+
+    A chunk's context starts where its first token's window does. The pool may hold nothing before.
+    """
 
     tokens: slice  # Its part of the packed row.
-    rows: Tensor  # [2, batch, KV heads, context]
-    positions: Tensor  # [batch, queries]
+    rows: Tensor  # [sides, batch, KV heads, context]
+    places: Tensor  # [batch, queries]: where each query is in its context.
     ragged: bool
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+    window: int | None  # None if no context is longer.
+    _mask: Tensor | None = None
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+    def mask(self, dtype: torch.dtype) -> Tensor | None:
         """To add to the scores, as [batch, 1, queries, context]. None if nothing is hidden."""
-        context = self.rows.shape[-1]
-        if window is not None and window >= context:
-            window = None
-        if window is None and not self.ragged and self.positions.shape[1] == 1:
-            return None
-        if window not in self._masks:
-            keys = torch.arange(context, device=self.rows.device)
-            distance = self.positions[:, None, :, None] - keys
-            hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-            self._masks[window] = torch.where(hidden, -torch.inf, 0).to(dtype)
-        return self._masks[window]
+        if self._mask is None and (self.ragged or self.places.shape[1] > 1):
+            keys = torch.arange(self.rows.shape[-1], device=self.rows.device)
+            distance = self.places[:, None, :, None] - keys
+            hidden = (distance < 0) | (distance >= self.window) if self.window else distance < 0
+            self._mask = torch.where(hidden, -torch.inf, 0).to(dtype)
+        return self._mask
 
 
 class Batch:
-    def __init__(self, chunks: list[Chunk], pool: PagedPool) -> None:
-        device = pool.memory.device
+    def __init__(self, chunks: list[Chunk], device: torch.device) -> None:
+        self._members = list(_grouped(chunks))
         tokens: list[int] = []
         positions: list[int] = []
-        written = []
         row_of = {}
-        self.groups = []
-        for members in _grouped(chunks):
-            first, context = len(tokens), members[-1].end
-            slots = numpy.empty((len(members), context), numpy.int64)
-            for own, chunk in zip(slots, members, strict=True):
-                own[: chunk.end] = pool.slots(chunk.blocks, chunk.end)
-                own[chunk.end :] = own[0]  # Masked padding, but it must not hold a NaN.
-                written.append(own[chunk.start : chunk.end])
-                tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-                positions += range(chunk.start, chunk.end)
-                row_of[chunk.sequence] = len(tokens) - 1
-            queries = torch.tensor(positions[first:], device=device).view(len(members), -1)
-            ragged = members[0].end != context
-            self.groups.append(Group(slice(first, len(tokens)), pool.rows(slots), queries, ragged))
+        for chunk in chain.from_iterable(self._members):
+            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+            positions += range(chunk.start, chunk.end)
+            row_of[chunk.sequence] = len(tokens) - 1
         self.tokens = torch.tensor([tokens], device=device)
         self.positions = torch.tensor([positions], device=device)
-        self.written_rows = pool.rows(numpy.concatenate(written)[None])
         sampling = [row_of[chunk.sequence] for chunk in chunks if chunk.samples]
         self.sampling_rows = torch.tensor(sampling, dtype=torch.int64, device=device)
+
+    def locate(self, pool: PagedPool) -> tuple[Tensor, list[Group]]:
+        """The rows of this pool that the step writes, and the groups that read it."""
+        window, written, groups, packed = pool.format.window, [], [], 0
+        for members in self._members:
+            firsts = [max(chunk.start + 1 - window, 0) if window else 0 for chunk in members]
+            lengths = [chunk.end - first for chunk, first in zip(members, firsts, strict=True)]
+            context, size = max(lengths), members[0].end - members[0].start
+            slots = numpy.empty((len(members), context), numpy.int64)
+            for own, chunk, length in zip(slots, members, lengths, strict=True):
+                own[:length] = pool.slots(chunk.blocks, chunk.end - length, chunk.end)
+                own[length:] = own[0]  # Masked padding, but it must not hold a NaN.
+                written.append(own[length - size : length])
+            tokens = slice(packed, packed := packed + len(members) * size)
+            places = torch.tensor(lengths)[:, None] + torch.arange(-size, 0)
+            groups.append(
+                Group(
+                    tokens,
+                    pool.rows(slots),
+                    places.to(self.tokens.device),
+                    ragged=min(lengths) != context,
+                    window=window if window and window < context else None,
+                )
+            )
+        return pool.rows(numpy.concatenate(written)[None]), groups
 
 
 def _grouped(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

@@ -2,20 +2,20 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from kvtransfer.format import KvFormat
 from pdrouter.errors import UsageError
 from pdrouter.worker.checkpoint import identity, unsupported
 from pdrouter.worker.engine.model import Model
 from pdrouter.worker.settings import WorkerSettings
 from pdrouter.worker.torch_runner import calibration, packing
 from pdrouter.worker.torch_runner.network import Network, Unsupported
-from pdrouter.worker.torch_runner.pool import PagedPool
+from pdrouter.worker.torch_runner.pool import KvCache
 from pdrouter.worker.torch_runner.runner import TorchRunner
 from pdrouter.worker.torch_runner.tokenizer import CheckpointTokenizer
 
@@ -42,28 +42,32 @@ def load_real(settings: WorkerSettings, folder: Path) -> Model:
     model, tokenizer = _read(settings, folder, device)
     log.info("Checking the paged attention and calibrating KV scales")
     network, magnitudes = _adapt(settings.model, model, tokenizer)
-    geometry = network.geometry
-    kv_format = KvFormat(
-        model=identity(settings.model, folder),
-        layers=len(geometry.windows),
-        kv_heads=geometry.kv_heads,
-        head_size=geometry.head_size,
-        block_size=settings.block_size,
-        layout=settings.kv_layout,
-        dtype=settings.kv_dtype,
-        scales=calibration.scales_for(settings.kv_dtype, magnitudes),
+    unscaled = network.geometry.formats(
+        identity(settings.model, folder), settings.block_size, settings.kv_layout, settings.kv_dtype
     )
-    blocks = settings.pool_blocks(_default_pool_tokens(kv_format, device))
+    formats = [
+        replace(kv_format, scales=calibration.scales_for(settings.kv_dtype, own))
+        for kv_format, own in zip(unscaled, magnitudes, strict=True)
+    ]
+    block_bytes = sum(kv_format.block_bytes for kv_format in formats)
+    blocks = settings.pool_blocks(_default_pool_tokens(block_bytes // settings.block_size, device))
     max_length = settings.context_length(_context_limit(model.config), blocks)
-    pool = _allocate(kv_format, blocks, device)
-    runner = TorchRunner(network, pool, threads)
+    mebibytes = blocks * block_bytes >> 20
+    log.info("KV pool: %d blocks of %d tokens, %d MiB", blocks, settings.block_size, mebibytes)
+    try:
+        cache = KvCache(formats, network.geometry.windows, blocks, device)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise UsageError(
+            f"{device} has no room for a KV pool of {mebibytes} MiB. Lower --kv-blocks."
+        ) from None
+    runner = TorchRunner(network, cache, threads)
     runner.warm_up()
     return Model(
         runner=runner,
         tokenizer=tokenizer,
         compile_form=tokenizer.compiler.compile,
-        kv_format=kv_format,
-        pool=pool.memory,
+        kv_formats=formats,
+        pool=cache.memory,
         blocks=blocks,
         max_length=max_length,
         max_running=MAX_RUNNING,
@@ -110,7 +114,9 @@ def _read(
         ) from None
 
 
-def _adapt(name: str, model: Any, tokenizer: CheckpointTokenizer) -> tuple[Network, list[float]]:
+def _adapt(
+    name: str, model: Any, tokenizer: CheckpointTokenizer
+) -> tuple[Network, list[list[float]]]:
     length = min(calibration.MAX_TOKENS, _context_limit(model.config))
     tokens = tokenizer.encode(calibration.TEXT, add_special_tokens=True)[:length]
     try:
@@ -118,9 +124,9 @@ def _adapt(name: str, model: Any, tokenizer: CheckpointTokenizer) -> tuple[Netwo
             with packing.called_linears(model) as linears:
                 inputs = torch.tensor([tokens], device=model.device)
                 expected = model(input_ids=inputs, use_cache=False).logits[0, -1]
-            for layer in linears:
+            network = Network(model)  # It may take a layer's weights for itself, so before packing.
+            for layer in linears.intersection(model.modules()):
                 packing.pack(layer)
-            network = Network(model)
             return network, calibration.calibrate(network, tokens, expected)
     except Unsupported as error:
         reason = str(error)
@@ -138,23 +144,11 @@ def _context_limit(config: Any) -> int:
     return limit
 
 
-def _default_pool_tokens(kv_format: KvFormat, device: torch.device) -> int:
-    token_bytes = kv_format.block_bytes // kv_format.block_size
+def _default_pool_tokens(token_bytes: int, device: torch.device) -> int:
     if device.type == "cpu":
         return min(CPU_POOL_TOKENS, CPU_POOL_BYTES // token_bytes)
     free, _ = torch.cuda.mem_get_info(device)
     return min(GPU_POOL_TOKENS, int(free * GPU_POOL_SHARE) // token_bytes)
-
-
-def _allocate(kv_format: KvFormat, blocks: int, device: torch.device) -> PagedPool:
-    mebibytes = blocks * kv_format.block_bytes >> 20
-    log.info("KV pool: %d blocks of %d tokens, %d MiB", blocks, kv_format.block_size, mebibytes)
-    try:
-        return PagedPool(kv_format, blocks, device)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise UsageError(
-            f"{device} has no room for a KV pool of {mebibytes} MiB. Lower --kv-blocks."
-        ) from None
 
 
 def _summary(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """A transformers model whose attention calls come to us, and what its layers ask of them."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from threading import Event
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from kvtransfer.format import KvDtype, KvFormat, KvLayout
 from pdrouter.worker.engine.scheduler import Chunk
+from pdrouter.worker.torch_runner import latent
 from pdrouter.worker.torch_runner.attention import PagedAttention
 from pdrouter.worker.torch_runner.batch import Batch
-from pdrouter.worker.torch_runner.pool import PagedPool
+from pdrouter.worker.torch_runner.pool import KvCache
 
-Attend = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+Attend = Callable[[Tensor, Sequence[Tensor], dict[str, Any]], Tensor]
 
 
 class Unsupported(Exception):
@@ -25,7 +28,18 @@ class Unsupported(Exception):
 class Geometry:
     kv_heads: int
     head_size: int
+    latent: bool
     windows: tuple[int | None, ...]  # One for each layer.
+
+    def formats(
+        self, model: str, block_size: int, layout: KvLayout, dtype: KvDtype
+    ) -> list[KvFormat]:
+        """A cache group for the layers of each window, in the order of their first."""
+        shape = self.kv_heads, self.head_size, block_size, layout, dtype
+        return [
+            KvFormat(model, layers, *shape, window=window, latent=self.latent)
+            for window, layers in Counter(self.windows).items()
+        ]
 
 
 class Network:
@@ -35,15 +49,16 @@ class Network:
         self.stopping = Event()
         self._model = model
         self._attend: Attend
+        self._latents = latent.take_over(model)
         name = f"pdrouter_{id(self):x}"
         AttentionInterface.register(name, self._on_attention)
         model.config._attn_implementation = name
         self.geometry = self._survey()
 
-    def step(self, chunks: list[Chunk], pool: PagedPool) -> Tensor:
+    def step(self, chunks: list[Chunk], cache: KvCache) -> Tensor:
         """Writes the chunks' KV. Returns logits for those that sample."""
-        batch = Batch(chunks, pool)
-        self._attend = PagedAttention(pool, batch, self.geometry.windows, self.stopping)
+        batch = Batch(chunks, self.device)
+        self._attend = PagedAttention(cache, batch, self.stopping)
         return self._forward(batch.tokens, batch.positions, batch.sampling_rows)
 
     def _forward(self, tokens: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
@@ -64,15 +79,18 @@ class Network:
     ) -> tuple[Tensor, None]:
         if attention_mask is not None:
             raise Unsupported("it builds attention masks of its own")
-        return self._attend(query, key, value, options), None
+        if mla := self._latents.get(module):
+            return mla.output(self._attend(mla.query(query), (key,), options)), None
+        return self._attend(query, (key, value), options), None
 
     def _survey(self) -> Geometry:
         """Runs one token, since configurations have no common names for these facts."""
         shapes, windows = set(), list[int | None]()
 
-        def record(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-            shapes.update({(key.shape[1], key.shape[3]), (value.shape[1], value.shape[3])})
+        def record(query: Tensor, sides: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+            shapes.update((side.shape[1], side.shape[3], len(sides) == 1) for side in sides)
             windows.append(options.get("sliding_window") or self._masked_window(len(windows)))
+            value = sides[-1]
             return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2)
 
         self._attend = record
@@ -82,8 +100,8 @@ class Network:
             raise Unsupported("it does not use transformers' attention interface")
         if len(shapes) > 1:
             raise Unsupported("its keys and values do not all have one shape")
-        ((kv_heads, head_size),) = shapes
-        return Geometry(kv_heads, head_size, tuple(windows))
+        ((kv_heads, head_size, is_latent),) = shapes
+        return Geometry(kv_heads, head_size, is_latent, tuple(windows))
 
     def _masked_window(self, layer: int) -> int | None:
         """The window of a model that states it only through its masks, which we do not get."""

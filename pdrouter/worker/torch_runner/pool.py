@@ -4,6 +4,8 @@ Addressing rows, not blocks, serves both layouts and any block size with one cod
 reads the unwritten end of a block.
 """
 
+from collections.abc import Sequence
+
 import numpy
 import torch
 from torch import Tensor
@@ -24,42 +26,45 @@ WITHOUT_TOP_EXPONENT_BIT = ~0x4000
 
 
 class PagedPool:
-    def __init__(self, kv_format: KvFormat, blocks: int, device: torch.device) -> None:
+    """The blocks of one cache group."""
+
+    def __init__(self, kv_format: KvFormat, memory: Tensor) -> None:
         self.format = kv_format
-        self.memory = _zeros(blocks * kv_format.block_bytes, device)
+        self.memory = memory
+        device, sides, layers = memory.device, kv_format.sides, kv_format.layers
         row_bytes = kv_format.head_size * kv_format.dtype.itemsize
         word = torch.int64 if row_bytes % 8 == 0 else torch.uint8  # Wide words copy faster.
         rows = self.memory.view(-1, row_bytes).view(word)
         heads, slots = kv_format.kv_heads, kv_format.block_size
-        self._layers = [rows[layer * 2 * heads * slots :] for layer in range(kv_format.layers)]
-        self._block_rows = kv_format.layers * 2 * heads * slots
+        self._layers = [rows[layer * sides * heads * slots :] for layer in range(layers)]
+        self._block_rows = layers * sides * heads * slots
         hnd = kv_format.layout is KvLayout.HND
         self._slot_rows, head_rows = (1, slots) if hnd else (heads, 1)
-        halves = torch.arange(2).view(2, 1, 1, 1) * heads * slots
+        halves = torch.arange(sides).view(-1, 1, 1, 1) * heads * slots
         self._head_offsets = (halves + torch.arange(heads).view(1, 1, -1, 1) * head_rows).to(device)
 
         self._stored = TORCH_DTYPES[kv_format.dtype]
         self._largest = LARGEST.get(kv_format.dtype)
-        scales = torch.tensor(kv_format.scales or (1.0,) * (2 * kv_format.layers)).view(-1, 2)
-        self._inverse_scales = (1 / scales).view(-1, 2, 1, 1, 1).to(device).unbind()
+        scales = torch.tensor(kv_format.scales or (1.0,) * (sides * layers)).view(-1, sides)
+        self._inverse_scales = (1 / scales).view(-1, sides, 1, 1, 1).to(device).unbind()
         # What K and V from `read` must be multiplied by, for each layer.
         self.factors: list[list[float]] = (scales * E4M3_BIAS_GAP.get(kv_format.dtype, 1)).tolist()
 
-    def slots(self, blocks: list[int], end: int) -> numpy.ndarray:
-        """Where each of a sequence's first `end` tokens is."""
+    def slots(self, blocks: list[int], start: int, end: int) -> numpy.ndarray:
+        """Where each of a sequence's tokens from `start` to `end` is."""
         size = self.format.block_size
-        starts = numpy.array(blocks[: -(-end // size)]) * self._block_rows
+        starts = numpy.array(blocks[start // size : -(-end // size)]) * self._block_rows
         slots: numpy.ndarray = starts[:, None] + numpy.arange(size) * self._slot_rows
-        return slots.ravel()[:end]
+        return slots.ravel()[start % size :][: end - start]
 
     def rows(self, slots: numpy.ndarray) -> Tensor:
-        """From slots [batch, tokens] to rows [2, batch, heads, tokens], the same in any layer."""
+        """From slots [batch, tokens] to rows [sides, batch, heads, tokens], alike in any layer."""
         on_device = torch.from_numpy(slots).to(self.memory.device)
         return self._head_offsets + on_device[None, :, None, :]
 
-    def write(self, layer: int, rows: Tensor, keys: Tensor, values: Tensor) -> None:
-        """`keys` and `values` are [1, heads, tokens, head size]."""
-        both = torch.cat((keys, values))
+    def write(self, layer: int, rows: Tensor, sides: Sequence[Tensor]) -> None:
+        """Each of K and V, or the latent, is [1, heads, tokens, head size]."""
+        both = torch.cat(tuple(sides))
         if self.format.scales:
             both = both * self._inverse_scales[layer]
         if self._largest:
@@ -69,7 +74,7 @@ class PagedPool:
         table.index_copy_(0, rows.view(-1), encoded)
 
     def read(self, layer: int, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """K and V as [2, batch, heads, tokens, head size], still to be multiplied by `factors`."""
+        """As [sides, batch, heads, tokens, head size], still to be multiplied by `factors`."""
         raw = self._layers[layer].index_select(0, rows.view(-1))
         if self._stored.itemsize > 1:
             return raw.view(self._stored).to(dtype).view(*rows.shape, -1)
@@ -80,6 +85,27 @@ class PagedPool:
         else:
             bits.mul_(1 << 7).bitwise_and_(WITHOUT_TOP_EXPONENT_BIT)
         return bits.view(torch.float16).to(dtype).view(*rows.shape, -1)
+
+
+class KvCache:
+    """A pool for each cache group, in one buffer. A block number is a block of every pool."""
+
+    def __init__(
+        self,
+        formats: Sequence[KvFormat],
+        windows: Sequence[int | None],
+        blocks: int,
+        device: torch.device,
+    ) -> None:
+        """`windows` has each layer's, which is that of its group."""
+        sizes = [blocks * kv_format.block_bytes for kv_format in formats]
+        self.memory = _zeros(sum(sizes), device)
+        self.pools = list(map(PagedPool, formats, self.memory.split(sizes)))
+        pool_of = {pool.format.window: pool for pool in self.pools}
+        # Each layer's pool, and its place there.
+        self.layers = [
+            (pool_of[window], windows[:layer].count(window)) for layer, window in enumerate(windows)
+        ]
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:

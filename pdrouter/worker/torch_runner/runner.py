@@ -8,14 +8,14 @@ import torch
 from pdrouter.worker.engine.sampling import Sample
 from pdrouter.worker.engine.scheduler import Chunk, Sequence
 from pdrouter.worker.torch_runner.network import Network
-from pdrouter.worker.torch_runner.pool import PagedPool
+from pdrouter.worker.torch_runner.pool import KvCache
 from pdrouter.worker.torch_runner.sampler import sample
 
 
 class TorchRunner:
-    def __init__(self, network: Network, pool: PagedPool, threads: int) -> None:
+    def __init__(self, network: Network, cache: KvCache, threads: int) -> None:
         self._network = network
-        self._pool = pool
+        self._cache = cache
         self._thread = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
 
     def warm_up(self) -> None:
@@ -32,7 +32,7 @@ class TorchRunner:
 
     def _step(self, chunks: list[Chunk]) -> list[Sample]:
         with torch.inference_mode():
-            logits = self._network.step(chunks, self._pool)
+            logits = self._network.step(chunks, self._cache)
             if self._network.device.type == "cuda":
                 # Transfers bypass torch's stream, so every write must have landed by now.
                 torch.cuda.synchronize(self._network.device)
