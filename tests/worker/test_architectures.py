@@ -5,8 +5,6 @@ from dataclasses import fields
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pdrouter.cli.worker import add_arguments
 from pdrouter.errors import UsageError
@@ -16,35 +14,8 @@ from pdrouter.worker.engine.scheduler import Scheduler, Sequence
 from pdrouter.worker.settings import WorkerSettings
 from pdrouter.worker.torch_runner.loading import load_real
 from tests.worker.support import uncached, workers
+from tests.worker.tiny_models import GROUPED, SUPPORTED, save_model
 
-VOCABULARY = 256
-SMALL = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-    "pad_token_id": 0,
-}
-GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96, "max_position_embeddings": 256}
-MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-SUPPORTED = {
-    "llama": GROUPED | {"sliding_window": 7},  # A stray key, which Llama ignores.
-    "gpt2": {},
-    "gpt_neox": {"intermediate_size": 96},
-    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2},
-    "qwen2": GROUPED | MIXED | {"use_sliding_window": True},
-    "qwen3": GROUPED | {"head_dim": 32},
-    "mistral": GROUPED | {"sliding_window": 7},
-    "mixtral": GROUPED | EXPERTS,
-    "phi3": GROUPED | {"sliding_window": 7},
-    "gemma2": GROUPED | MIXED | {"head_dim": 16, "attn_logit_softcapping": 0.5},
-    "gemma3_text": GROUPED | MIXED | {"head_dim": 16},
-    "gpt_oss": GROUPED | MIXED | EXPERTS | {"head_dim": 16},
-}
 PROMPTS = [[5], list(range(1, 12)), list(range(90, 10, -1)), list(range(1, 12)) * 2]
 
 
@@ -60,18 +31,6 @@ def on_device(request):
     return f"--device={request.param}"
 
 
-def save_model(folder, kind, options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL | options)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    model.save_pretrained(folder)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({char: id_ for id_, char in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return model.eval()
-
-
 def load(folder, *flags):
     parser = argparse.ArgumentParser()
     add_arguments(parser)
@@ -85,7 +44,7 @@ def load(folder, *flags):
 
 async def complete(model, length):
     """All the prompts in one batch, in chunks. Returns each one's samples."""
-    scheduler = Scheduler(model.blocks, model.kv_format.block_size, 8, prefill_budget=19)
+    scheduler = Scheduler(model.blocks, model.kv_formats[0].block_size, 8, prefill_budget=19)
     samples = {Sequence(list(prompt), Sampling(logprobs=0)): [] for prompt in PROMPTS}
     for sequence in samples:
         scheduler.add(sequence)
@@ -121,6 +80,7 @@ async def test_answers_equal_those_of_generate(tmp_path, on_device, kind):
         assert [sample.logprob for sample in samples] == pytest.approx(logprobs, abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -130,8 +90,9 @@ async def test_answers_equal_those_of_generate(tmp_path, on_device, kind):
         ["--kv-dtype=fp8_e5m2"],
     ],
 )
-async def test_narrow_dtypes_stay_close_to_float32(tmp_path, on_device, flags):
-    reference = save_model(tmp_path, "llama", GROUPED | {"initializer_range": 0.1})
+async def test_narrow_dtypes_stay_close_to_float32(tmp_path, on_device, kind, flags):
+    dense = {"initializer_range": 0.1, "first_k_dense_replace": 2}  # Rounding may change experts.
+    reference = save_model(tmp_path, kind, SUPPORTED[kind] | dense)
     model = load(tmp_path, on_device, *flags)
     for prompt, samples in zip(PROMPTS, await complete(model, 6), strict=True):
         answer = [sample.token for sample in samples]

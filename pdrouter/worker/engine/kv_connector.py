@@ -41,9 +41,8 @@ class KvConnector:
                 self._metrics.expired_leases.inc()
             on_end()
 
-        return self._agent.offer(
-            sequence.blocks, sequence.prompt_length, content=prompt_digest(sequence), on_end=ended
-        )
+        blocks, content = self._needed_blocks(sequence), prompt_digest(sequence)
+        return self._agent.offer(blocks, sequence.prompt_length, content=content, on_end=ended)
 
     def withdraw(self, handle: Handle) -> None:
         self._agent.withdraw(handle)
@@ -59,12 +58,17 @@ class KvConnector:
             )
         skip = sequence.computed
         lacking = skip < sequence.prompt_length - 1
-        into = sequence.blocks[skip // self._agent.format.block_size :] if lacking else []
+        into = self._needed_blocks(sequence, skip) if lacking else []
         incoming.spent = True
         transfer = await self._agent.pull(
             incoming.handle, into, content=prompt_digest(sequence), skip_tokens=skip
         )
         self._metrics.transferred(transfer)
+
+    def _needed_blocks(self, sequence: Sequence, skip: int = 0) -> list[list[int]]:
+        """By cache group. Of sliding-window layers, only the window."""
+        places = (each.needed_blocks(sequence.prompt_length, skip) for each in self._agent.formats)
+        return [sequence.blocks[own.start : own.stop] for own in places]
 
     async def keep_alive(self, incoming: IncomingKv, stalled: Callable[[], bool]) -> None:
         """Renew a waiting request's lease. Returns once `stalled` has held for a whole lease."""

@@ -148,7 +148,7 @@ class Metrics(Collector):
         yield _gauge("vllm:cache_config_info", "The KV pool.", cache)
         transport = {"transport": agent.transport_name}
         yield _gauge("kvtransfer_transport_info", "The KV transport in use.", transport)
-        claim = agent.format.claim(agent.converts).to_labels()
+        claim = agent.claim.to_labels()
         yield _gauge("kvtransfer_format_info", "The KV format.", claim)
         yield _gauge("process_start_time_seconds", "Changes on a restart.", {}, self._started_at)
         yield _gauge("pdrouter_worker_info", "The role, and whether it is emulated.", self._about)
