@@ -5,6 +5,7 @@ This module needs only the standard library, so that a router can use it without
 
 import hashlib
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -65,6 +66,11 @@ class KvClaim:
     rounds: bool = False  # Whether it sends a narrower dtype than it holds.
     ranks: int | None = None  # The tensor-parallel width.
     attention: str | None = None  # The cache groups, such as "12 full + 12 window 128".
+
+    @property
+    def windows(self) -> list[int]:
+        """The sizes of the sliding windows that `attention` names."""
+        return [int(size) for size in re.findall(r"window ([0-9]{1,10})", self.attention or "")]
 
     def to_labels(self) -> dict[str, str]:
         """The labels of the metric `kvtransfer_format_info`. An unknown field is empty."""

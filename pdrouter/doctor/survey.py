@@ -100,6 +100,7 @@ def _stated(claim: KvClaim | None) -> dict[str, Any]:
 def _describe(worker: ProbedWorker, reported: KvClaim, loads: dict[int, Load]) -> Check:
     server, kv = worker.server, worker.kv
     known = [kv.dtype, f"blocks of {kv.block_size}" if kv.block_size else None, kv.layout]
+    known.append(kv.attention and f"layers {kv.attention}")
     detail = (
         f"{server.url}, {server.role}, {worker.models[0] if worker.models else 'model unknown'}, "
         f"KV {', '.join(filter(None, known)) or 'format unknown'}"

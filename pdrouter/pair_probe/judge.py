@@ -16,7 +16,7 @@ from pdrouter.pair_probe.probe import (
     run_split,
     run_whole,
 )
-from pdrouter.pair_probe.prompts import LONG_WORDS, SHORT_WORDS, Recall, recall
+from pdrouter.pair_probe.prompts import SHORT_WORDS, Recall, long_words, recall
 
 # docs/doctor.md has the measurements behind these. A pair's noise is the distance between its two
 # workers' whole answers. A sound split answer lies between those, so within half of it from one.
@@ -87,7 +87,8 @@ class Trial:
 
     async def run(self, rng: Random, was_wrong: bool) -> Finding:
         contexts = (worker.context_tokens for worker in (*self.pair, *self.references))
-        longest = min([LONG_WORDS, *(n // MOST_TOKENS_PER_WORD for n in contexts if n)])
+        wanted = long_words(self.pair.prefill.kv.windows)
+        longest = min([wanted, *(n // MOST_TOKENS_PER_WORD for n in contexts if n)])
         passes = []
         for words in sorted({SHORT_WORDS, max(SHORT_WORDS, longest)}):
             passes += await self._pass(words, rng, was_wrong)

@@ -1,5 +1,6 @@
 """Prompts whose continuation can be read only from their KV: a random list, and its repetition."""
 
+from collections.abc import Iterable
 from random import Random
 from typing import NamedTuple
 
@@ -22,11 +23,18 @@ ANSWER_TOKENS = 8
 SHORT_WORDS = LIST_WORDS + CUE_WORDS
 # Sliding-window layers hand over only their last blocks. This is three of gpt-oss's windows.
 LONG_WORDS = 3 * 128
+BEYOND_WINDOW = 256
+LONGEST_WINDOW = 1024  # Gemma 3's. A slow worker could not answer a longer prompt in time.
 
 
 class Recall(NamedTuple):
     prompt: str
     answer: list[str]  # The words that follow the cue in the list.
+
+
+def long_words(windows: Iterable[int]) -> int:
+    """Enough to put the list outside the sliding windows that a worker reports."""
+    return max([LONG_WORDS, *(size + BEYOND_WINDOW for size in windows if size <= LONGEST_WINDOW)])
 
 
 def recall(rng: Random, length: int = SHORT_WORDS) -> Recall:

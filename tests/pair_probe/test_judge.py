@@ -91,8 +91,10 @@ def test_rounding_on_the_wire_is_allowed_for(rig, drift, verdict):
     assert result.finding.verdict == verdict
 
 
-def test_a_handoff_that_keeps_only_the_last_window_is_caught(rig):
-    prefill = spoil(rig.engine(), when=lambda prompt: len(prompt.split()) > 2 * 128)
+@pytest.mark.parametrize(("attention", "words"), [("", 2 * 128), ("5 window 1024 + 1 full", 1200)])
+def test_a_handoff_that_keeps_only_the_last_window_is_caught(rig, attention, words):
+    prefill = spoil(scoring(rig), when=lambda prompt: len(prompt.split()) > words)
+    prefill.metrics += f'kvtransfer_format_info{{attention="{attention}"}} 1\n'
     result = only_result(pool("prefill", prefill), pool("decode", rig.engine()))
     assert result.finding.verdict == "wrong"
 
