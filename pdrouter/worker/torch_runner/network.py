@@ -85,7 +85,7 @@ class Network:
 
     def _survey(self) -> Geometry:
         """Runs one token, since configurations have no common names for these facts."""
-        shapes, windows = set(), list[int | None]()
+        shapes, windows = set[tuple[int, int, bool]](), list[int | None]()
 
         def record(query: Tensor, sides: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
             shapes.update((side.shape[1], side.shape[3], len(sides) == 1) for side in sides)

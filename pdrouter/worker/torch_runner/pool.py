@@ -100,7 +100,7 @@ class KvCache:
         """`windows` has each layer's, which is that of its group."""
         sizes = [blocks * kv_format.block_bytes for kv_format in formats]
         self.memory = _zeros(sum(sizes), device)
-        self.pools = list(map(PagedPool, formats, self.memory.split(sizes)))
+        self.pools = list(map(PagedPool, formats, torch.split(self.memory, sizes)))
         pool_of = {pool.format.window: pool for pool in self.pools}
         # Each layer's pool, and its place there.
         self.layers = [
