@@ -1,13 +1,16 @@
 """Listening sockets and the URLs that name them."""
 
+import contextlib
 import errno
 import ipaddress
+import resource
 import socket
 from typing import Any
 
 from pdrouter.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+MAX_OPEN_FILES = 1 << 20
 
 
 def bind(host: str, port: int, shared: bool = False) -> socket.socket:
@@ -73,3 +76,12 @@ def _cannot_listen(host: str, port: int, error: OSError) -> UsageError:
 
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def raise_open_files() -> int:
+    """Returns the new limit. Each connection takes one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

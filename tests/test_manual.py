@@ -58,7 +58,7 @@ def test_each_command_runs(line, fleet, tmp_path):
     """On emulated workers, and with this machine's addresses in place of the examples'."""
     name, *flags = shlex.split(line)
     build_parser(name).parse_args([name, *flags])
-    if name in ("simulate", "bench", "plan"):
+    if name in ("simulate", "bench", "plan", "batch"):
         return  # These run for minutes. Their own tests run them small.
     gateway, (prefill, decode) = fleet
     config = tmp_path / "fleet.yaml"

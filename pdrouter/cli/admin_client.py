@@ -1,4 +1,4 @@
-"""Calls a gateway's admin routes, for `status` and `drain`."""
+"""A gateway's address and key, as commands take them, and calls to its admin routes."""
 
 import argparse
 import os
@@ -52,13 +52,13 @@ class AdminClient:
             message = "--url takes a gateway's address, such as http://127.0.0.1:8000."
             raise UsageError(message) from None
         try:
-            self._trust = client_context(Tls(ca_file=args.ca_file))
+            self.trust = client_context(Tls(ca_file=args.ca_file))
         except ValueError as error:
             raise UsageError(f"{error}. Check --ca-file.") from None
         key = (os.environ.get(variable, "") if key is None else key).strip()
         if key and not KEY.fullmatch(key):
             raise UsageError("a key must be printable ASCII with no spaces.")
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
         self._key_remedy = f"Pass {flag}, or set {variable}."
 
     def call(
@@ -71,8 +71,8 @@ class AdminClient:
                 method,
                 url + path,
                 json=body,
-                headers=self._headers,
-                verify=self._trust,
+                headers=self.headers,
+                verify=self.trust,
                 timeout=TIMEOUT_SECONDS,
             ) as reply:
                 content = self._read(path, reply)
@@ -91,6 +91,10 @@ class AdminClient:
         except (ValueError, RecursionError):
             raise UsageError(self._not_a_gateway(path, "sent no status")) from None
 
+    def key_refused(self) -> UsageError:
+        problem = "refused the key" if self.headers else "needs a key"
+        return UsageError(f"{self.url} {problem}. {self._key_remedy}")
+
     def _read(self, path: str, reply: httpx.Response) -> bytes:
         body = bytearray()
         deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -104,8 +108,7 @@ class AdminClient:
         self, path: str, status: int, body: bytes, messages: Mapping[str, str]
     ) -> UsageError:
         if status == 401:
-            problem = "refused the key" if self._headers else "needs a key"
-            return UsageError(f"{self.url} {problem}. {self._key_remedy}")
+            return self.key_refused()
         kind = Unavailable if status in (502, 503, 504) else UsageError
         try:
             error = msgspec.json.decode(body, type=_Refusal).error

@@ -22,6 +22,7 @@ COMMANDS = {
     "doctor": "Check a fleet before it takes traffic",
     "status": "Show a running gateway's fleet",
     "drain": "Stop giving a worker requests, on every replica",
+    "batch": "Run a file in OpenAI's batch format as background work",
     "simulate": "Run a workload on a simulated fleet",
     "bench": "Measure an OpenAI endpoint, or pools together against their sum",
     "plan": "Search for the best arrangement of some accelerators",

@@ -8,7 +8,7 @@ import asyncio
 import errno
 import ssl
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -26,10 +26,12 @@ OUR_SHORTAGES = frozenset({errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errn
 class Fetched(NamedTuple):
     status: int
     body: bytes
+    headers: Mapping[bytes, bytes] = {}
 
 
 class _Awaited:
     status: int
+    headers: dict[bytes, bytes]
 
     def __init__(self, result: asyncio.Future[Fetched], max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -37,7 +39,7 @@ class _Awaited:
         self._result = result
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self.status = status
+        self.status, self.headers = status, headers
 
     def on_body(self, data: bytes) -> None:
         if len(self.body) + len(data) > self.max_bytes:
@@ -47,7 +49,7 @@ class _Awaited:
 
     def on_end(self) -> None:
         if not self._result.done():
-            self._result.set_result(Fetched(self.status, bytes(self.body)))
+            self._result.set_result(Fetched(self.status, bytes(self.body), self.headers))
 
     def on_failure(self, failure: Failure, detail: str) -> None:
         if not self._result.done():

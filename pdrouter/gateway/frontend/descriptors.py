@@ -1,12 +1,10 @@
 """Whether there are file descriptors for one more request, so that none is begun in vain."""
 
-import contextlib
-import resource
 from collections.abc import Sized
 
 from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.net import raise_open_files
 
-MAX_OPEN_FILES = 1 << 20
 SPARE = 64  # For the process's own files, and for clients that are to be refused.
 PER_SERVER = 2  # For its probes.
 
@@ -14,7 +12,7 @@ PER_SERVER = 2  # For its probes.
 class Descriptors:
     def __init__(self, registry: Registry, exchanges: Sized) -> None:
         self.clients: Sized = ()
-        self.limit = _raise_limit()
+        self.limit = raise_open_files()
         self._registry = registry
         self._exchanges = exchanges
 
@@ -30,12 +28,3 @@ class Descriptors:
         """If so, idle connections are worth less than their descriptors."""
         upstream = sum(len(server.pool.connections) for server in self._registry.servers.values())
         return len(self.clients) + upstream + SPARE > self.limit or not self.admit_a_request()
-
-
-def _raise_limit() -> int:
-    """A stream takes two, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -265,6 +265,9 @@ class Exchange:
         assert self.attempt is not None
         del self._calls[leg_call.leg]
         headers = self.attempt.headers() + leg_call.answer_headers
+        if self.request.flex:  # By which a batch knows that the fleet is full.
+            queued = self.attempt.record.started - self.record.arrived
+            headers += b"x-pdrouter-queue-ms: %d\r\n" % (1000 * queued)
         finished = m.Finished(leg_call.leg, leg_call.paced_tokens)
         self._finish(finished, self.reply.respond, headers, body)
 
