@@ -15,6 +15,7 @@ from pdrouter.gateway.admin.workers import admin_routes
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.frontend.handler import Frontend
 from pdrouter.gateway.model_routes import model_routes
+from pdrouter.gateway.openapi import inference_paths
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.proxy.context import Context
@@ -53,6 +54,13 @@ def build_app(
     )
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
+    own_document = app.openapi
+
+    def document() -> Json:
+        own = own_document()
+        return own | {"paths": inference_paths() | own["paths"]}
+
+    app.openapi = document  # type: ignore[method-assign]
     return app
 
 
