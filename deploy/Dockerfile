@@ -16,7 +16,9 @@ RUN python -m venv --without-pip /opt/pdrouter \
 
 FROM ${BASE}
 COPY --from=build /opt/pdrouter /opt/pdrouter
-ENV PATH=/opt/pdrouter/bin:$PATH PYTHONUNBUFFERED=1
+ENV PATH=/opt/pdrouter/bin:$PATH PYTHONUNBUFFERED=1 XDG_STATE_HOME=/var/lib
+# Drains are kept here. A new volume takes the folder's owner.
+RUN install -d -o 65532 -g 0 -m 770 /var/lib/pdrouter
 # A number, so that Kubernetes can verify runAsNonRoot. Any other user works too.
 USER 65532:65532
 EXPOSE 8000

@@ -16,7 +16,10 @@ x-gateway: &gateway
   <<: *pdrouter
   command: serve --config /etc/pdrouter/fleet.yaml --host 0.0.0.0 --log-format json --access-log
   environment: [PDROUTER_API_KEY, PDROUTER_ADMIN_KEY, PDROUTER_WORKER_API_KEY]
-  volumes: ["./compose-fleet.yaml:/etc/pdrouter/fleet.yaml:ro", "link:/link:ro"]
+  volumes:
+    - ./compose-fleet.yaml:/etc/pdrouter/fleet.yaml:ro
+    - link:/link:ro
+    - drains:/var/lib/pdrouter
   tmpfs: [/tmp] # For --processes.
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready')"]
@@ -28,8 +31,9 @@ x-gateway: &gateway
     decode: {condition: service_started}
 
 services:
-  gateway-1: *gateway
-  gateway-2: *gateway
+  # A gateway's file of drains is named for its machine.
+  gateway-1: {<<: *gateway, hostname: gateway-1}
+  gateway-2: {<<: *gateway, hostname: gateway-2}
 
   # The load balancer. It looks the gateways' addresses up only when it starts.
   gateway:
@@ -87,5 +91,6 @@ services:
     depends_on: [prometheus]
 
 volumes:
+  drains:
   link:
   prometheus:

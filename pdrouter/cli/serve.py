@@ -4,6 +4,7 @@ import argparse
 import gc
 import ipaddress
 import logging
+import os
 import socket
 from functools import partial
 
@@ -13,6 +14,7 @@ from pdrouter import logs, net
 from pdrouter.cli import arguments, fleet_flags
 from pdrouter.config.access import checks_clients
 from pdrouter.config.settings import Settings
+from pdrouter.gateway.fleet.saved_drains import SavedDrains, drains_file
 from pdrouter.gateway.replicas.peers import bind_link
 from pdrouter.gateway.replicas.supervisor import MAX_PROCESSES, Child, Supervisor
 from pdrouter.gateway.server import Gateway, reloaded
@@ -78,7 +80,9 @@ async def _serve(
     child: Child | None = None,
 ) -> None:
     reread = partial(fleet_flags.settings_from, args, running=settings)
-    gateway = Gateway(settings, reread if args.config else None, child.place if child else None)
+    place = child.place if child else None
+    drains = SavedDrains(drains_file(settings.host, settings.port, os.environ))
+    gateway = Gateway(settings, reread if args.config else None, place, drains)
     gateway.obey_signals()
     if child is not None:
         gateway.on_reloaded = child.note_reload

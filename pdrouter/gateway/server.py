@@ -22,6 +22,7 @@ from pdrouter.gateway.fleet.kubernetes.discovery import Discovery
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.fleet.pair_probe import PairWatcher
 from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.fleet.saved_drains import SavedDrains
 from pdrouter.gateway.frontend.handler import Frontend
 from pdrouter.gateway.frontend.listener import Listener
 from pdrouter.gateway.kv_events.locator import Locator
@@ -69,6 +70,7 @@ class Gateway:
         settings: Settings,
         reread: Callable[[], Settings] | None = None,
         place: Place | None = None,
+        saved_drains: SavedDrains | None = None,
     ) -> None:
         """It has a `place` if it is one of several processes."""
         self.on_reloaded: Callable[[], None] = lambda: None
@@ -89,7 +91,7 @@ class Gateway:
         dispatch.on_actions = proxy.perform
         registry.on_put.append(locator.follow)
         registry.on_removed += (locator.forget, metrics.forget)
-        self._membership = Membership(registry, settings)
+        self._membership = Membership(registry, settings, saved_drains)
         self._pairs = PairWatcher(registry, dispatch, settings)
         cluster = settings.kubernetes
         self._discovery = Discovery(cluster, self._membership) if cluster else None

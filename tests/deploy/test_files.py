@@ -63,7 +63,8 @@ def test_compose_names_the_same_gateways_and_workers_everywhere(compose_fleet):
     assert all(worker.advertise_host == name for name, worker in workers.items())
     for gateway in map(SERVICES.get, gateways):
         config = parsed(gateway["command"]).config
-        assert gateway["volumes"] == [f"./compose-fleet.yaml:{config}:ro", "link:/link:ro"]
+        listed, drains = f"./compose-fleet.yaml:{config}:ro", "drains:/var/lib/pdrouter"
+        assert gateway["volumes"] == [listed, "link:/link:ro", drains]
         assert int(gateway["stop_grace_period"].removesuffix("s")) > time_to_stop(fleet)
     for path in ("nginx.conf", "prometheus/prometheus.yml"):
         assert re.findall(r"([\w-]+):8000", (DEPLOY / path).read_text()) == gateways

@@ -22,6 +22,7 @@ from pdrouter.config.workers import (
 )
 from pdrouter.gateway.fleet.edits import Edit, Edits, NewWorker
 from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.fleet.saved_drains import SavedDrains
 from pdrouter.routing.types import Intent, Role
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ class Source(StrEnum):
 
 
 class Membership:
-    def __init__(self, registry: Registry, settings: Settings) -> None:
+    def __init__(
+        self, registry: Registry, settings: Settings, saved: SavedDrains | None = None
+    ) -> None:
         self.settings = settings
         self.edits: Edits = {}
         self.on_edited: Callable[[], None] = lambda: None
@@ -45,6 +48,8 @@ class Membership:
         self._given: dict[Source, list[Member]] = {source: [] for source in Source}
         self._members: dict[Source, dict[str, ServerConfig]] = {source: {} for source in Source}
         self._drained: set[str] = set()
+        self._saved = saved
+        self._unrestored = saved.edits if saved else {}  # Until their workers are listed.
 
     def load(self, settings: Settings) -> None:
         """Take the pools of settings that have been checked."""
@@ -71,6 +76,22 @@ class Membership:
             gone = _identities(before, named) - _identities(self._given[source], named)
             self._note({url: Edit() for url, _ in gone})
         self._apply(source)
+        if self._unrestored:
+            self._restore(is_last=source is Source.KUBERNETES or not self.settings.kubernetes)
+
+    def _restore(self, is_last: bool) -> None:
+        """The drains from before a restart, unless other replicas have a later word."""
+        saved = self._unrestored
+        if is_last:  # The workers that are still not listed have left.
+            self._unrestored = {}
+        self._keep(
+            {
+                url: saved[url]
+                for url in saved.keys() & {config.url for config in self._listed()}
+                if saved[url].version > self.edits.get(url, Edit()).version
+            }
+        )
+        self._set_drains()
 
     def merge(self, edits: Edits) -> None:
         """Another replica's. Where two have the same version, the leader's holds."""
@@ -126,6 +147,8 @@ class Membership:
     def _keep(self, edits: Edits) -> None:
         newest = sorted((self.edits | edits).items(), key=lambda item: item[1].version)
         self.edits = dict(newest[-MAX_WORKERS:])
+        if self._saved is not None:
+            self._saved.save(self._unrestored | self.edits)
         self.on_edited()
 
     def _apply(self, *sources: Source) -> None:

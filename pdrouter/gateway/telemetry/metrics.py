@@ -25,7 +25,7 @@ from pdrouter.routing.worker import Worker
 
 SECONDS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.08, 0.15, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120, 600)
 RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
-MAX_SERIES = 128  # Of a model and its pools. Each has up to 175 samples in the histograms.
+MAX_SERIES = 128  # Of a model and its pools. Each has about 200 samples in the histograms.
 SERIES_LABELS = ("model", "pool", "prefill_pool")
 OTHER_MODELS = "other"
 UNPLACED = ("", "", "")
@@ -230,15 +230,16 @@ class Metrics(Collector):
             )
         ]
         for labels, series in self._series.items():
-            for family, histogram, *more in (
-                (ttft, series.ttft),
-                (tpot, series.tpot),
-                (duration, series.duration),
-                *((stages, part, stage) for stage, part in series.stages.items()),
-                *((errors, part, latency) for latency, part in series.errors.items()),
-            ):
+            parts: list[tuple[HistogramMetricFamily, Histogram, Labels]] = [
+                (ttft, series.ttft, labels),
+                (tpot, series.tpot, labels),
+                (duration, series.duration, labels),
+                *((stages, part, (*labels, stage)) for stage, part in series.stages.items()),
+                *((errors, part, (*labels, latency)) for latency, part in series.errors.items()),
+            ]
+            for family, histogram, values in parts:
                 if histogram.count or labels is UNPLACED:  # That one is there from the start.
-                    family.add_metric((*labels, *more), histogram.buckets(), histogram.total)
+                    family.add_metric(values, histogram.buckets(), histogram.total)
         yield from families
 
     def _worker_gauges(self) -> Iterator[Metric]:

@@ -89,11 +89,14 @@ spec:
             - {name: fleet, mountPath: /etc/pdrouter, readOnly: true}
             - {name: link, mountPath: {{ include "pdrouter.linkFolder" . }}, readOnly: true}
             - {name: sockets, mountPath: /tmp}
+            - {name: drains, mountPath: /var/lib/pdrouter} # The image's XDG_STATE_HOME has it.
       volumes:
         - name: fleet
           configMap: {name: {{ .Release.Name }}-gateway}
         - name: link
           secret: {secretName: {{ include "pdrouter.linkSecret" . | quote }}, defaultMode: 288} # 0440
+        - name: drains # Over a container's restart. A new pod hears of them from the others.
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: sockets # Between a replica's processes.
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
 ---
