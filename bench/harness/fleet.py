@@ -161,7 +161,7 @@ class Fleet:
 
 @asynccontextmanager
 async def emulated_fleet(logs: Path, prefill: int, decode: int) -> AsyncIterator[Fleet]:
-    profile = _write_profile(logs)
+    profile = write_profile(logs)
     with ExitStack() as stack:
         members = []
         for role, count in ((Role.PREFILL, prefill), (Role.DECODE, decode)):
@@ -174,7 +174,7 @@ async def emulated_fleet(logs: Path, prefill: int, decode: int) -> AsyncIterator
         yield Fleet(members)
 
 
-def _write_profile(logs: Path) -> Path:
+def write_profile(logs: Path) -> Path:
     logs.mkdir(exist_ok=True)
     (profile := logs / "profile.yaml").write_text(f"version: 1\nstep_ms: {STEP_MS}\n")
     return profile

@@ -24,12 +24,13 @@ WORKER_GAUGES = (
 )
 
 
-async def scrape(port: int) -> dict[str, float]:
-    """Each metric's sum over its labels."""
+async def scrape(port: int, **labels: str) -> dict[str, float]:
+    """Each metric's sum over the samples that have these labels."""
     sums: dict[str, float] = {}
     for family in text_string_to_metric_families((await _get(port, "/metrics")).text):
         for sample in family.samples:
-            sums[sample.name] = sums.get(sample.name, 0.0) + abs(sample.value)
+            if labels.items() <= sample.labels.items():
+                sums[sample.name] = sums.get(sample.name, 0.0) + abs(sample.value)
     return sums
 
 

@@ -48,21 +48,21 @@ class Fleet:
 
 
 def test_replacing_every_worker_and_a_gateway_under_load_fails_no_request(tmp_path):
+    """The new workers cannot hand off to the old, and the fleet has one spare at a time."""
     profile = tmp_path / "profile.yaml"
     profile.write_text("version: 1\nstep_ms: 10\n")
     with ExitStack() as stack, httpx.Client(timeout=30) as http:
 
-        def worker(role):
-            return stack.push(
-                Server("worker", "--role", role, "--model", "m", "--emulate", profile)
-            )
+        def worker(role, version):
+            flags = ("--model", "m", "--emulate", profile, "--engine-version", version)
+            return stack.push(Server("worker", "--role", role, *flags))
 
         def gateway():
             flags = ("--config", fleet.path, "--log-format", "json")
             return stack.push(Server("serve", *flags, ready_path="/ready"))
 
-        spares = {role: worker(role) for role in ROLES}
-        workers = {f"old-{role}": worker(role) for role in ROLES}
+        spares = {role: worker(role, "2.0") for role in ROLES}
+        workers = {f"old-{role}": worker(role, "1.0") for role in ROLES}
         fleet = Fleet(tmp_path / "fleet.yaml", workers, http)
         leaving, staying, joining = fleet.gateways = [gateway() for _ in range(3)]
         for server in (*spares.values(), *fleet.workers.values(), *fleet.gateways):
@@ -78,7 +78,8 @@ def test_replacing_every_worker_and_a_gateway_under_load_fails_no_request(tmp_pa
                 old = fleet.workers.pop(f"old-{role}")
                 fleet.reload()
                 old.kill()
-                traffic.wait_served(*fleet.workers)
+                # With no partner in its revision, the old decode worker serves whole.
+                traffic.wait_served(*(["old-decode"] if role == "prefill" else fleet.workers))
 
             balanced.append(joining.url)
             leaving.process.send_signal(signal.SIGTERM)
