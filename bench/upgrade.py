@@ -13,6 +13,7 @@ split both before and after.
 
 import argparse
 import asyncio
+import os
 import sys
 import time
 from collections import Counter
@@ -176,6 +177,7 @@ async def upgrade(way: Way, args: argparse.Namespace, logs: Path) -> tuple[Repor
 
 
 async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
+    os.environ["XDG_STATE_HOME"] = str(launcher.logs.absolute())  # For the gateways' drains.
     ways, examples = {}, []
     for way in Way:
         ways[way], failures = await upgrade(way, args, launcher.logs / way.name.lower())
