@@ -94,6 +94,7 @@ class PoolSettings(Section, frozen=True):
     connector: str = "nixl"
     options: dict[str, str | int] = {}
     data_parallel_size: Ranks = 1
+    gpus: Annotated[float, Meta(gt=0, le=MAX_RANKS)] = 1.0  # Of each worker, or of each rank.
     max_inflight: Positive = 16_384
     lease_seconds: Seconds | None = None
     kv: DeclaredKv | None = None

@@ -5,8 +5,16 @@ import unicodedata
 from msgspec.structs import asdict, replace
 
 from pdrouter.config.access import check_key
-from pdrouter.config.routing import check_targets
-from pdrouter.config.settings import MAX_PRIORITY, BadSetting, Settings, Targets, TenantSettings
+from pdrouter.config.routing import check_targets, slo_of
+from pdrouter.config.settings import (
+    MAX_PRIORITY,
+    BadSetting,
+    Settings,
+    Targets,
+    TenantSettings,
+    TenantTargets,
+)
+from pdrouter.routing.types import TenantSpec
 
 DEFAULT_TENANT = "default"
 
@@ -19,6 +27,16 @@ def tenants_of(settings: Settings) -> list[TenantSettings]:
     if not settings.tenants:  # There is nobody to keep it apart from, or behind.
         return [replace(default, priority=-MAX_PRIORITY, shared_cache=True)]
     return [*settings.tenants, default]
+
+
+def specs_of(settings: Settings) -> tuple[TenantSpec, ...]:
+    """For the dispatcher. The callers of a gateway that takes no key are one tenant too."""
+    specs = []
+    for tenant in tenants_of(settings):
+        own = tenant.targets != TenantTargets()
+        slo = slo_of(targets_of(tenant, settings.targets)) if own else None
+        specs.append(TenantSpec(tenant.name, tenant.weight, slo, **asdict(tenant.limits)))
+    return tuple(specs) or (TenantSpec(DEFAULT_TENANT),)
 
 
 def targets_of(tenant: TenantSettings, fleet: Targets) -> Targets:

@@ -61,6 +61,7 @@ class ServerConfig:
                 lease_seconds=pool.lease_seconds or able.lease_seconds,
                 can_release=able.can_release,
                 max_inflight=pool.max_inflight,
+                gpus=pool.gpus,
                 kv=claim,
                 topology=self.topology,
                 takes_adapter_suffix=able.takes_adapter_suffix,

@@ -149,6 +149,9 @@ class Dialect(ABC):
     max_load_bytes: ClassVar[int]  # Of the reply from there.
     # Whether streams take `return_token_ids`, and chat takes ids in place of its messages.
     streams_token_ids: ClassVar[bool] = False
+    # Whether a lower `priority` is more urgent, as it is in the gateway.
+    low_priority_first: ClassVar[bool] = True
+    salts_messages: ClassVar[bool] = True  # Whether that route takes `cache_salt`.
     # The keys that a fleet file may put under `options`, with their defaults.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {}
 

@@ -52,6 +52,8 @@ class Sglang(Dialect):
     version_path = "/server_info"
     load_path = "/v1/loads?include=core"
     max_load_bytes = 512 * 1024  # A rank takes under 1 KB.
+    low_priority_first = False  # By default.
+    salts_messages = False
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {
         "bootstrap_host": None,
         "bootstrap_port": 8998,

@@ -22,8 +22,9 @@ MAX_METRIC_LINES = 100_000  # Each costs time, however short. A rank has about 6
 MAX_HANDLE_BYTES = 1024 * 1024  # Over 100,000 blocks.
 _Blocks = list[list[int]]
 
-# vLLM refuses `min_tokens` above the limit, and `stream_options` without a stream.
-_NOT_FOR_PREFILL = ("min_tokens", "stream_options")
+# vLLM refuses `min_tokens` above the limit, and `stream_options` without a stream. An id is
+# for the answer, and too long for a lease's renewal.
+_NOT_FOR_PREFILL = ("min_tokens", "stream_options", "request_id")
 # Beam search runs many sequences, and `prompt_embeds` adds prompts to `prompt`.
 _MANY_SEQUENCES = ("use_beam_search", "prompt_embeds")
 # Codex always lists the first. vLLM's own search goes by the name `web_search_preview`.

@@ -120,7 +120,8 @@ def _engine_id(peer: Peer) -> str:
 def _pair_id(handoff: Handoff) -> str:
     """Only this id pairs the legs. The nonce keeps one client from naming another's."""
     prefix = "resp_" if handoff.api is Api.RESPONSES else f"{handoff.request_id}-"
-    return f"{prefix}{handoff.nonce:016x}"
+    # The gateway's own id for a response has the nonce in it too.
+    return str(handoff.body.get("request_id") or f"{prefix}{handoff.nonce:016x}")
 
 
 def _paired(handoff: Handoff, worker: Peer, leg: Message) -> Message:

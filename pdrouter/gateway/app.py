@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from pdrouter.engines.base import Api
 from pdrouter.gateway.admin.dashboard import dashboard_routes
 from pdrouter.gateway.admin.explain import request_routes
+from pdrouter.gateway.admin.usage import usage_routes
 from pdrouter.gateway.admin.workers import admin_routes
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.frontend.handler import Frontend
@@ -46,6 +47,7 @@ def build_app(
     app.include_router(
         admin_routes(context, frontend.locator, membership, access, calls, reload_fleet)
     )
+    app.include_router(usage_routes(context.telemetry.ledger, access, calls))
     app.include_router(request_routes(frontend.proxy, access, calls))
     app.include_router(
         dashboard_routes(

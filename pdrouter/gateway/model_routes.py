@@ -23,10 +23,11 @@ def model_routes(context: Context, access: Access) -> APIRouter:
 
     async def cards(request: Request) -> dict[str, Card]:
         headers = dict(request.headers.raw)
-        access.check_client(headers)
+        tenant = access.check_client(headers)
         found = context.registry.model_cards
         if not access.has_api_keys:
             found = await _with_unlisted(found, context, read_envelope(headers, False).credentials)
+        found = {name: card for name, card in found.items() if tenant.allows(name)}
         if b"anthropic-version" in headers:
             return {name: card | _as_anthropic(card) for name, card in found.items()}
         return found

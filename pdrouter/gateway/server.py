@@ -6,13 +6,14 @@ import signal
 import socket
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from msgspec.structs import asdict, replace
 
 from pdrouter import net
 from pdrouter.config.routing import slo_of
 from pdrouter.config.settings import Settings
-from pdrouter.config.tenants import tenants_of
+from pdrouter.config.tenants import specs_of, tenants_of
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
 from pdrouter.gateway.app import build_app
@@ -41,7 +42,7 @@ from pdrouter.gateway.telemetry.metrics import Metrics
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.gateway.tenants.browsers import BrowserPolicy
 from pdrouter.http.budget import ByteBudget
-from pdrouter.routing.events import SloChanged
+from pdrouter.routing.events import SloChanged, TenantsChanged
 
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
@@ -84,7 +85,7 @@ class Gateway:
         self._locator = locator = Locator()
         metrics = Metrics(dispatch, registry.endpoints)
         metrics.registry.register(KvEventMetrics(locator))
-        telemetry = Telemetry(metrics, dispatch, settings.placement)
+        self._telemetry = telemetry = Telemetry(metrics, dispatch, settings.placement)
         replies = ByteBudget(settings.limits.total_reply_bytes)
         context = Context(settings.limits, dispatch, registry, telemetry, tasks, replies)
         self._proxy = proxy = ProxyService(context)
@@ -115,7 +116,7 @@ class Gateway:
         )
         self._listener = Listener(self._frontend, app)
         self._tls = server_context(settings.tls)
-        after_tick = [metrics.sort_samples, registry.tick, self._listener.tick]
+        after_tick = [metrics.sort_samples, registry.tick, self._listener.tick, telemetry.tick]
         self._keep_time = partial(dispatch.keep_time, [proxy.tick], after_tick)
 
     @property
@@ -150,6 +151,7 @@ class Gateway:
         settings = reloaded(self._settings, wanted)
         self._dispatch.tell(SloChanged(slo_of(settings.targets)))  # A plug-in may refuse them.
         self._settings = settings
+        self._tell_tenants()
         self._frontend.access.configure(settings)
         self._frontend.browsers.configure(settings)
         self._membership.reload(settings)
@@ -161,6 +163,11 @@ class Gateway:
         if unmet:
             log.warning("these changes need a restart: %s", ", ".join(unmet))
         return unmet
+
+    def _tell_tenants(self) -> None:
+        specs = specs_of(self._settings)
+        self._dispatch.tell(TenantsChanged(specs))
+        self._telemetry.ledger.configure(spec.name for spec in specs)
 
     async def _reload_or_log(self) -> None:
         try:
@@ -180,6 +187,7 @@ class Gateway:
     async def serve(self, listener: socket.socket, on_listening: Callable[[], None]) -> None:
         tasks, group = self._tasks, self._group
         try:
+            self._tell_tenants()
             if group is not None:  # First, so that workers get the leader's names.
                 await group.start()
             self._membership.load(self._settings)
@@ -198,6 +206,7 @@ class Gateway:
             await self._wind_down()
         finally:
             self._listener.abort()
+            self._telemetry.forgo_bills(inf)
             if group is not None:
                 group.close()
             await tasks.close()
@@ -223,5 +232,5 @@ class Gateway:
         await self._hurry.wait()
 
     async def _wait_for_clients(self) -> None:
-        while self._listener.connections:  # noqa: ASYNC110
+        while self._listener.connections or self._telemetry.unbilled:  # noqa: ASYNC110
             await asyncio.sleep(DRAIN_POLL_SECONDS)

@@ -16,6 +16,7 @@ from pdrouter.worker.emulated.language import expected_answer
 from tests.support.mock_engine import Link, MockEngine
 from tests.support.processes import metric, wait_until
 
+CRLF = "\r\n"
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Tell me about herons."}]
 
@@ -65,7 +66,7 @@ class Front:
         assert response.status_code == 200, response.text
         return events_in(response.text)
 
-    def open(self, body, path=CHAT, receive_buffer=None):
+    def open(self, body, path=CHAT, receive_buffer=None, key=None):
         """Send a request on a bare socket, and read nothing."""
         sock = socket.socket()
         if receive_buffer:
@@ -73,8 +74,8 @@ class Front:
         sock.settimeout(60)
         sock.connect(("127.0.0.1", self.port))
         raw = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(raw)}\r\n\r\n"
-        sock.sendall(head.encode() + raw)
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(raw)}\r\n"
+        sock.sendall(f"{head}{f'x-api-key: {key}{CRLF}' if key else ''}{CRLF}".encode() + raw)
         return sock
 
     def metric(self, name, **labels):
@@ -84,6 +85,18 @@ class Front:
         headers = headers or {"x-api-key": "root"}  # The admin key, in the tests that set one.
         listed = self.http.get("/admin/workers", headers=headers).json()["workers"]
         return {worker["name"]: worker for worker in listed}
+
+    def records(self):
+        """Of the ended requests, once the gateway has finished what it was doing."""
+
+        async def recent():
+            return list(self.gateway._telemetry.recent)
+
+        return asyncio.run_coroutine_threadsafe(recent(), self.gateway._listener.loop).result(60)
+
+    def usage(self, key="root"):
+        reply = self.http.get("/admin/usage", headers={"x-api-key": key}).raise_for_status()
+        return {tenant["name"]: tenant for tenant in reply.json()["tenants"]}
 
     def wait_state(self, name, state):
         wait_until(lambda: self.workers()[name]["state"] == state, what=f"{name} to be {state}")

@@ -63,7 +63,11 @@ class Server:
         for name, value in message.headers.items():
             lines += f"{name}: {value}\r\n"
         key = self.authorization or envelope.credentials
-        return lines.encode() + key + envelope.forwarded, msgspec.json.encode(message.body)
+        body = message.body
+        if "priority" in body and envelope.tenant.is_capped and not self.dialect.low_priority_first:
+            # There, the least urgent that a tenant may ask for would be the most.
+            body = {name: value for name, value in body.items() if name != "priority"}
+        return lines.encode() + key + envelope.forwarded, msgspec.json.encode(body)
 
 
 def _authorization(config: ServerConfig) -> bytes:
@@ -100,6 +104,7 @@ class WorkerEndpoint:
     cache_hit_rate: RecentRatio = field(default_factory=RecentRatio)
     transfer_seconds: RecentRatio = field(default_factory=RecentRatio)
     tokens_per_event: float = 1.0  # In its recent streams.
+    fingerprint: str = ""  # The `system_fingerprint` of its last stream.
     legs: dict[Phase, int] = field(default_factory=lambda: dict.fromkeys(Phase, 0))  # So far.
 
     @property

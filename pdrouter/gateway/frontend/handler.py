@@ -10,9 +10,11 @@ from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.kv_events.locator import Locator
 from pdrouter.gateway.pacer import Pacer
 from pdrouter.gateway.protocol.errors import ApiError, internal_error
+from pdrouter.gateway.protocol.tenant import NOBODY
 from pdrouter.gateway.proxy.reply import Headers, error_headers
 from pdrouter.gateway.proxy.service import ProxyService
 from pdrouter.gateway.tenants.auth import Access
+from pdrouter.gateway.tenants.bodies import BodyMemory
 from pdrouter.gateway.tenants.browsers import BrowserPolicy, preflight_headers
 
 log = logging.getLogger(__name__)
@@ -31,8 +33,7 @@ class Frontend:
         self.browsers = browsers
         self.pacer = Pacer()
         self.descriptors = Descriptors(context.registry, proxy.exchanges)
-        # A cap on the request bodies held at once.
-        self.free_bytes = max(context.limits.total_body_bytes, context.limits.body_bytes)
+        self.bodies = BodyMemory(context.limits)
         self._waited, self._waited_until = 0.0, 0.0
 
     def queue_seconds(self) -> float:
@@ -46,7 +47,16 @@ class Frontend:
 
 
 class RequestHandler:
-    __slots__ = ("_checked", "_frontend", "_held", "_local", "_request", "_response", "_task")
+    __slots__ = (
+        "_checked",
+        "_frontend",
+        "_held",
+        "_local",
+        "_request",
+        "_response",
+        "_task",
+        "_tenant",
+    )
     encodings: ClassVar[tuple[bytes, ...]] = ()
     _max_body_bytes: int
 
@@ -59,6 +69,7 @@ class RequestHandler:
         self._local = local_address
         self._checked = False
         self._held = 0
+        self._tenant = NOBODY
         self._task: asyncio.Task[None] | None = None  # Only if the request has to wait.
 
     def receive(self) -> None:
@@ -131,9 +142,10 @@ class RequestHandler:
         size = len(self._request.body)
         if size > self._max_body_bytes:
             raise self._too_large()
-        if size - self._held > self._frontend.free_bytes:
+        frontend, more = self._frontend, size - self._held
+        is_alone = frontend.access.has_one_tenant
+        if more and not frontend.bodies.take(self._tenant, more, self._held, is_alone):
             raise ApiError(429, "gateway_full", "The gateway holds too many request bodies.")
-        self._frontend.free_bytes -= size - self._held
         self._held = size
 
     def _fail_for(self, error: Exception) -> None:
@@ -143,8 +155,9 @@ class RequestHandler:
         self.fail(error)
 
     def _release(self) -> None:
-        self._frontend.free_bytes += self._held
-        self._held = 0
+        if self._held:
+            self._frontend.bodies.give_back(self._tenant, self._held)
+            self._held = 0
         self._request.body = bytearray()
         task, self._task = self._task, None
         if task is not None:

@@ -9,14 +9,14 @@ from typing import ClassVar
 
 from xxhash import xxh3_64_intdigest
 
-from pdrouter.engines.base import Api
+from pdrouter.engines.base import UNNAMED_APIS, Api
 from pdrouter.gateway.frontend.handler import Frontend, RequestHandler
 from pdrouter.gateway.frontend.parser import Request
 from pdrouter.gateway.frontend.response import Response
 from pdrouter.gateway.kv_events.facts import Located
 from pdrouter.gateway.pacer import Steps
 from pdrouter.gateway.protocol.compression import DECODERS, decompress
-from pdrouter.gateway.protocol.errors import ApiError, Outcome, out_of_sockets
+from pdrouter.gateway.protocol.errors import ApiError, Outcome, out_of_sockets, unknown_model
 from pdrouter.gateway.protocol.request import ClientRequest, parse_in_steps, read_envelope
 from pdrouter.gateway.proxy.reply import JSON_HEADERS, STREAM_HEADERS, Headers, Work, error_headers
 from pdrouter.gateway.telemetry.record import Record
@@ -53,8 +53,8 @@ class InferenceHandler(RequestHandler):
                 raise ApiError(426, "no_websocket", "This gateway takes no WebSocket. Use POST.")
             self._response.headers += b"allow: POST\r\n"
             raise ApiError(405, "method_not_allowed", f"{self._record.api} takes only POST.")
-        tenant = self._envelope.tenant = frontend.access.check_client(request.headers)
-        self._record.tenant = tenant.name
+        self._tenant = self._envelope.tenant = frontend.access.check_client(request.headers)
+        self._record.tenant = self._tenant.name
 
     def _serve(self) -> None:
         frontend, request = self._frontend, None
@@ -71,8 +71,9 @@ class InferenceHandler(RequestHandler):
             self._start(request, None)
 
     def _take_fingerprint(self) -> None:
-        """With the path, since some requests have no body, and several routes take the same."""
-        path = xxh3_64_intdigest(self._request.path)
+        """With the path, since some requests have no body, and several routes take the same. With
+        the tenant, since a refusal would tell one what another has sent."""
+        path = xxh3_64_intdigest(self._tenant.tag.encode() + self._request.path)
         self._envelope.fingerprint = xxh3_64_intdigest(self._request.body, path)
 
     def _read(self) -> Steps[ClientRequest]:
@@ -105,11 +106,25 @@ class InferenceHandler(RequestHandler):
 
     def _start(self, request: ClientRequest, located: Located | None) -> None:
         frontend, self._record.model = self._frontend, request.model
+        if self._tenant.models is not None:
+            self._check_model(request)
         if not frontend.descriptors.admit_a_request():
             self._request.keep_alive = False
             raise out_of_sockets()
         self._work = frontend.proxy.open(request, located, self, self._record)
         self._work.start()
+
+    def _check_model(self, request: ClientRequest) -> None:
+        """To a tenant, a model that it may not use does not exist."""
+        if request.model is not None:
+            if not self._tenant.allows(request.model):
+                raise unknown_model(request.model)
+        elif request.api not in UNNAMED_APIS:
+            servers = self._frontend.context.registry.servers.values()
+            served = {server.base_model for server in servers} - {""}
+            if not all(map(self._tenant.allows, served)):
+                message = "Name a `model`. GET /v1/models lists those that this key may use."
+                raise ApiError(400, "model_required", message, "model")
 
     def pause(self) -> None:
         if self._work is not None:
@@ -150,7 +165,7 @@ class InferenceHandler(RequestHandler):
         else:
             error.jitter = xxh3_64_intdigest(record.request_id.encode()) / 2**64
             error.was_retried = len(record.faults) > 1
-            if error.status == 429 and not record.faults:
+            if error.status == 429 and not (record.faults or error.quota):
                 waited = self._frontend.context.loop.time() - record.arrived
                 error.retry_seconds = max(waited, self._frontend.queue_seconds())
             response.send(error.status, headers + error_headers(error), error.body(record.api))

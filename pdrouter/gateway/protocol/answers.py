@@ -9,28 +9,27 @@ from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.json_text import Buffer
 from pdrouter.gateway.protocol.scrub import scrub_fields
 from pdrouter.gateway.protocol.streams import ABORTED, ABORTED_STATUSES, MAX_EVENT_BYTES
+from pdrouter.gateway.protocol.usage import Counts, counts_of
 
 # Inside a string, these quotes would be escaped.
 ABORTED_CHOICE = re.compile(rb'"finish_reason":\s*"(?:%b)"' % "|".join(ABORTED).encode())
-OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens":\s*([0-9]{1,9})')
 
 
 class Aborted(Exception):
     """The engine cut the answer short, though it gave status 200."""
 
 
-def client_body(api: Api, body: Buffer, cached_tokens: int | None) -> tuple[Buffer, int | None]:
-    """With its count of output tokens, if it has one.
+def client_body(api: Api, body: Buffer, cached_tokens: int | None) -> tuple[Buffer, Counts]:
+    """With the tokens that it tells of.
 
     Raises Aborted, or ValueError unless the body is a JSON object, as a cut one is not.
     """
     fields = answer_fields(body)
     if _is_aborted(api, fields):
         raise Aborted
-    counted = api.generates and OUTPUT_TOKENS.search(memoryview(fields.get("usage", b"")))
     if scrub_fields(fields, cached_tokens):
         body = msgspec.json.encode(fields)
-    return body, int(counted[1]) if counted else None
+    return body, counts_of(fields.get("usage"))
 
 
 def answer_fields(body: Buffer) -> dict[str, msgspec.Raw]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -9,8 +10,8 @@ import msgspec
 
 from pdrouter.engines.base import Api
 from pdrouter.http.errors import Failure
-from pdrouter.routing.types import Fault, Refusal
-from pdrouter.translate import messages
+from pdrouter.routing.types import Allowance, Fault, Quota, Refusal
+from pdrouter.translate import encode, messages, responses
 
 MAX_QUOTED_CHARS = 500
 MAX_ERROR_BYTES = 256 * 1024  # A longer one is not passed on whole.
@@ -55,9 +56,11 @@ class ApiError(Exception):
     param: str | None = None
     verbatim: tuple[bytes, bytes] | None = None  # A worker's own content type and body.
     retry_seconds: float = 1.0  # For a refusal that may pass.
+    quota: Quota | None = None  # If its tenant's limits refused it.
     jitter: float = 0.0  # From 0 to 1.
     was_retried: bool = False  # If so, a client gains nothing by sending it again.
     sequence_number: int = 0  # Of its event, in a Responses stream.
+    response: dict[str, object] | None = None  # As that stream opened it.
 
     @property
     def outcome(self) -> Outcome:
@@ -69,10 +72,14 @@ class ApiError(Exception):
         headers = [(b"content-type", self.verbatim[0] if self.verbatim else b"application/json")]
         if self.outcome is Outcome.REFUSED:
             # The official clients read the second, and add no jitter of their own.
-            seconds = min(max(1.0, self.retry_seconds), MAX_RETRY_SECONDS)
-            jittered = 1000 * seconds * (1 + RETRY_JITTER * self.jitter)
+            seconds = spread = min(max(1.0, self.retry_seconds), MAX_RETRY_SECONDS)
+            if self.quota is not None:  # That time is known, and a retry before it would fail.
+                seconds, spread = max(1.0, self.quota.retry_seconds), 1.0
+            jittered = 1000 * (seconds + spread * RETRY_JITTER * self.jitter)
             headers.append((b"retry-after", b"%d" % math.ceil(seconds)))
             headers.append((b"retry-after-ms", b"%d" % jittered))
+            if self.status == 429:
+                headers += _rate_limit_headers(self.quota, seconds)
         elif self.status == 501 or (self.was_retried and self.status >= 500):
             headers.append((b"x-should-retry", b"false"))
         elif self.status == 401:
@@ -83,13 +90,21 @@ class ApiError(Exception):
         return self.verbatim[1] if self.verbatim else msgspec.json.encode(self._shaped(api))
 
     def event(self, api: Api) -> bytes:
-        """The last event of a stream that cannot be completed. No end marker follows it."""
-        shaped = self._shaped(api)
+        """The end of a stream that cannot be completed. No end marker follows it."""
+        shaped, failed = self._shaped(api), b""
         if api is Api.RESPONSES:
             shaped |= {"type": "error", "code": self.code, "message": self.message, "param": None}
             shaped["sequence_number"] = self.sequence_number
+            failed = self._failed_event()
         name = b"" if api in (Api.CHAT, Api.COMPLETIONS) else b"event: error\n"
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(shaped))
+        return b"%bdata: %b\n\n%b" % (name, msgspec.json.encode(shaped), failed)
+
+    def _failed_event(self) -> bytes:
+        """OpenAI's SDK raises only for the event before it, and Codex reads only this one."""
+        response = {"id": "", "object": "response", "output": [], **(self.response or {})}
+        response |= {"status": "failed", "error": responses.error(self.status, self.message)}
+        event = {"type": "response.failed", "response": response}
+        return encode([event | {"sequence_number": self.sequence_number + 1}])
 
     def _shaped(self, api: Api | None) -> dict[str, object]:
         if api in (Api.MESSAGES, Api.COUNT_TOKENS):
@@ -99,6 +114,36 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+
+def _rate_limit_headers(quota: Quota | None, seconds: float) -> Iterator[tuple[bytes, bytes]]:
+    """As OpenAI writes them."""
+    if quota is None:  # The fleet has no room, which is no limit of the tenant's.
+        yield b"x-ratelimit-remaining-requests", b"0"
+        yield b"x-ratelimit-reset-requests", _duration(seconds)
+        return
+    for kind, allowance in ((b"requests", quota.requests), (b"tokens", quota.tokens)):
+        if allowance is not None:
+            yield b"x-ratelimit-limit-" + kind, b"%d" % allowance.limit
+            yield b"x-ratelimit-remaining-" + kind, b"%d" % allowance.remaining
+            yield b"x-ratelimit-reset-" + kind, _duration(allowance.reset_seconds)
+
+
+def _duration(seconds: float) -> bytes:
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    return b"%dm%ds" % (minutes, rest) if minutes else b"%ds" % rest
+
+
+def rate_limited(quota: Quota, concurrency: int | None) -> ApiError:
+    if quota.exceeded == "concurrency" and concurrency and quota.requests is None:
+        quota = msgspec.structs.replace(
+            quota, requests=Allowance(concurrency, 0, quota.retry_seconds)
+        )
+    message = (
+        f"This key's tenant has reached its limit of `{quota.exceeded}`. "
+        f"Try again in {math.ceil(max(1.0, quota.retry_seconds))} s."
+    )
+    return ApiError(429, "rate_limit_exceeded", message, quota=quota)
 
 
 def unknown_model(model: str | None) -> ApiError:

@@ -3,6 +3,7 @@
 import re
 
 from pdrouter.engines.base import Api
+from pdrouter.gateway.protocol.confine import check_owner
 from pdrouter.gateway.protocol.form import read_form
 from pdrouter.gateway.protocol.json_text import Buffer
 from pdrouter.gateway.protocol.request import (
@@ -31,6 +32,7 @@ def without_body(
     body = b"" if method == b"POST" else None
     request.verbatim = Verbatim(b"GET" if method == b"HEAD" else method, target.decode(), body)
     if found := STORED_PATH.fullmatch(path):
+        check_owner(envelope.tenant, found[1].decode(), "response_id")
         request.stored = stored_key(found[1])
     return request
 

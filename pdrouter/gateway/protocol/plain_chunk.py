@@ -10,6 +10,9 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from pdrouter.engines.private import REPLY_FIELDS
+from pdrouter.gateway.protocol.usage import MAX_TOKENS
+
+Count = Annotated[int, Meta(ge=0, lt=MAX_TOKENS)]
 
 
 class Delta(Struct, gc=False, forbid_unknown_fields=True):
@@ -28,21 +31,25 @@ class Choice(Struct, gc=False):
 
 
 class Details(Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class Usage(Struct, gc=False):
-    prompt_tokens: int
-    completion_tokens: int
+    prompt_tokens: Count
+    completion_tokens: Count
     prompt_tokens_details: Details | None = None
     input_tokens_details: None = None
     cache_read_input_tokens: None = None
+    cache_creation_input_tokens: None = None
+    tokens: None = None
+    billed_units: None = None
 
 
 class Chunk(Struct, gc=False):
     choices: Annotated[list[Choice], Meta(max_length=1)]
     usage: Usage | None = None
     object: Literal["chat.completion.chunk", "text_completion"] | None = None
+    system_fingerprint: str | None = None
     error: None = None
     message: None = None
     response: None = None

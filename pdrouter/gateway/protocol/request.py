@@ -11,15 +11,17 @@ import msgspec
 import xxhash
 
 from pdrouter.config.settings import MAX_PRIORITY
-from pdrouter.engines.base import GENERATING_APIS, Api, Body, value_of
+from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
 from pdrouter.engines.wire import dig
 from pdrouter.gateway.pacer import Steps
 from pdrouter.gateway.protocol import json_text
 from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
+from pdrouter.gateway.protocol.confine import confine
 from pdrouter.gateway.protocol.errors import ApiError, unknown_model
+from pdrouter.gateway.protocol.json_text import Json
 from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
-from pdrouter.gateway.protocol.tenant import ANYONE, Tenant
+from pdrouter.gateway.protocol.tenant import NOBODY, Tenant
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
 MAX_MODEL_CHARS = 1024
@@ -30,6 +32,7 @@ BATCH = re.compile(rb'\[\s*["\[]')
 SEQUENCE_FIELDS = frozenset({"n", "best_of", "prompt"})
 SESSION_FIELDS = ("session_id", "prompt_cache_key", "metadata", "user")  # The narrowest first.
 RARE_FIELDS = frozenset({*SESSION_FIELDS, "previous_response_id", "service_tier"})
+USAGE_OPTIONS = ("include_usage", "continuous_usage_stats")
 # The narrowest first: a sub-agent has a context of its own.
 SESSION_HEADERS = (
     b"x-claude-code-agent-id",
@@ -78,7 +81,7 @@ class Envelope(msgspec.Struct):
     priority: bytes | None = None  # Ours, as it was given.
     engine_priority: bytes = b""
     fingerprint: int = 0  # A hash of the body, once that has come.
-    tenant: Tenant = ANYONE
+    tenant: Tenant = NOBODY
 
 
 class Verbatim(NamedTuple):
@@ -111,6 +114,19 @@ class ClientRequest(msgspec.Struct):
     def wants_usage(self) -> bool:
         options = value_of(self.body, "stream_options")
         return isinstance(options, dict) and bool(options.get("include_usage"))
+
+    def options_for_usage(self) -> Json | None:
+        """The `stream_options` that add a last event with the usage, and change nothing else.
+        None if it has that event, or if what it sets is for the engine to judge."""
+        if not (self.streamed and self.api in CHUNKED_APIS):
+            return None
+        if (options := value_of(self.body, "stream_options")) is None:
+            return {"include_usage": True}
+        if isinstance(options, dict) and all(
+            options.get(k) in (None, False) for k in USAGE_OPTIONS
+        ):
+            return options | {"include_usage": True}
+        return None
 
 
 def read_envelope(
@@ -165,10 +181,14 @@ def parse_in_steps(
         raise ApiError(400, "json_too_large", f"The JSON body {error}.") from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
-    body, pieces = strip(cast(Body, fields)), None
+    body, pieces = confine(api, envelope.tenant, strip(cast(Body, fields))), None
+    if envelope.engine_priority or envelope.tenant.priority > 0:
+        _cap_engine_priority(envelope, body)
     if len(raw) > json_text.SMALL_BYTES and api in GENERATING_APIS:
         pieces = yield from pieces_in_steps(body)
     request = describe(api, envelope, body, pieces)
+    if envelope.session:
+        envelope.session = envelope.tenant.tag + envelope.session
     if as_sent:
         raw[:] = as_sent  # The fields are views of it.
     return request
@@ -187,7 +207,8 @@ def describe(
         scope = msgspec.json.encode((model, body.get("cache_salt")))
         prefix_hashes = hash_prefixes(scope, pieces_of(body) if pieces is None else pieces)
     streamed = value_of(body, "stream") is True
-    sequences, priority = _sequences(api, body), _priority(envelope, body)
+    sequences = _sequences(api, body)
+    priority = max(_priority(envelope, body), envelope.tenant.priority)
     request = ClientRequest(
         api, envelope, body, model or None, streamed, sequences, prefix_hashes, priority
     )
@@ -211,6 +232,22 @@ def _read_rare_fields(request: ClientRequest) -> None:
     request.flex = value_of(body, "service_tier") == "flex"
     if request.flex and request.api is Api.MESSAGES:  # That API has no such tier.
         request.body = {name: value for name, value in body.items() if name != "service_tier"}
+
+
+def _cap_engine_priority(envelope: Envelope, body: Body) -> None:
+    """The header's, which vLLM prefers to the body's. With neither, it takes 0."""
+    given, highest = envelope.engine_priority, envelope.tenant.priority
+    if not envelope.tenant.is_capped:
+        return
+    sent = b""
+    if WHOLE_NUMBER.fullmatch(given):
+        sent = b"%d" % max(int(given), highest)
+    elif highest > 0 and "priority" not in body:
+        sent = b"%d" % highest
+    lines = envelope.forwarded.splitlines(keepends=True)
+    kept = b"".join([line for line in lines if not line.startswith(b"x-vllm-priority:")])
+    envelope.forwarded = kept + (b"x-vllm-priority: %b\r\n" % sent if sent else b"")
+    envelope.engine_priority = sent
 
 
 def _priority(envelope: Envelope, body: Body) -> int:

@@ -88,14 +88,6 @@ def has_text(choice: Json) -> bool:
     return bool(choice.get("text")) or any(said)
 
 
-def output_tokens(usage: object) -> int | None:
-    """By the usage of any API."""
-    if not isinstance(usage, dict):
-        return None
-    tokens = usage.get("completion_tokens", usage.get("output_tokens"))
-    return tokens if type(tokens) is int else None
-
-
 def error_in(payload: Json) -> Json:
     """What an event of the kind ERROR says. An abort is only an answer that has been cut."""
     response = payload.get("response")

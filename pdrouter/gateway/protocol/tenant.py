@@ -1,28 +1,74 @@
-"""Whose a request is, and what that lets it ask for."""
+"""Whose a request is, and the marks that keep its traces in an engine apart from others'."""
 
 import fnmatch
+import hashlib
 import re
 
-from msgspec import Struct
+import msgspec
 
-from pdrouter.config.settings import MAX_PRIORITY, TenantSettings
+from pdrouter.config.settings import MAX_PRIORITY, Settings, TenantSettings
+from pdrouter.config.tenants import DEFAULT_TENANT, tenants_of
+
+TAG_DIGITS = 12
+TAGGED_RESPONSE = re.compile(rf"resp_(t[0-9a-f]{{{TAG_DIGITS}}}_)")
 
 
-class Tenant(Struct, frozen=True):
+class Tenant(msgspec.Struct, frozen=True):
     name: str
     weight: float = 1.0
     models: re.Pattern[str] | None = None  # None allows all.
     priority: int = -MAX_PRIORITY  # The most urgent that it may ask for.
+    concurrency: int | None = None
+    salt: str = ""  # Empty if no tenant has a cache of its own.
+    tag: str = ""  # In its responses' ids. The default tenant has the ids that engines choose.
+
+    @property
+    def is_capped(self) -> bool:
+        return self.priority > -MAX_PRIORITY
 
     def allows(self, model: str) -> bool:
         return self.models is None or self.models.match(model) is not None
 
+    def salt_with(self, clients: str) -> str:
+        return _digest(self.salt, clients)
 
-ANYONE = Tenant("")  # The caller of a gateway that takes no key, or one that has shown none yet.
+    def response_id(self, nonce: int) -> str:
+        return f"resp_{self.tag}{nonce:016x}"
+
+    def owns(self, response_id: str) -> bool:
+        """No client chooses an id, so one with this tag was made for this tenant or not at all."""
+        found = TAGGED_RESPONSE.match(response_id)
+        return self.tag == (found[1] if found else "")
 
 
-def tenant_from(settings: TenantSettings) -> Tenant:
+NOBODY = Tenant("")  # A caller that has shown no key yet.
+ANYONE = Tenant(DEFAULT_TENANT)  # The caller of a gateway that takes no key.
+
+
+def tenants_by_key(settings: Settings) -> dict[bytes, Tenant]:
+    listed = tenants_of(settings)
+    # Those that share a cache are salted too, or they could send another's salt as their own.
+    is_salted = not all(each.shared_cache for each in listed)
+    tenants = [(each.keys, _tenant(each, is_salted)) for each in listed]
+    return {key.encode(): tenant for keys, tenant in tenants for key in keys}
+
+
+def _tenant(settings: TenantSettings, is_salted: bool) -> Tenant:
+    name = settings.name
     # Only `*` is special in a model's name.
     patterns = (fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", each)) for each in settings.models)
-    models = re.compile("|".join(patterns)) if settings.models else None
-    return Tenant(settings.name, settings.weight, models, settings.priority)
+    return Tenant(
+        name,
+        settings.weight,
+        re.compile("|".join(patterns)) if settings.models else None,
+        settings.priority,
+        settings.limits.concurrency,
+        salt=_digest("salt", "" if settings.shared_cache else name) if is_salted else "",
+        tag="" if name == DEFAULT_TENANT else f"t{_digest('tag', name)[:TAG_DIGITS]}_",
+    )
+
+
+def _digest(*parts: str) -> str:
+    """It needs no secret: a client's salt reaches an engine only through it. Stored responses
+    outlive a gateway's release, so it must not change."""
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pdrouter.engines.base import Handoff, Message
+from pdrouter.engines.base import Body, Handoff, Message
 from pdrouter.engines.vllm import with_token_ids
 from pdrouter.gateway.fleet.endpoint import WorkerEndpoint
 from pdrouter.gateway.protocol.request import ClientRequest
@@ -28,6 +28,7 @@ class Attempt(Struct):
     cached_tokens: int | None = None
     made: Handoff | None = None
     asks_for_ids: bool = False  # By which its stream can be continued.
+    asks_for_usage: bool = False  # Though its client did not.
 
     def headers(self) -> Headers:
         decode = self.decode.header_name
@@ -40,7 +41,7 @@ class Attempt(Struct):
             assert self.prefill is not None
             api, request_id = self.request.api, self.request.envelope.request_id
             peers = self.prefill.peer, self.decode.peer
-            self.made = Handoff(api, self.request.body, request_id, self.nonce, *peers)
+            self.made = Handoff(api, self._body(), request_id, self.nonce, *peers)
         return self.made
 
     def answering_message(self) -> Message:
@@ -49,8 +50,13 @@ class Attempt(Struct):
         dialect = endpoint.server.dialect
         if self.prefill is None:
             request_id = request.envelope.request_id
-            message = dialect.whole(request.api, request.body, request_id, endpoint.peer)
+            message = dialect.whole(request.api, self._body(), request_id, endpoint.peer)
         else:
             message = dialect.decode(self.handoff(), self.handle)
         self.asks_for_ids = dialect.streams_token_ids and needs_token_ids(request)
         return with_token_ids(message) if self.asks_for_ids else message
+
+    def _body(self) -> Body:
+        body, options = self.request.body, self.request.options_for_usage()
+        self.asks_for_usage = options is not None
+        return body | {"stream_options": options} if options else body

@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVarTuple
 
+import msgspec
+
 from pdrouter.engines.base import GENERATING_APIS, Api, Handoff, PrefillReply
 from pdrouter.gateway.protocol import errors
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.protocol.usage import prompt_tokens_in
 from pdrouter.gateway.proxy.attempt import Attempt
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.legs import AnswerCall, LegCall, PrefillCall
+from pdrouter.gateway.proxy.meter import Meter
 from pdrouter.gateway.proxy.migration import continuation, fields
 from pdrouter.gateway.proxy.migration.task import Migration, cannot_continue
 from pdrouter.gateway.proxy.migration.transcript import Transcript
@@ -40,7 +44,9 @@ class Exchange:
         job: Job,
         reply: Reply,
         record: Record,
+        counts_prompt: bool = True,
     ) -> None:
+        """Of several samples that are served apart, only the first `counts_prompt`."""
         self.request = request
         self.reply = reply
         self.limits = context.limits
@@ -48,6 +54,8 @@ class Exchange:
         self.record = record
         record.priority, record.prompt_tokens = job.priority, job.tokens
         record.streamed = job.streamed
+        self.meter = Meter()
+        self._counts_prompt = counts_prompt
         self.paused = False
         self.streaming = False  # Once it is, a retry has to continue the answer.
         self.attempt: Attempt | None = None
@@ -81,14 +89,13 @@ class Exchange:
 
     def abandon(self) -> None:
         if not self._over:
-            self._over = True
+            tokens = self._end(is_billed=self.attempt is not None)
             self.reply.drop()
-            self._tell(m.ClientLeft(self._job.id))
+            self._tell(m.ClientLeft(self._job.id, tokens))
 
     def give_up(self, error: ApiError) -> None:
         if not self._over:
-            self._send_error(error)
-            self._tell(m.ClientLeft(self._job.id))
+            self._tell(m.ClientLeft(self._job.id, self._send_error(error)))
 
     def check_time(self, now: float) -> None:
         for leg_call in list(self._calls.values()):
@@ -142,6 +149,8 @@ class Exchange:
             if action.error is not None:
                 raise action.error  # A policy's. It is logged, and fails this request alone.
             stands = self._error if action.reason is Refusal.FAILED else None
+            if action.quota is not None:
+                stands = errors.rate_limited(action.quota, self.request.envelope.tenant.concurrency)
             self._send_error(stands or errors.refusal(action.reason, self.request.model))
         self._leave_if_settled()
 
@@ -166,12 +175,20 @@ class Exchange:
         prefill = context.registry.endpoints[placement.prefill] if placement.prefill else None
         decode = context.registry.endpoints[placement.decode]
         now, queued = context.loop.time(), record.arrived
-        if self.attempt is not None:
+        if self.attempt is None:
+            context.telemetry.expect_bill(self._job.id, record)
+        else:
             queued = self.attempt.record.ended = self.attempt.record.ended or now
         pools = prefill.pool_name if prefill else None, decode.pool_name
         noted = AttemptRecord(action, *pools, queued, now, decode.transfer_seconds.value)
         record.attempts += (noted,)
-        return Attempt(action.leg.attempt, request, prefill, decode, context.ids.nonce(), noted)
+        nonce, tenant = context.ids.nonce(), request.envelope.tenant
+        if tenant.tag and request.api is Api.RESPONSES:  # Engines make that the response's id.
+            body = request.body | {"request_id": tenant.response_id(nonce)}
+            request = msgspec.structs.replace(request, body=body)
+        attempt = Attempt(action.leg.attempt, request, prefill, decode, nonce, noted)
+        attempt.cached_tokens = self.meter.cached
+        return attempt
 
     def _note_end(self, leg: Leg, fault: Fault | None = None) -> None:
         """Of that leg's attempt."""
@@ -236,7 +253,9 @@ class Exchange:
         if self._calls.pop(leg, None) is not None:
             assert attempt is not None
             attempt.handle = reply.handle
-            attempt.cached_tokens = record.cached_tokens = reply.cached_tokens
+            prompt = None if attempt.stitch else prompt_tokens_in(leg_call.body)
+            self.meter.note_prompt(prompt or None, reply.cached_tokens)
+            attempt.cached_tokens = record.cached_tokens = self.meter.cached
             attempt.record.prefilled = self._context.loop.time()
         elif leg_call in self._hung_up:
             self._hung_up.remove(leg_call)
@@ -259,7 +278,7 @@ class Exchange:
         if self._calls.pop(leg, None) is not None:
             tokens = leg_call.paced_tokens
             self.record.events = (tokens or events) if leg.attempt == 1 else 0
-            self._finish(m.Finished(leg, tokens), self.reply.end, last)
+            self._finish(m.Finished(leg, tokens, self._end()), self.reply.end, last)
 
     def on_answer(self, leg_call: AnswerCall, body: bytes | bytearray) -> None:
         assert self.attempt is not None
@@ -268,7 +287,7 @@ class Exchange:
         if self.request.flex:  # By which a batch knows that the fleet is full.
             queued = self.attempt.record.started - self.record.arrived
             headers += b"x-pdrouter-queue-ms: %d\r\n" % (1000 * queued)
-        finished = m.Finished(leg_call.leg, leg_call.paced_tokens)
+        finished = m.Finished(leg_call.leg, leg_call.paced_tokens, self._end())
         self._finish(finished, self.reply.respond, headers, body)
 
     def on_failed(self, leg_call: LegCall, fault: Fault, error: ApiError) -> None:
@@ -299,7 +318,9 @@ class Exchange:
         assert self.attempt is not None
         self._migration = None
         if isinstance(plan, continuation.Ending):
-            self._finish(m.ClientLeft(self._job.id), self.reply.end, plan.events)
+            if not self.meter.is_final:
+                self.meter.note_final(plan.counts)
+            self._finish(m.ClientLeft(self._job.id, self._end()), self.reply.end, plan.events)
             return
         self.attempt.request, self.attempt.stitch = plan.request, plan.stitch
         plan.stitch.on_joined = self._on_joined
@@ -330,9 +351,22 @@ class Exchange:
 
     # Ending.
 
+    def _end(self, is_billed: bool = True) -> int:
+        """Puts its usage on the record, and returns that in tokens."""
+        was_over, self._over, meter = self._over, True, self.meter
+        if was_over or not (is_billed and self._job.runs_model):
+            return 0
+        for leg_call in self._calls.values():
+            if isinstance(leg_call, AnswerCall):
+                leg_call.meter_output()
+        if not (meter.is_final or self.request.streamed):
+            meter.note_output(0, is_exact=False)  # No engine tells how far it had come.
+        record, usage = self.record, meter.usage(self._job.tokens, self._counts_prompt)
+        record.usage = usage if record.usage is None else record.usage + usage
+        return usage.prompt_tokens + usage.completion_tokens
+
     def _finish(self, event: m.Event, deliver: Callable[[*Parts], None], *parts: *Parts) -> None:
         """No leg is left to time out, so an error here must still end the request."""
-        self._over = True
         try:
             deliver(*parts)
         except Exception:
@@ -341,12 +375,14 @@ class Exchange:
         finally:
             self._tell(event)
 
-    def _send_error(self, error: ApiError) -> None:
-        self._over = True
+    def _send_error(self, error: ApiError) -> int:
+        """Returns the tokens that its client has had."""
+        tokens = self._end(is_billed=self.streaming)
         if self.streaming and self.request.api is Api.RESPONSES:
-            self._transcript.catch_up()
-            error = replace(error, sequence_number=self._transcript.sequence_number)
+            (sent := self._transcript).catch_up()
+            error = replace(error, sequence_number=sent.sequence_number, response=sent.response)
         self.reply.fail(error, self.attempt.headers() if self.attempt else b"")
+        return tokens
 
     def _tell(self, event: m.Event) -> None:
         self._context.dispatch.tell(event)

@@ -38,14 +38,14 @@ class FanOut:
         self,
         request: ClientRequest,
         reply: Reply,
-        open_part: Callable[[ClientRequest, Reply], Work],
+        open_part: Callable[[ClientRequest, Reply, bool], Work],
     ) -> None:
         if (request.sequences or 0) > MAX_SEQUENCES:
             message = f"These workers take at most {MAX_SEQUENCES} prompts times `n` in one call."
             raise ApiError(400, "too_many_choices", message, "n")
         self._reply = reply
         self._exchanges = [
-            open_part(part, _Part(self, index, first))
+            open_part(part, _Part(self, index, first), first)
             for index, (part, first) in enumerate(parts_of(request))
         ]
         self._running = len(self._exchanges)

@@ -13,6 +13,7 @@ from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.protocol.scrub import UNKNOWN
 from pdrouter.gateway.protocol.streams import Json, error_in, status_of_error
 from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.meter import Meter
 from pdrouter.gateway.proxy.migration.fields import hides_reasoning
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.http.budget import ByteBudget
@@ -32,6 +33,7 @@ class Owner(Protocol):
     request: ClientRequest
     limits: Limits
     replies: ByteBudget
+    meter: Meter
     attempt: Attempt | None
     paused: bool
     head_sent: bool
@@ -56,6 +58,7 @@ class LegCall:
         self.body = bytearray()
         self.leg = leg
         self.endpoint = endpoint
+        self.meter = exchange.meter
         self._exchange = exchange
         self._seconds = seconds
         self._deadline = endpoint.server.pool.loop.time() + seconds
@@ -165,6 +168,20 @@ class AnswerCall(LegCall):
             return told
         return round(relay.events * self.endpoint.tokens_per_event) if relay.has_text else 0
 
+    @property
+    def fingerprint(self) -> str:
+        return self.endpoint.fingerprint
+
+    @fingerprint.setter
+    def fingerprint(self, told: str) -> None:
+        self.endpoint.fingerprint = told
+
+    def meter_output(self) -> None:
+        """As far as its stream has come."""
+        if (relay := self.relay) is not None and relay.events and not self.meter.is_final:
+            tokens = relay.earlier_tokens + self._streamed_tokens(relay)
+            self.meter.note_output(tokens, is_exact=relay.tokens is not None)
+
     def pause(self) -> None:
         self._held_up = True
         self.call.pause()
@@ -203,6 +220,7 @@ class AnswerCall(LegCall):
 
     def cancel(self) -> None:
         super().cancel()
+        self.meter_output()
         self.relay = None  # It refers back to this object.
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
@@ -225,12 +243,14 @@ class AnswerCall(LegCall):
     def _answer_at_once(self) -> None:
         try:
             api = self._exchange.request.api
-            body, self._tokens = client_body(api, self.body, self.cached_tokens)
+            body, counts = client_body(api, self.body, self.cached_tokens)
         except Aborted:
             self.on_stream_error({})
         except (ValueError, RecursionError):
             self.on_fault(Fault.ERROR, "answered 200 with a body that is not a JSON object")
         else:
+            self._tokens = counts.output
+            self.meter.note_final(counts)
             self._exchange.on_answer(self, body)
 
     def on_fault(self, fault: Fault, detail: str) -> None:
@@ -248,6 +268,7 @@ class AnswerCall(LegCall):
     def on_stream_complete(self, last: bytes) -> None:
         self.call.detach()
         self.on_holding(0)
+        self.meter_output()
         relay, self.relay = self.relay, None
         events = relay.events if relay else 0
         if relay is not None:

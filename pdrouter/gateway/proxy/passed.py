@@ -7,6 +7,7 @@ from pdrouter.gateway.protocol.answers import answer_fields
 from pdrouter.gateway.protocol.request import Verbatim
 from pdrouter.gateway.protocol.scrub import scrub_fields
 from pdrouter.gateway.protocol.streams import MAX_EVENT_BYTES
+from pdrouter.gateway.protocol.usage import counts_of
 from pdrouter.gateway.proxy.legs import AnswerCall
 from pdrouter.gateway.proxy.reply import Reply
 from pdrouter.http.sse import EventSplitter
@@ -64,6 +65,10 @@ class PassedCall(AnswerCall):
         try:
             if self.headers.get(b"content-type", JSON).startswith(JSON):
                 fields = answer_fields(self.body)
+                counts = counts_of(
+                    fields.get("usage") or fields.get("meta")
+                )  # The second is Cohere's.
+                self.meter.note_final(counts._replace(output=counts.output or 0))
                 if self._exchange.request.api is Api.STORED and scrub_fields(fields, None):
                     self.body = bytearray(msgspec.json.encode(fields))
         except (ValueError, RecursionError):

@@ -7,9 +7,15 @@ becomes of each. Templates, `_skim` and the splice only do the same sooner, for 
 from typing import Protocol
 
 from pdrouter.engines.base import CHUNKED_APIS
-from pdrouter.gateway.protocol.json_text import SMALL_BYTES, read_object
-from pdrouter.gateway.protocol.plain_chunk import PLAIN_CHUNK
-from pdrouter.gateway.protocol.scrub import ONLY_IDS, cut_prompt_ids, extra_ids, scrub_payload
+from pdrouter.gateway.protocol.json_text import SMALL_BYTES, read_object, write
+from pdrouter.gateway.protocol.plain_chunk import PLAIN_CHUNK, Choice
+from pdrouter.gateway.protocol.scrub import (
+    ONLY_IDS,
+    UNKNOWN,
+    cut_prompt_ids,
+    extra_ids,
+    scrub_payload,
+)
 from pdrouter.gateway.protocol.streams import (
     MAX_EVENT_BYTES,
     Json,
@@ -18,9 +24,10 @@ from pdrouter.gateway.protocol.streams import (
     classify,
     encode_event,
     has_text,
-    output_tokens,
 )
+from pdrouter.gateway.protocol.usage import Counts, counts_in
 from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.meter import Meter
 from pdrouter.gateway.proxy.migration.stitch import Diverged, Stitch
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.reply import Reply
@@ -29,11 +36,19 @@ from pdrouter.http.sse import DONE, EventSplitter, split_event
 from pdrouter.http.template import Template, template_of, without_ids
 
 MAX_HELD_EVENTS = 64
+MAX_FINGERPRINT = 256
 LINE_FEED = 10
 DONE_EVENT = DONE.rstrip()
+FINGERPRINT = b'"system_fingerprint":'
 
 
 class Owner(Protocol):
+    meter: Meter
+
+    @property
+    def fingerprint(self) -> str: ...
+    @fingerprint.setter
+    def fingerprint(self, told: str) -> None: ...
     @property
     def cached_tokens(self) -> int | None: ...
     def on_holding(self, size: int) -> None: ...
@@ -71,6 +86,7 @@ class Relay:
         self._transcript = transcript
         self._stitch = stitch = attempt.stitch
         self._hides_ids = attempt.asks_for_ids and stitch is None
+        self._hides_usage = attempt.asks_for_usage
         self._splitter = EventSplitter()
         self._unsent: list[bytes] = []  # What one read brought goes out in one write.
         self._unlogged: Log = []  # The same, as the worker sent it.
@@ -127,6 +143,11 @@ class Relay:
         return self.events + self._extra_tokens + (self._splice.extra_tokens if self._splice else 0)
 
     @property
+    def earlier_tokens(self) -> int:
+        """Those of the answer that this worker was given, and did not generate."""
+        return self._stitch.sent_tokens if self._stitch else 0
+
+    @property
     def may_be_silent(self) -> bool:
         """Whether the worker may be generating while it sends nothing. With ids, it cannot."""
         return (self._begun or bool(self._unsent)) and not self._has_ids
@@ -178,6 +199,7 @@ class Relay:
             event, prompt_ids = cut_prompt_ids(event)
             if prompt_ids:
                 self._transcript.prompt_ids = prompt_ids
+                self._owner.meter.note_prompt(prompt_ids.count(b",") + 1)
             if (sent := without_ids(event)) != event:
                 self._has_ids = True
                 self._extra_tokens += extra_ids(event)
@@ -196,26 +218,55 @@ class Relay:
             chunk = PLAIN_CHUNK.decode(sent[6:])
         except (ValueError, RecursionError):
             return False
-        usage = chunk.usage
+        usage, cached = chunk.usage, None
+        is_hidden = usage is not None and self._hides_usage and not chunk.choices
         if usage is not None and (details := usage.prompt_tokens_details) is not None:
-            cached = self._owner.cached_tokens
-            if cached is not None and cached != details.cached_tokens:
+            cached = details.cached_tokens if (true := self._owner.cached_tokens) is None else true
+            if cached != details.cached_tokens and (cached == UNKNOWN or not is_hidden):
                 return False
         if chunk.choices:
-            choice = chunk.choices[0]
-            if choice.finish_reason:
-                self._unfinished -= 1
-            if text := choice.text or (choice.delta and choice.delta.content):
-                self.has_text = True
-                if usage is None and not choice.finish_reason:
-                    self._example = event
-            self._pass_on(event, sent, bool(text or choice.finish_reason))
-            self._events += self._begun
+            self._skim_choice(event, sent, chunk.choices[0], usage is not None)
+        elif is_hidden:
+            self._hide_usage(chunk.system_fingerprint)
         else:
             self._pass_on(event, sent, usage is not None)
-        if usage is not None and self._unfinished <= 0:
-            self._usage_seen, self._usage_tokens = True, usage.completion_tokens
+        if usage is not None:
+            counts = Counts(usage.prompt_tokens, cached, usage.completion_tokens)
+            self._meter(counts, self._unfinished <= 0)
         return True
+
+    def _skim_choice(self, event: bytes, sent: bytes, choice: Choice, has_usage: bool) -> None:
+        if text := choice.text or (choice.delta and choice.delta.content):
+            self.has_text = True
+            if not (has_usage or choice.finish_reason):
+                self._example = event
+        self._pass_on(event, sent, bool(text or choice.finish_reason))
+        self._events += self._begun
+        if choice.finish_reason:
+            self._unfinished -= 1
+            self._sign_last()
+
+    def _meter(self, counts: Counts, is_final: bool) -> None:
+        if is_final:
+            self._usage_seen, self._usage_tokens = True, counts.output
+        if self._stitch is not None:  # Those are the counts of another request.
+            return
+        if is_final:
+            self._owner.meter.note_final(counts)
+        else:
+            self._owner.meter.note_prompt(counts.prompt, counts.cached)
+
+    def _hide_usage(self, fingerprint: object) -> None:
+        """vLLM signs the last chunk, which for this client is the one before. That does not wait,
+        so it gets the fingerprint of its worker's earlier streams, unless it is still here."""
+        self._owner.fingerprint = fingerprint[:MAX_FINGERPRINT] if type(fingerprint) is str else ""
+        self._sign_last()
+
+    def _sign_last(self) -> None:
+        if self._hides_usage and self._unsent and (fingerprint := self._owner.fingerprint):
+            last = self._unsent[-1]
+            if last.endswith(b"}") and FINGERPRINT not in last:
+                self._unsent[-1] = b"%b,%b%b}" % (last[:-1], FINGERPRINT, write(fingerprint))
 
     def _take(self, event: bytes, sent: bytes) -> bool:
         """Handle any event. `sent` is the same without the ids that the client did not ask for."""
@@ -242,9 +293,13 @@ class Relay:
         self, event: bytes, sent: bytes, other_lines: bytes, payload: Json, kind: Kind
     ) -> bool:
         edited = scrub_payload(payload, self._owner.cached_tokens)
+        unfinished = self._unfinished
         is_counted = self._count(payload, kind)
         if self._stitch is not None:
             return self._take_continued(self._stitch, payload, kind)
+        if self._hides_usage and _is_only_usage(payload):
+            self._hide_usage(payload.get("system_fingerprint"))
+            return True
         if edited:
             sent = encode_event(payload, other_lines)[:-2]
             event = event if self._hides_ids else sent
@@ -257,6 +312,8 @@ class Relay:
             return True
         self._pass_on(event, sent, kind is not Kind.EMPTY)
         self._events += self._begun and payload.get("choices") != []
+        if self._unfinished < unfinished:
+            self._sign_last()
         if kind is Kind.END:
             self._owner.on_stream_complete(self._gather())
         elif kind is Kind.OUTPUT and not (edited or is_counted):
@@ -274,6 +331,9 @@ class Relay:
             self._owner.on_diverged()
             return False
         self._has_ids = stitch.generated > 0
+        if _is_only_usage(chunk):
+            self._owner.meter.note_final(counts_in(chunk["usage"]))
+            events = b"" if self._hides_usage else events
         if events:
             self._begin()
             self._unsent.append(events[:-2])
@@ -286,13 +346,12 @@ class Relay:
         self._unfinished -= finished
         is_chunk = self._request.api in CHUNKED_APIS
         self.has_text |= any(map(has_text, choices)) if is_chunk else kind is Kind.OUTPUT
-        usage = (payload.get("response") if kind is Kind.END else None) or payload
-        if (
-            isinstance(usage, dict)
-            and usage.get("usage")
-            and not (is_chunk and self._unfinished > 0)
-        ):
-            self._usage_seen, self._usage_tokens = True, output_tokens(usage["usage"])
+        holder = (
+            payload.get("response") if kind is Kind.END else payload.get("message")
+        ) or payload
+        if isinstance(holder, dict) and (usage := holder.get("usage")):
+            is_final = self._unfinished <= 0 if is_chunk else kind is not Kind.EMPTY
+            self._meter(counts_in(usage), is_final)
         return bool(finished or payload.get("usage")) or payload.get("choices") == []
 
     def _pass_on(self, event: bytes, sent: bytes, has_output: bool) -> None:
@@ -320,3 +379,7 @@ class Relay:
         if self._begun and (self._unsent or self._unlogged) and (events := self._gather()):
             self._writes += 1
             self._reply.write(events)
+
+
+def _is_only_usage(chunk: Json) -> bool:
+    return chunk.get("choices") == [] and bool(chunk.get("usage"))

@@ -4,16 +4,17 @@ import logging
 from collections import deque
 from itertools import count
 
-from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, LOOKUP_APIS, UNNAMED_APIS
+from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, LOOKUP_APIS, UNNAMED_APIS, Api
 from pdrouter.gateway.kv_events.facts import Located
 from pdrouter.gateway.protocol.errors import ApiError, internal_error
 from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.proxy.as_chat import as_chat
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.exchange import Exchange
 from pdrouter.gateway.proxy.fanout import FanOut, parts_of
 from pdrouter.gateway.proxy.reply import Reply, Work
 from pdrouter.gateway.telemetry.record import Record
-from pdrouter.routing.events import Action, job_of
+from pdrouter.routing.events import Action, Billed, job_of
 from pdrouter.routing.types import Job
 
 CHECKS_PER_LIMIT = 20
@@ -38,6 +39,8 @@ class ProxyService:
         if request.model is None and request.api not in UNNAMED_APIS and self._has_unlike_models():
             message = "Name a `model`: this gateway has several. GET /v1/models lists them."
             raise ApiError(400, "model_required", message, "model")
+        if request.api is Api.MESSAGES and request.envelope.tenant.salt and self._drops_salt():
+            request, reply = as_chat(request, reply)
         context, job = self.context, self._job_for(request, located)
         if (
             job.split_by
@@ -47,15 +50,18 @@ class ProxyService:
         ):
             return Exchange(context, self.exchanges, request, job, reply, record)
 
-        def open_part(part: ClientRequest, part_reply: Reply) -> Work:
-            return Exchange(context, self.exchanges, part, self._job_for(part), part_reply, record)
+        def open_part(part: ClientRequest, part_reply: Reply, counts_prompt: bool) -> Work:
+            job = self._job_for(part)
+            return Exchange(context, self.exchanges, part, job, part_reply, record, counts_prompt)
 
         return FanOut(request, reply, open_part)
 
     def perform(self, actions: list[Action]) -> None:
         due = self._due
         for action in actions:
-            if exchange := self.exchanges.get(job_of(action)):  # One that has left has no legs.
+            if type(action) is Billed:
+                self.context.telemetry.note_bill(action)
+            elif exchange := self.exchanges.get(job_of(action)):  # One that has left has no legs.
                 due.append((exchange, action))
         if self._performing:  # An action caused these. Order is kept, so they wait.
             return
@@ -108,7 +114,12 @@ class ProxyService:
             flex=request.flex,
             fingerprint=request.envelope.fingerprint,
             stored=request.stored,
+            tenant=request.envelope.tenant.name,
+            sequences=request.sequences or 1,
         )
+
+    def _drops_salt(self) -> bool:
+        return not all(it.salts_messages for it in self.context.registry.dialects.values())
 
     def _has_unlike_models(self) -> bool:
         """Whether a request that names none could get either. Aliases and adapters do not count."""

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import msgspec
+from xxhash import xxh3_64_hexdigest
 
+from pdrouter.config.tenants import specs_of
 from pdrouter.gateway.dispatch.linked import LinkedDispatch
 from pdrouter.gateway.fleet.membership import Membership
 from pdrouter.gateway.fleet.pair_probe import PairWatcher
@@ -18,7 +20,7 @@ LEADERS_SETTINGS = (
     *("placement", "policy", "prefill_policy", "decode_policy", "pair_probe", "targets", "drain"),
 )
 LEADERS_LIMITS = ("queue_length", "queue_seconds", "retries")
-LEADERS_POOL_SETTINGS = ("role", "max_inflight")
+LEADERS_POOL_SETTINGS = ("role", "gpus", "max_inflight")
 
 
 @dataclass(frozen=True)
@@ -50,4 +52,6 @@ class Parts:
         values |= {f"limits.{key}": getattr(settings.limits, key) for key in LEADERS_LIMITS}
         for pool in settings.pools:
             values |= {f"{pool.name}.{key}": getattr(pool, key) for key in LEADERS_POOL_SETTINGS}
+        # A digest, since any tenant may read the status.
+        values["tenants"] = xxh3_64_hexdigest(msgspec.json.encode(specs_of(settings)))
         return {key: msgspec.json.encode(value).decode() for key, value in values.items()}

@@ -115,10 +115,10 @@ class Metrics(Collector):
     def count_request(self, record: Record) -> None:
         labels = (record.model or "", record.decode_pool or "", record.prefill_pool or "")
         if not record.model or (series := self._series.get(labels)) is None:
-            series = self._series_for((self._listed_model(record), *labels[1:]))
+            series = self._series_for((self.listed_model(record), *labels[1:]))
         series.count(record)
 
-    def _listed_model(self, record: Record) -> str:
+    def listed_model(self, record: Record) -> str:
         """A name that a worker lists, or none: a client's own text is never a label."""
         model, choice = record.model, record.choice
         if not model:

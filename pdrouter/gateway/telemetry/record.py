@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from pdrouter.engines.base import Api
 from pdrouter.gateway.protocol.errors import Outcome
+from pdrouter.gateway.protocol.usage import Usage
 from pdrouter.routing.events import StartLeg
 from pdrouter.routing.types import Fault, Leg
 
@@ -89,6 +91,9 @@ class Record(Struct, gc=False):
     priority: int = 0
     prompt_tokens: int = 0  # An estimate.
     cached_tokens: int | None = None  # By the prefill worker's word.
+    usage: Usage | None = None  # Once it has ended, if it is billed for any.
+    gpu_seconds: dict[str, float] | None = None  # By pool. They may come after its end.
+    awaited: int = 1  # Before it is accounted for: its filing, and the bill of each of its jobs.
 
     @property
     def choice(self) -> StartLeg | None:
@@ -149,6 +154,19 @@ class Record(Struct, gc=False):
             parts.append((None, [Span(Step.QUEUE, idle, until)]))
         return parts
 
+    def add_bill(self, by_worker: dict[str, float]) -> None:
+        pools: dict[str | None, str | None] = {}
+        for attempt in self.attempts:  # A worker may have left the fleet by now.
+            placement = attempt.choice.placement
+            pools |= {
+                placement.prefill: attempt.prefill_pool,
+                placement.decode: attempt.decode_pool,
+            }
+        spent = self.gpu_seconds = self.gpu_seconds or {}
+        for worker, seconds in by_worker.items():
+            if pool := pools.get(worker):
+                spent[pool] = spent.get(pool, 0.0) + seconds
+
     def summary(self) -> dict[str, object]:
         choice, ttft = self.choice, self.ttft
         return {
@@ -163,4 +181,15 @@ class Record(Struct, gc=False):
             "attempts": choice.leg.attempt if choice else 0,
             "ttft_ms": None if ttft is None else round(ttft * 1000),
             "duration_ms": round((self.ended - self.arrived) * 1000),
+            "tenant": self.tenant or None,
+            "model": self.model,
+            **(asdict(self.usage) if self.usage else dict.fromkeys(Usage.__struct_fields__)),
+            **gpu_fields(self.gpu_seconds),
         }
+
+
+def gpu_fields(by_pool: dict[str, float] | None) -> dict[str, object]:
+    if by_pool is None:
+        return {"gpu_seconds": None, "gpu_seconds_by_pool": None}
+    rounded = {pool: round(seconds, 6) for pool, seconds in by_pool.items()}
+    return {"gpu_seconds": round(sum(by_pool.values()), 6), "gpu_seconds_by_pool": rounded}

@@ -4,9 +4,8 @@ import hmac
 from collections.abc import Mapping
 
 from pdrouter.config.settings import Settings
-from pdrouter.config.tenants import tenants_of
 from pdrouter.gateway.protocol.errors import ApiError
-from pdrouter.gateway.protocol.tenant import ANYONE, Tenant, tenant_from
+from pdrouter.gateway.protocol.tenant import ANYONE, Tenant, tenants_by_key
 
 
 class Access:
@@ -14,11 +13,10 @@ class Access:
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
-        listed = tenants_of(settings)
-        self.tenants = {each.name: tenant_from(each) for each in listed}
-        self.has_api_keys = bool(listed)
         # A lookup compares bytes only once their keyed hashes match, so its time tells nothing.
-        self._by_key = {key.encode(): self.tenants[it.name] for it in listed for key in it.keys}
+        self._by_key = tenants_by_key(settings)
+        self.has_api_keys = bool(self._by_key)
+        self.has_one_tenant = len({tenant.name for tenant in self._by_key.values()}) <= 1
         self._admin_key = settings.admin_key.encode() if settings.admin_key else None
 
     def check_client(self, headers: Mapping[bytes, bytes]) -> Tenant:

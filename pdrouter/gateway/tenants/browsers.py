@@ -10,6 +10,8 @@ from pdrouter.gateway.protocol.errors import ApiError
 MAX_HOST_BYTES = 300  # A name has at most 253.
 EXPOSED_HEADERS = (
     b"access-control-expose-headers: retry-after, retry-after-ms, x-should-retry, "
+    b"x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
+    b"x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens, "
     b"request-id, x-request-id, "
     b"x-pdrouter-placement, x-pdrouter-prefill, x-pdrouter-decode\r\n"
 )

@@ -48,6 +48,12 @@ REPEATED: Json = {
 }
 
 
+def error(status: int, message: str) -> Json:
+    """Of a response that failed."""
+    code = "invalid_prompt" if status < 500 else "server_error"
+    return {"code": "rate_limit_exceeded" if status == 429 else code, "message": message}
+
+
 class Item(Struct):
     type: str
     id: str | None = None
@@ -125,14 +131,13 @@ class Writer(writer.Writer):
         }
 
     def fail(self, status: int, message: str) -> list[Json]:
-        code = "invalid_prompt" if status < 500 else "server_error"
-        error = {"code": "rate_limit_exceeded" if status == 429 else code, "message": message}
+        cause = error(status, message)
         # OpenAI's SDK raises only for the key `error`, and Codex reads only `response.failed`.
-        events: list[Json] = [{"type": "error", **error, "param": None, "error": error}]
+        events: list[Json] = [{"type": "error", **cause, "param": None, "error": cause}]
         if self._response:
             ended = "response.output_item.done"
             output = [self._items[part.index] for part in self.parts if ended in part.framed]
-            failed = self._response | {"status": "failed", "error": error, "output": output}
+            failed = self._response | {"status": "failed", "error": cause, "output": output}
             events.append({"type": "response.failed", "response": failed})
         return self._sent(events)
 

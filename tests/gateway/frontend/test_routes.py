@@ -44,7 +44,7 @@ def test_a_compressed_body_is_served_and_limited_by_its_true_size(rig, encoding)
     assert code_of(post(PACKERS[encoding](bytes(8 << 20)))) == (413, "body_too_large")
     assert code_of(post(b"{}" * 9)) == (400, "invalid_encoding")
     assert post(packed[: len(packed) // 2]).status_code == 400
-    wait_until(lambda: front.gateway._frontend.free_bytes == 2048 << 20)
+    wait_until(lambda: front.gateway._frontend.bodies.free == 2048 << 20)
 
 
 def test_what_cannot_be_taken_is_refused_with_the_status_that_clients_act_on(rig):

@@ -5,6 +5,7 @@ import httptools
 from pdrouter.engines.base import Api
 from pdrouter.gateway.protocol.request import describe, read_envelope
 from pdrouter.gateway.proxy.attempt import Attempt
+from pdrouter.gateway.proxy.meter import Meter
 from pdrouter.gateway.proxy.migration.transcript import Transcript
 from pdrouter.gateway.proxy.relay import Relay
 from pdrouter.http.connection import Call, Connection
@@ -30,8 +31,12 @@ class Client:
 
 class Relayed:
     heard = False
+    fingerprint = ""
 
-    def __init__(self, api=Api.CHAT, cached_tokens=None, parses_all=False, hides_ids=True):
+    def __init__(
+        self, api=Api.CHAT, cached_tokens=None, parses_all=False, hides_ids=True, hides_usage=False
+    ):
+        self.meter = Meter()
         self.cached_tokens = cached_tokens
         self.sent = [HEAD]
         self.ending = None
@@ -39,6 +44,7 @@ class Relayed:
         request = describe(api, read_envelope({}, False), {})
         self.transcript = Transcript(request, 1 << 20)
         attempt = Attempt(1, request, None, None, 0, None, asks_for_ids=hides_ids)
+        attempt.asks_for_usage = hides_usage
         self.relay = Relay(self, attempt, self, self.transcript)
         if parses_all:
             self.relay._can_skim, self.relay._renew_fast_path = False, lambda: None
@@ -65,7 +71,7 @@ class Relayed:
         transcript.catch_up()
         answer = transcript.answer
         kept = transcript.obstacle or (answer.texts, answer.ids, answer.text_events)
-        counts = relay.events, relay.tokens, relay.has_text
+        counts = relay.events, relay.tokens, relay.has_text, self.meter.usage(0, True)
         return self.received(), self.ending, counts, relay.lacks_only_end_marker, kept
 
     def write(self, data):

@@ -60,7 +60,8 @@ def test_an_aborted_stream_ends_in_an_error(rig, path, sent):
     engine = rig.engine()
     front = rig.gateway(pool("both", engine))
     engine.behaviour = lambda call: call.stream(list(map(named, sent)))
-    assert [event["type"] for event in front.events(chat(), path)] == [sent[0]["type"], "error"]
+    ending = ["error", "response.failed"] if path == "/v1/responses" else ["error"]
+    assert [event["type"] for event in front.events(chat(), path)] == [sent[0]["type"], *ending]
 
 
 def test_an_answer_with_an_infinity_is_passed_on_without_its_handoff_fields(rig):

@@ -18,13 +18,14 @@ from tests.worker.support import workers
 
 APIS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
 STRIDE = 7
+WITH_USAGE = {"stream_options": {"include_usage": True}}
 AT_ONCE = threading.Event()
 AT_ONCE.set()
 
 
 def body_of(api, kind, **fields):
     limit = {"max_output_tokens" if api is Api.RESPONSES else "max_tokens": 26}
-    usage = {"stream_options": {"include_usage": True}} if api is Api.CHAT else {}
+    usage = WITH_USAGE if api is Api.CHAT else {}
     ends = kind in ("offered", "reasoning")
     body = apis.bodies(kind)[APIS.index(api)] | (limit if ends else {})
     return body | usage | {"stream": True, **fields}
@@ -76,8 +77,11 @@ def cutter(rig, worker):
 def check_everywhere(cutter, api, body, *later_cuts):
     whole = cutter.whole(api, body)
     want, events = read(api, whole), whole.count(b"\n\n")
-    for point in {*range(2, events, STRIDE), events - 2, events - 1}:
+    used = want.usage or read(api, cutter.whole(api, body | WITH_USAGE)).usage
+    for point in {*range(2, events, STRIDE), events - 2, events - 1, events}:
         assert read(api, cutter.ask(api, body, point, *later_cuts)) == want, point
+        billed = cutter.front.records()[-1].usage
+        assert (billed.prompt_tokens, billed.completion_tokens) == used, point
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -92,9 +96,12 @@ def test_it_reads_as_it_does_undisturbed(cutter, api, kind):
         (Api.CHAT, "reasoning", {"stop": ["never said"]}),
         (Api.CHAT, "reasoning", {"include_reasoning": False}),
         (Api.CHAT, "named", {"temperature": 0}),
+        (Api.CHAT, "offered", {"stream_options": None}),
     ],
 )
-def test_so_it_does_when_the_engine_holds_text_back_or_hides_it(cutter, api, kind, fields):
+def test_so_it_does_when_the_engine_holds_text_back_or_something_is_hidden(
+    cutter, api, kind, fields
+):
     check_everywhere(cutter, api, body_of(api, kind, **fields))
 
 
@@ -137,11 +144,14 @@ def other_answer(body):
     return body
 
 
-def test_a_responses_stream_that_cannot_go_on_ends_in_the_next_numbered_event(cutter):
+def test_a_responses_stream_that_cannot_go_on_ends_in_the_next_numbered_events(cutter):
     cutter.edit = other_answer
     events = events_in(cutter.ask(Api.RESPONSES, body_of(Api.RESPONSES, "schema"), 9).decode())
-    assert [event["sequence_number"] for event in events] == list(range(10))
-    assert events[-1]["type"] == "error"
+    assert [event["sequence_number"] for event in events] == list(range(11))
+    assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
+    failed = events[-1]["response"]
+    assert (failed["id"], failed["status"]) == (events[0]["response"]["id"], "failed")
+    assert failed["error"] == {"code": "server_error", "message": events[-2]["message"]}
 
 
 def test_a_messages_stream_that_cannot_go_on_raises_in_the_client(cutter):

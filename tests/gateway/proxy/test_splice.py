@@ -99,8 +99,8 @@ CHOICES = st.builds(
     some_of(finish_reason=[None, None, "stop", "abort"], text=["", "a"], token_ids=[None, [1]]),
     some_of(role=["assistant"], content=["", "a"], tool_calls=[None, [{}]], audio=[None, "a"]),
 )
-USAGES = [None, {}] + [
-    {"prompt_tokens": 9, "prompt_tokens_details": details}
+USAGES = [None, {}, {"prompt_tokens": 9}] + [
+    {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": details}
     for details in (None, {}, {"cached_tokens": 3}, {"cached_tokens": 9})
 ]
 PAYLOADS = st.builds(
@@ -115,10 +115,13 @@ PAYLOADS = st.builds(
 
 
 @settings(max_examples=400)
-@given(st.lists(PAYLOADS, max_size=4), st.sampled_from([None, 3]))
-def test_skimming_an_event_does_what_reading_it_would(payloads, cached_tokens):
+@given(st.lists(PAYLOADS, max_size=4), st.sampled_from([None, 3]), st.booleans())
+def test_skimming_an_event_does_what_reading_it_would(payloads, cached_tokens, hides):
     stream = framed(b"".join(map(sse, payloads)) + b":\n\n")
-    fast, slow = (Relayed(Api.CHAT, cached_tokens, way).read(HEAD, stream) for way in (False, True))
+    fast, slow = (
+        Relayed(Api.CHAT, cached_tokens, way, hides_usage=hides).read(HEAD, stream)
+        for way in (False, True)
+    )
     assert fast.result() == slow.result()
 
 

@@ -15,6 +15,7 @@ from pdrouter.engines.vllm import with_grammar, with_prompt_ids
 from pdrouter.engines.wire import dig
 from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.protocol.streams import Json
+from pdrouter.gateway.protocol.usage import Counts
 from pdrouter.gateway.proxy.migration import fields, grammar, harmony, markup
 from pdrouter.gateway.proxy.migration.answer import CONTENT, REASONING, CannotContinue, Channel
 from pdrouter.gateway.proxy.migration.stitch import Stitch
@@ -37,6 +38,7 @@ class Ending:
     """Nothing is left to generate; these events close the stream."""
 
     events: bytes
+    counts: Counts  # Empty if the planner had no need of them.
 
 
 Plan = Continuation | Ending
@@ -252,7 +254,8 @@ class Planner:
             if reasoning := self._answer.reasoning_tokens:
                 usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
             chunks.append({"choices": [], "usage": usage})
-        return Ending(b"".join(map(self._transcript.write, chunks)) + self._transcript.end())
+        events = b"".join(map(self._transcript.write, chunks)) + self._transcript.end()
+        return Ending(events, Counts(prompt_tokens or None, None, completion_tokens or None))
 
 
 def _has_strict_tools(body: Body) -> bool:

@@ -40,6 +40,7 @@ class Transcript:
     answer: Answer
     obstacle: str | None = None  # Why the stream cannot be continued.
     sequence_number = 0  # Of the next event, in Responses.
+    response: Json | None = None  # As its first event had it.
     prompt_ids = b""  # As the engine wrote them. Decoding waits for a failure.
     _writer: translate.Writer | None = None
     _template = Template(b"", b"")
@@ -106,6 +107,9 @@ class Transcript:
             return
         if self._request.api is Api.RESPONSES:
             self._note_sent(json_text.read_object(events[-1]))
+            if self.response is None:
+                opened = json_text.read_object(events[0]).get("response")
+                self.response = opened if isinstance(opened, dict) else {}
         if self.obstacle is not None:
             return
         if self._request.api in TRANSLATORS:
