@@ -173,7 +173,7 @@ class Attempts:
             self._fleet.crashes.note_start(request.history, servers)
         self._fleet.placer.policy.on_placed(request.job, first, self.workers.values(), self.now)
         leg = self._reserve(request, PREFILL if placement.prefill else Phase.WHOLE, first.name)
-        request.bill.start(leg, first)
+        request.bill.accrue(leg, first, self.now)
         self.queue.reorder(request.bill.account)
         self.start(request, leg)
         if placement.prefill is None:
@@ -238,7 +238,7 @@ class Attempts:
         del self.requests[job.id]
         bill.settle(self.now, usage)
         self.queue.reorder(bill.account)
-        if job.tenant and bill.gpu_seconds:
+        if bill.gpu_seconds:
             self.actions.append(m.Billed(job.id, bill.gpu_seconds))
         if request.history is not None:
             self._fleet.crashes.remember(request.job.fingerprint, request.history, self.now)
@@ -247,7 +247,7 @@ class Attempts:
         self.end(request)
         self.actions.append(m.Refuse(request.job.id, reason, error))
 
-    def tick_shares(self) -> None:
+    def tick_shares(self, seconds: float) -> None:
         """A long answer is charged as it goes, or its tenant would hold its place for nothing."""
         if self.ledger.is_contended:
             workers, legs = self._unaccrued or list(self.workers.values()), 0
@@ -257,7 +257,7 @@ class Attempts:
                 for leg in worker.legs:
                     self.requests[leg.job].bill.accrue(leg, worker, self.now)
             self._unaccrued = workers
-        self.ledger.tick(self.now)
+        self.ledger.tick(seconds, self.now)
 
     def advance_queue(self) -> None:
         queue = self.queue

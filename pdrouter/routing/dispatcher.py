@@ -261,7 +261,7 @@ class Dispatcher:
         self._fleet.placer.policy.tick(now)
         for job in self._attempts.queue.expired(now):
             self._attempts.refuse(self._attempts.requests[job], Refusal.QUEUE_TIMEOUT)
-        self._attempts.tick_shares()
+        self._attempts.tick_shares(seconds)
         for job in self._attempts.queue.tick(seconds, now):
             request = self._attempts.requests[job]
             if (request.job.slo or self._slo).refuse_late:

@@ -176,6 +176,11 @@ class Job(Struct, frozen=True, omit_defaults=True):
     slo: Slo | None = None
     share: Share = Share.EVEN
 
+    @property
+    def is_spare(self) -> bool:
+        """Whether it runs only on what other work leaves. Then nothing guards its answer's pace."""
+        return self.flex or self.share is Share.OVER
+
 
 class Placement(Struct, frozen=True):
     prefill: str | None  # None when one worker serves the request whole.

@@ -5,10 +5,19 @@ an answer has what its tokens add to each step, with an equal part of the rest.
 """
 
 from math import sqrt
+from typing import NamedTuple
 
 from pdrouter.routing.latency.decode import SEQ_TOKENS, Batch
 from pdrouter.routing.latency.prefill import STEP_TOKENS, Prompt, Prompts
 from pdrouter.routing.types import Job, Leg
+
+
+class Reading(NamedTuple):
+    """A leg's seconds."""
+
+    prompt: float
+    answer: float = 0.0
+    contended: float = 0.0  # Of the answer's, those that were not spare.
 
 
 class _Use:
@@ -27,7 +36,7 @@ class Meter:
         self._batch = batch
         self._uses: dict[Leg, _Use] = {}
         self._line: dict[Leg, Prompt] = {}
-        self._at = 0.0
+        self._at = self._line_begins = 0.0
         self._for_prompts = 0.0  # Seconds that those in line have had.
         self._sequences = self._tokens = 0  # Of the answers.
         # Running totals of what one answer has had, its contended part, and what one token has.
@@ -39,11 +48,9 @@ class Meter:
             self.advance(now)
             self._uses[leg] = _Use(job)
             if prompt is not None:
+                if not self._line:  # Of a prompt's fixed delay, only one step is the engine's.
+                    self._line_begins = now + self._prompts.speed.a - self._batch.speed.a
                 self._line[leg] = prompt
-
-    def expected(self, leg: Leg) -> float:
-        prompt = self._line.get(leg)
-        return 0.0 if prompt is None else self._prompts.work_of(prompt)
 
     def end_prompt(self, leg: Leg, computed: bool) -> None:
         """Due after `advance`, and once the worker's own count of cached tokens is known."""
@@ -67,28 +74,27 @@ class Meter:
             self._sequences += use.sequences
             self._tokens += use.tokens
 
-    def read(self, leg: Leg, now: float) -> tuple[float, float]:
-        """Its seconds so far, and those of them that were not spare."""
+    def read(self, leg: Leg, now: float) -> Reading | None:
+        """So far. A prompt in line reads as what it is expected to take."""
         use = self._uses.get(leg)
         if use is None:
-            return 0.0, 0.0
-        own, began = use.prompt_seconds, use.began
-        if began is None:
-            return own, own
+            return None
+        if (began := use.began) is None:
+            prompt = self._line.get(leg)
+            return Reading(use.prompt_seconds if prompt is None else self._prompts.work_of(prompt))
         self.advance(now)
-        own += use.tokens * (self._per_token - began[2])
-        seconds = own + use.sequences * (self._per_sequence - began[0])
-        return seconds, own + use.sequences * (self._contended - began[1])
+        own = use.tokens * (self._per_token - began[2])
+        answer = own + use.sequences * (self._per_sequence - began[0])
+        contended = own + use.sequences * (self._contended - began[1])
+        return Reading(use.prompt_seconds, answer, contended)
 
-    def close(self, leg: Leg, now: float) -> tuple[float, float]:
-        """As `read`. Due before the worker releases the leg."""
-        use = self._uses.get(leg)
-        if use is None:
-            return 0.0, 0.0
+    def close(self, leg: Leg, now: float) -> Reading | None:
+        """Due before the worker releases the leg."""
+        if leg not in self._uses:
+            return None
         self.advance(now)
         self.end_prompt(leg, computed=False)
-        reading = self.read(leg, now)
-        del self._uses[leg]
+        reading, use = self.read(leg, now), self._uses.pop(leg)
         if use.began is not None:
             self._sequences -= use.sequences
             self._tokens -= use.tokens
@@ -99,17 +105,18 @@ class Meter:
         seconds, self._at = now - self._at, now
         if seconds <= 0 or not self._uses:
             return
+        with_prompts = max(0.0, min(seconds, now - self._line_begins)) if self._line else 0.0
         if not self._sequences:
-            self._for_prompts += seconds if self._line else 0.0
+            self._for_prompts += with_prompts
             return
         speed, count = self._batch.speed, self._sequences + self._batch.foreign
         step = speed.a + speed.b * sqrt(count) + speed.c * (self._tokens + count * SEQ_TOKENS)
         fill = self.fill
-        if self._line:  # Each step then takes a chunk of them too.
+        if with_prompts:  # Each step then takes a chunk of them too.
             prompts, fill = self._prompts, 1.0
             work = prompts.speed.b * prompts.tokens + prompts.speed.c * prompts.pairs
             chunk = work * min(1.0, STEP_TOKENS / max(1.0, prompts.tokens))
-            part = max(0.0, min(work - self._for_prompts, seconds * chunk / (chunk + step)))
+            part = max(0.0, min(work - self._for_prompts, with_prompts * chunk / (chunk + step)))
             self._for_prompts += part
             seconds -= part
         each = seconds * (1 - speed.c * self._tokens / step) / count

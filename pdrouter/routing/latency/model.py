@@ -66,7 +66,7 @@ class LatencyModel:
                 self._mark(seq, 0, now)
 
     def expect(self, leg: Leg, job: Job, cached: int, distance: int) -> Sequence:
-        seq = Sequence(job.tokens, job.streamed and not job.flex, job.tokens - cached, distance)
+        seq = Sequence(job.tokens, job.streamed and not job.is_spare, job.tokens - cached, distance)
         self.batch.add(leg, seq)
         return seq
 

@@ -23,17 +23,11 @@ SMALL_BATCH_ROOT: Final = 4.0
 ANSWERS_TO_TRUST: Final = 32
 FIRST_ANSWERS: Final = (25, 100, 175)  # Their tokens, until real ones have pushed them out.
 FLEX: Final = inf  # The priority of background work.
-OVER: Final = Share.OVER
 TARGETS_KEPT_SECONDS: Final = 60.0  # After a tenant's last request, whose answer may still run.
 
 
 def priority_of(job: Job) -> float:
     return FLEX if job.flex else job.priority
-
-
-def is_spare(job: Job) -> bool:
-    """Whether it runs only on what other work leaves, and so has no say in the pace."""
-    return job.flex or job.share is OVER
 
 
 class Traffic:
@@ -71,6 +65,14 @@ class Traffic:
         """Whether enough has been timed to keep a prompt on a worker that is meant to decode."""
         return self.timed and self.answers >= ANSWERS_TO_TRUST
 
+    @property
+    def spare_pace_limit(self) -> float:
+        """What spare work may slow answers to, even when the rest have to go slower."""
+        tpot = self.slo.tpot
+        if tpot is not None and tpot >= self.idle_step:
+            return tpot * tuning.MARGIN**2  # Their own prompts need some room too.
+        return self.idle_step * tuning.ORDER_SLOWDOWN
+
     def share_missing(self, stall: float, spare: float) -> float:
         """Of the running answers, those too short to make up a stall at `spare` seconds a token."""
         shorter = bisect_left(self._sorted, stall / spare + 1 if spare > 0 else inf)
@@ -79,7 +81,7 @@ class Traffic:
 
     def yields(self, job: Job, now: float) -> bool:
         """Whether it has to leave room for more urgent work."""
-        if job.share is OVER:
+        if job.share is Share.OVER:
             return True
         priority = priority_of(job)
         if priority <= self.top_priority or now - self._top_at > tuning.MEMORY_SECONDS:
@@ -95,7 +97,7 @@ class Traffic:
         # The first timings change what is expected of every other worker, which cannot wait a tick.
         self._placed += 1
         self.stale = self._placed < ANSWERS_TO_TRUST
-        if not is_spare(job):
+        if not job.is_spare:
             self._started += 1
             self._prompt_tokens += job.tokens
             self._idle_seconds += self.prefill.a + self.prefill_seconds(job.tokens, cached)

@@ -19,34 +19,33 @@ class Bill:
         self.account = account
         self.tokens = tokens  # That its tenant's limit was charged.
         self.gpu_seconds: dict[str, float] = {}  # Of its closed legs, by worker.
-        self._contended = 0.0  # The part of them that counts against the share.
-        self._charged = self._prompt_cost = 0.0
-
-    def start(self, leg: Leg, worker: Worker) -> None:
-        """`leg` is the first of an attempt."""
-        account = self.account
-        cost = self._prompt_cost = worker.latency.meter.expected(leg) * worker.spec.gpus
-        account.prompt_cost = _mean(account.prompt_cost, cost)
-        self._charge_up_to(self._contended + cost + account.answer_cost)
+        self._prompts = self._answers = 0.0  # The parts of those that count against the share.
+        self._charged = 0.0
 
     def accrue(self, leg: Leg, worker: Worker, now: float) -> None:
-        so_far = self._contended + worker.latency.meter.read(leg, now)[1] * worker.spec.gpus
-        if so_far > self._charged:
-            self._charge_up_to(so_far)
+        """Due as an attempt starts, and now and then while it runs."""
+        if (reading := worker.latency.meter.read(leg, now)) is not None:
+            account, gpus = self.account, worker.spec.gpus
+            prompts = self._prompts + reading.prompt * gpus
+            if not self._charged:
+                account.prompt_cost = _mean(account.prompt_cost, prompts)
+            answers = max(account.answer_cost, self._answers + reading.contended * gpus)
+            self._charge_up_to(prompts + answers)
 
     def close(self, leg: Leg, worker: Worker, now: float, waived: bool) -> None:
-        seconds, contended = worker.latency.meter.close(leg, now)
-        gpus = 0.0 if waived else worker.spec.gpus
-        self.gpu_seconds[leg.worker] = self.gpu_seconds.get(leg.worker, 0.0) + seconds * gpus
-        self._contended += contended * gpus
+        if (reading := worker.latency.meter.close(leg, now)) is not None:
+            gpus = 0.0 if waived else worker.spec.gpus
+            before = self.gpu_seconds.get(leg.worker, 0.0)
+            self.gpu_seconds[leg.worker] = before + (reading.prompt + reading.answer) * gpus
+            self._prompts += reading.prompt * gpus
+            self._answers += reading.contended * gpus
 
     def settle(self, now: float, usage: int | None) -> None:
         """`usage` is the job's tokens, if they are known."""
         account = self.account
         if self.gpu_seconds:
-            cost = max(0.0, self._contended - self._prompt_cost)
-            account.answer_cost = _mean(account.answer_cost, cost)
-            self._charge_up_to(self._contended)
+            account.answer_cost = _mean(account.answer_cost, self._answers)
+        self._charge_up_to(self._prompts + self._answers)
         if usage is None:
             usage = self.tokens if self.gpu_seconds else 0
         account.open -= 1
@@ -100,10 +99,10 @@ class Ledger:
     def is_contended(self) -> bool:
         return any(shares.waiting and len(shares.accounts) > 1 for shares in self._shares)
 
-    def tick(self, now: float) -> None:
+    def tick(self, seconds: float, now: float) -> None:
         self._known.clear()
         for shares in self._shares:
-            shares.tick(now)
+            shares.tick(seconds, now)
 
     def _group_of(self, candidates: Candidates) -> Group:
         """What a tenant uses of one model's workers is not held against it on another's."""

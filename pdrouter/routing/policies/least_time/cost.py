@@ -22,6 +22,7 @@ LEAST_LINE_TOKENS: Final = 2048
 HOT_PROMPTS: Final = 8  # With so many in one line, a prefix is worth a copy anywhere.
 LEAST_CACHED_SHARE: Final = 16  # A match of under one in so many hashes is not looked for.
 LEAST_COST, COST, ANSWER_COST = map(attrgetter, ("least_cost", "cost", "answer_cost"))
+BACKLOG = attrgetter("backlog")
 SOONEST_LAST: Final = [
     Obstacle.BUSY,  # Which only stands for no other.
     Obstacle.KV_FULL,
@@ -74,8 +75,9 @@ class Search:
                 self._estimate(busy)
                 self.obstacle = self.obstacle if all(map(self._judge, busy)) else Obstacle.BUSY
             return
-        # A long prompt that can wait leaves a worker free for one that cannot.
-        if first.seconds > self.urgent_ttft / 2 and busy and len(free) == 1:
+        # A long prompt that can wait leaves some worker soon free for one that cannot.
+        soon = self.urgent_ttft / 2
+        if first.seconds > soon and len(free) == 1 and busy and min(map(BACKLOG, busy)) > soon:
             return
         self._estimate(busy)
         ranked = self.ranked = free + busy
@@ -91,6 +93,7 @@ class Search:
         free: list[Candidate] = []
         busy: list[Candidate] = []
         newest = self.most_cached = 0
+        keeps_roles = not self.traffic.overrules_roles
         for candidate in subset.members:
             worker, prompts = candidate.worker, candidate.prompts
             candidate.cached, candidate.cost = -1, inf
@@ -101,8 +104,10 @@ class Search:
                 newest = worker.last_pick
             if not (usable and candidate.computes):
                 continue
-            if backlog > lookahead and (
-                prompts.unseen_seconds or prompts.due_tokens > LEAST_LINE_TOKENS
+            # One that may not be given the prompt yet would only let it into others' lines.
+            if (keeps_roles and candidate.meant_to_decode and not candidate.lends) or (
+                backlog > lookahead
+                and (prompts.unseen_seconds or prompts.due_tokens > LEAST_LINE_TOKENS)
             ):
                 candidate.is_free = False
                 busy.append(candidate)

@@ -12,7 +12,7 @@ from typing import Final
 
 from pdrouter.routing import tuning
 from pdrouter.routing.candidates import Candidates
-from pdrouter.routing.latency.traffic import FLEX, Traffic, is_spare
+from pdrouter.routing.latency.traffic import FLEX, Traffic
 from pdrouter.routing.policies.base import Decision, Policy, Wait
 from pdrouter.routing.policies.least_time.cost import Search, sharers, turn_of
 from pdrouter.routing.policies.least_time.forecast import forecast
@@ -88,9 +88,8 @@ class LeastTime(Policy):
         search.time_left = self._time_for_prefill(job, traffic) - waited
         if search.yields and traffic.top_priority < FLEX:
             search.urgent_ttft = traffic.slo.ttft or traffic.idle_ttft * tuning.ORDER_SLOWDOWN
-        if is_spare(job) and not search.guards_steps:
-            search.guards_steps = traffic.top_priority < FLEX
-            search.pace_limit = max(traffic.pace_limit, traffic.idle_step * tuning.ORDER_SLOWDOWN)
+            if job.is_spare:
+                search.guards_steps, search.pace_limit = True, traffic.spare_pace_limit
 
     def _time_for_prefill(self, job: Job, traffic: Traffic) -> float:
         slo = job.slo or self._slo
