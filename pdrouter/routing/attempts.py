@@ -257,7 +257,7 @@ class Attempts:
                 for leg in worker.legs:
                     self.requests[leg.job].bill.accrue(leg, worker, self.now)
             self._unaccrued = workers
-        self.ledger.tick(seconds, self.now)
+        self.ledger.tick(seconds)
 
     def advance_queue(self) -> None:
         queue = self.queue

@@ -125,7 +125,7 @@ class Quota(Struct, frozen=True):
 class Share(StrEnum):
     """Of a job's tenant, among those that want the same workers."""
 
-    EVEN = "even"  # All are within their shares, or all are over them.
+    UNCONTESTED = "uncontested"  # None is over its share.
     WITHIN = "within"
     OVER = "over"
 
@@ -174,7 +174,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     sequences: int = 1
     # The dispatcher sets these two, from its tenant.
     slo: Slo | None = None
-    share: Share = Share.EVEN
+    share: Share = Share.UNCONTESTED
 
     @property
     def is_spare(self) -> bool:

@@ -16,7 +16,7 @@ from pdrouter.routing import tuning
 from pdrouter.routing.latency import decode, prefill
 from pdrouter.routing.latency.linear import Linear
 from pdrouter.routing.latency.model import LatencyModel
-from pdrouter.routing.types import Job, Share, Slo
+from pdrouter.routing.types import Job, Slo
 
 RECENT_ANSWERS: Final = 512
 SMALL_BATCH_ROOT: Final = 4.0
@@ -81,12 +81,10 @@ class Traffic:
 
     def yields(self, job: Job, now: float) -> bool:
         """Whether it has to leave room for more urgent work."""
-        if job.share is Share.OVER:
-            return True
-        priority = priority_of(job)
+        priority = FLEX if job.is_spare else job.priority
         if priority <= self.top_priority or now - self._top_at > tuning.MEMORY_SECONDS:
             self.top_priority, self._top_at = priority, now
-        return priority > self.top_priority or job.flex
+        return priority > self.top_priority or priority == FLEX
 
     def prefill_seconds(self, tokens: int, cached: int) -> float:
         """Of work, on the best worker."""

@@ -48,8 +48,6 @@ class Bill:
         self._charge_up_to(self._prompts + self._answers)
         if usage is None:
             usage = self.tokens if self.gpu_seconds else 0
-        account.open -= 1
-        account.seen_at = now
         account.tenant.end(usage - self.tokens, now)
 
     def _charge_up_to(self, total: float) -> None:
@@ -90,19 +88,20 @@ class Ledger:
         if group is None:
             assert candidates is not None
             group = self._known[candidates] = self._group_of(candidates)
-        account = group[job.flex].account_of(tenant)
-        account.open += 1
         tenant.begin(tokens, now)
-        return Bill(account, tokens)
+        return Bill(group[job.flex].account_of(tenant), tokens)
 
     @property
     def is_contended(self) -> bool:
-        return any(shares.waiting and len(shares.accounts) > 1 for shares in self._shares)
+        return len(self._tenants) > 1 and any(shares.waiting for shares in self._shares)
 
-    def tick(self, seconds: float, now: float) -> None:
+    def tick(self, seconds: float) -> None:
         self._known.clear()
         for shares in self._shares:
-            shares.tick(seconds, now)
+            if shares.waiting and len(self._tenants) > 1:
+                shares.tick(seconds)
+            elif shares.active:
+                shares.forgive()
 
     def _group_of(self, candidates: Candidates) -> Group:
         """What a tenant uses of one model's workers is not held against it on another's."""

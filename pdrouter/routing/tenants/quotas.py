@@ -53,7 +53,8 @@ class Tenant:
         )
         if not seconds:
             return None
-        return Quota(limit, seconds, requests and requests.allowance, bucket and bucket.allowance)
+        left = [each.allowance if each else None for each in (requests, bucket)]
+        return Quota(limit, seconds, *left)
 
     def begin(self, tokens: int, now: float) -> None:
         self.open += 1

@@ -1,18 +1,16 @@
 """Weighted fair queueing among the tenants that want the same workers, in GPU time.
 
-Each tenant's virtual time advances by what it uses, over its weight. The least goes first. A tenant
-that asks for less than its share goes before all that ask for more, and those yield to it.
+Each tenant's virtual time advances by what it uses, over its weight, and the least goes first. But
+a tenant that asks for less than its share goes before all that ask for more.
 """
 
-from math import inf
 from typing import Final
 
-from pdrouter.routing import tuning
 from pdrouter.routing.tenants.quotas import Tenant
 from pdrouter.routing.types import Share
 
 # In seconds of a tenant's share.
-BURST_SECONDS: Final = 2.0  # With more than this used or waiting, it is over its share.
+BURST_SECONDS: Final = 2.0  # With more than this used ahead or waiting, it is over its share.
 MAX_LEAD_SECONDS: Final = 30.0  # The most that is made up to a tenant whose jobs could not start.
 
 
@@ -23,22 +21,20 @@ class Account:
         self.tenant = tenant
         self.shares = shares
         self.time = 0.0
-        self.recent = 0.0  # GPU-seconds that it has used, and its share has yet to cover.
-        self.open = self.waiting = 0  # Jobs.
-        self.seen_at = self.within_at = -inf
+        self.ahead = 0.0  # GPU-seconds that it has used, and that its share has yet to cover.
+        self.waiting = 0  # Jobs.
         self.is_over = False
         self.prompt_cost = self.answer_cost = 0.0  # Of its usual job, in GPU-seconds.
 
     @property
     def lead(self) -> float:
-        return max(0.0, self.time - self.shares.time)
+        return self.time - self.shares.time
 
     @property
     def share(self) -> Share:
         if self.is_over:
-            protected = self.shares.protected
-            return Share.OVER if len(protected) > (self in protected) else Share.EVEN
-        return Share.WITHIN if self.shares.over else Share.EVEN
+            return Share.OVER
+        return Share.WITHIN if self.shares.over else Share.UNCONTESTED
 
     @property
     def part(self) -> float:
@@ -46,6 +42,7 @@ class Account:
         return self.tenant.spec.weight / self.shares.over_weight if self.is_over else 1.0
 
     def note_waiting(self, jobs: int) -> None:
+        self._catch_up()
         self.waiting += jobs
         self.tenant.waiting += jobs
         if self.waiting:
@@ -54,35 +51,37 @@ class Account:
             del self.shares.waiting[self]
 
     def charge(self, gpu_seconds: float) -> None:
-        """A share that went unused is not saved up."""
-        shares = self.shares
-        self.time = max(self.time, shares.time) + gpu_seconds / self.tenant.spec.weight
-        if self.time > shares.latest:
-            shares.latest = self.time
-        self.recent += gpu_seconds
-        shares.charged.add(self)
+        """Less than nothing gives back what was charged in advance."""
+        self._catch_up()
+        self.time += gpu_seconds / self.tenant.spec.weight
+        self.ahead += gpu_seconds
 
     def judge(self, gpus: float, seconds: float) -> None:
         """Whether it wants more than its share, which is so many GPUs."""
         burst = BURST_SECONDS * gpus
-        self.recent = min(max(0.0, self.recent - gpus * seconds), 2 * burst)
+        self.ahead = min(max(0.0, self.ahead - gpus * seconds), 2 * burst)
         # One job alone is no backlog, however long it is.
         queued = max(0, self.waiting - 1) * (self.prompt_cost + self.answer_cost)
-        self.is_over = self.recent + queued > burst
+        self.is_over = self.ahead + queued > burst
+
+    def _catch_up(self) -> None:
+        """A share that it did not wait for is not saved up."""
+        shares = self.shares
+        shares.active[self] = None
+        if not self.waiting and self.time < shares.time:
+            self.time = shares.time
 
 
 class Shares:
     def __init__(self) -> None:
         self.accounts: dict[Tenant, Account] = {}
         self.gpus = 1.0
-        self.time = 0.0  # Virtual: what a tenant of weight 1 has been entitled to so far.
-        self.latest = 0.0  # Of any account.
+        self.time = 0.0  # That of the backlogged tenant that is furthest behind.
+        # These two are sets, in an order that a simulation can repeat.
         self.waiting: dict[Account, None] = {}
-        self.charged: set[Account] = set()  # Since nobody last waited.
+        self.active: dict[Account, None] = {}  # Those that may be ahead, or waiting.
         self.over: list[Account] = []
         self.over_weight = 0.0
-        # Those that were within their shares lately. One burst of theirs must not let a flood in.
-        self.protected: set[Account] = set()
 
     def account_of(self, tenant: Tenant) -> Account:
         account = self.accounts.get(tenant)
@@ -90,36 +89,26 @@ class Shares:
             account = self.accounts[tenant] = Account(tenant, self)
         return account
 
-    def tick(self, seconds: float, now: float) -> None:
-        waiting, was_over, self.over = self.waiting, self.over, []
-        for account in was_over:
-            account.is_over = False
-        if not waiting or len(self.accounts) == 1:  # What nobody waited for was spare.
-            self.time = self.latest
-            for account in self.charged:
-                account.recent = 0.0
-            self.charged.clear()
-            return
-        backlogged = {account: None for account in was_over if account.waiting} or waiting
+    def forgive(self) -> None:
+        """What no other tenant could want was spare."""
+        for account in self.active:
+            account.time, account.ahead, account.is_over = self.time, 0.0, False
+        self.active, self.over = dict(self.waiting), []
+
+    def tick(self, seconds: float) -> None:
+        """Due in place of `forgive` while a job waits."""
+        backlogged = {account: None for account in self.over if account.waiting} or self.waiting
         weight = sum([account.tenant.spec.weight for account in backlogged], 0.0)
-        least = min([account.time for account in backlogged])
-        most = max([account.time for account in backlogged])
-        self.time = max(self.time, least, most - MAX_LEAD_SECONDS * self.gpus / weight)
-        self.protected.clear()
-        lately = now - tuning.MEMORY_SECONDS
-        for account in self.accounts.values():
-            if account.open or account.recent or account.seen_at > lately:
-                own = account.tenant.spec.weight
-                account.judge(
-                    self.gpus * own / (weight + own * (account not in backlogged)), seconds
-                )
-                if account.is_over:
-                    self.over.append(account)
-                else:
-                    account.within_at = now
-                if account.within_at > lately:
-                    self.protected.add(account)
+        floor = max([each.time for each in backlogged]) - MAX_LEAD_SECONDS * self.gpus / weight
+        for account in backlogged:
+            account.time = max(account.time, floor)
+        self.time = min([account.time for account in backlogged])
+        for account in self.active:
+            own = account.tenant.spec.weight
+            account.judge(self.gpus * own / (weight + own * (account not in backlogged)), seconds)
+        self.over = [account for account in self.active if account.is_over]
         self.over_weight = sum([account.tenant.spec.weight for account in self.over], 0.0)
-        for account in self.protected if self.over else ():
-            if not account.is_over:  # It owes nothing to those that want more.
-                account.time = self.time
+        for account in [each for each in self.active if not each.is_over] if self.over else ():
+            account.time = self.time  # It owes nothing to those that want more.
+            if not (account.waiting or account.ahead):
+                del self.active[account]

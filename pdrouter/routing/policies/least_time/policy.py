@@ -84,7 +84,9 @@ class LeastTime(Policy):
         search.lookahead = tuning.LOOKAHEAD_SECONDS if search.yields else traffic.lookahead
         search.patience = tuning.LOOKAHEAD_SECONDS + (0.0 if search.yields else waited)
         # Sessions that do not fit take turns, well before their wait would end in a refusal.
-        search.may_evict = waited > self._wait_seconds / 2 or job.share is Share.WITHIN
+        search.may_evict = waited > self._wait_seconds / 2 or (
+            job.share is Share.WITHIN and not job.flex
+        )
         search.time_left = self._time_for_prefill(job, traffic) - waited
         if search.yields and traffic.top_priority < FLEX:
             search.urgent_ttft = traffic.slo.ttft or traffic.idle_ttft * tuning.ORDER_SLOWDOWN
