@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -65,9 +65,14 @@ class Group:
 
 @asynccontextmanager
 async def group_of(
-    count: int, logs: Path, flags: Sequence[str], joined: bool = True, cuttable: bool = False
+    count: int,
+    logs: Path,
+    flags: Sequence[str],
+    joined: bool = True,
+    cuttable: bool = False,
+    settings: Mapping[str, object] = {},
 ) -> AsyncIterator[Group]:
-    """With their default settings. If `cuttable`, each dials the others through proxies."""
+    """With the defaults, but for `settings`. If `cuttable`, each dials the others through proxies."""
     replicas = [Replica(f"gateway-{number}", logs, flags) for number in range(count)]
     authority, tls = trustme.CA(), {"cert_file": f"{logs}/link.pem", "ca_file": f"{logs}/ca.pem"}
     authority.cert_pem.write_to_path(tls["ca_file"])
@@ -81,7 +86,9 @@ async def group_of(
             ports = [links[replica, to].port if cuttable else to.link_port for to in replicas]
             addresses = [f"{LOOPBACK}:{port}" for port in ports]
             section = {"replicas": {"addresses": addresses, "port": replica.link_port, "tls": tls}}
-            replica.config.write_text(json.dumps({"version": 1, **(section if joined else {})}))
+            replica.config.write_text(
+                json.dumps({"version": 1, **settings, **(section if joined else {})})
+            )
             stack.callback(replica.close)
             await replica.start()
         group = Group(replicas, links)

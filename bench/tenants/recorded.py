@@ -44,19 +44,19 @@ class RecordingEngine(Engine):
 
 
 class Recorded(Simulation):
-    """It runs until `end`, and `in_window` has each tenant's GPU-seconds from `start` on."""
+    """It runs until `end`, and `in_window` has each tenant's GPU-seconds in the window."""
 
-    def __init__(self, setup: Setup, requests: Sequence[Request], start: float, end: float) -> None:
+    def __init__(
+        self, setup: Setup, requests: Sequence[Request], window: tuple[float, float], end: float
+    ) -> None:
         super().__init__(setup, requests, None, lambda _, timing: timing.ended > end)
-        self.by_request: Counter[int] = Counter()
         self.in_window: Counter[str] = Counter()
-        self._start = start
+        self._window = window
         for number, worker in enumerate(self.workers.values()):
             machine, rng = worker.engine.machine, Random(number)
             worker.engine = RecordingEngine(machine, self.clock, setup.noise, rng, BLOCK_TOKENS)
             worker.engine.owner = self
 
     def note(self, job: int, gpu_seconds: float) -> None:
-        self.by_request[job] += gpu_seconds
-        if self.clock.now >= self._start:
+        if self._window[0] <= self.clock.now < self._window[1]:
             self.in_window[self.requests[job].tenant] += gpu_seconds
