@@ -2,8 +2,8 @@
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-# With kubernetes,worker,ucx the image also runs real models, and is gigabytes larger.
-ARG EXTRAS=kubernetes
+# With kubernetes,otel,worker,ucx the image also runs real models, and is gigabytes larger.
+ARG EXTRAS=kubernetes,otel
 # The token path is compiled here, and the compiler stays out of the image.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 ENV HATCH_BUILD_HOOKS_ENABLE=1

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MIB = 1024 * 1024
 MAX_SECONDS = 1e6
 MAX_RANKS = 1024
+MAX_MODEL_CHARS = 1024
 MAX_PRIORITY = 1_000_000
 MAX_WEIGHT = 1e6
 MAX_QUOTA = 10**15
@@ -24,6 +25,7 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
+ModelName = Annotated[str, Meta(min_length=1, max_length=MAX_MODEL_CHARS)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Quota = Annotated[int, Meta(ge=1, le=MAX_QUOTA)]
@@ -165,6 +167,16 @@ class TenantSettings(Section, frozen=True):
     shared_cache: bool = False  # With every other tenant that says so.
 
 
+class AliasModel(Section, frozen=True):
+    name: ModelName
+    weight: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+
+
+class Alias(Section, frozen=True):
+    name: ModelName  # Or a pattern, in which `*` is any text.
+    models: list[ModelName | AliasModel]
+
+
 class PairProbe(StrEnum):
     ON = "on"
     OFF = "off"
@@ -175,6 +187,7 @@ class Settings(Section, frozen=True):
     pools: list[PoolSettings] = []
     kubernetes: Kubernetes | None = None
     replicas: Replicas | None = None
+    aliases: list[Alias] = []
     drain: list[str] = []  # Workers, by name or URL.
     pair_probe: PairProbe = PairProbe.ON
     placement: Mode = Mode.AUTO

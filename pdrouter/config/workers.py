@@ -11,6 +11,7 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from pdrouter.config.access import check_key
+from pdrouter.config.aliases import check_aliases
 from pdrouter.config.replicas import check_replicas
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
@@ -74,6 +75,7 @@ class ServerConfig:
 def check(settings: Settings) -> list[ServerConfig]:
     """The servers that the settings name. Raises `BadSetting` for anything wrong in them."""
     check_routing(settings)
+    check_aliases(settings.aliases)
     check_tenants(settings)
     with _at("tls"):
         server_context(settings.tls)

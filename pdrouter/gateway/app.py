@@ -79,7 +79,7 @@ def _status_routes(
     async def ready() -> Json:
         if is_draining():
             raise ApiError(503, "shutting_down", "The gateway is shutting down.")
-        if not context.registry.can_serve_anything():
+        if not context.registry.can_serve():
             raise ApiError(503, "no_worker", "No placement can serve. See GET /admin/status.")
         return {"status": "ready"}
 

@@ -1,4 +1,4 @@
-"""`/v1/models`: all that the workers list, in the shape of the client's API."""
+"""`/v1/models`: all that the workers list and the aliases, in the shape of the client's API."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -21,13 +21,14 @@ LAST_TIMESTAMP = 1 << 32
 def model_routes(context: Context, access: Access) -> APIRouter:
     routes = APIRouter()
 
-    async def cards(request: Request) -> dict[str, Card]:
+    async def cards(request: Request, *asked: str) -> dict[str, Card]:
         headers = dict(request.headers.raw)
         tenant = access.check_client(headers)
         found = context.registry.model_cards
         if not access.has_api_keys:
             found = await _with_unlisted(found, context, read_envelope(headers, False).credentials)
-        found = {name: card for name, card in found.items() if tenant.allows(name)}
+        aliases = context.registry.aliases.cards(found, tenant, *asked)
+        found = {name: card for name, card in found.items() if tenant.allows(name)} | aliases
         if b"anthropic-version" in headers:
             return {name: card | _as_anthropic(card) for name, card in found.items()}
         return found
@@ -43,7 +44,7 @@ def model_routes(context: Context, access: Access) -> APIRouter:
 
     @routes.get(MODELS_PATH + "/{model:path}")
     async def retrieve_model(model: str, request: Request) -> Json:
-        if (card := (await cards(request)).get(model)) is None:
+        if (card := (await cards(request, model)).get(model)) is None:
             raise errors.unknown_model(model)
         return card
 

@@ -39,6 +39,7 @@ from pdrouter.gateway.tasks import Tasks
 from pdrouter.gateway.telemetry.kv_metrics import KvEventMetrics
 from pdrouter.gateway.telemetry.log import Telemetry
 from pdrouter.gateway.telemetry.metrics import Metrics
+from pdrouter.gateway.telemetry.tracing import start_tracing
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.gateway.tenants.browsers import BrowserPolicy
 from pdrouter.http.budget import ByteBudget
@@ -47,7 +48,7 @@ from pdrouter.routing.events import SloChanged, TenantsChanged
 LAST_WRITE_SECONDS = 1.0
 DRAIN_POLL_SECONDS = 0.05
 RELOADED = (
-    *("pools", "drain", "targets"),
+    *("pools", "aliases", "drain", "targets"),
     *("api_keys", "tenants", "admin_key", "cors_origins", "allowed_hosts"),
 )
 
@@ -82,12 +83,14 @@ class Gateway:
             settings
         )
         self._registry = registry = Registry(dispatch, tasks, settings.limits)
+        registry.aliases.configure(settings.aliases)
         self._locator = locator = Locator()
         metrics = Metrics(dispatch, registry.endpoints)
         metrics.registry.register(KvEventMetrics(locator))
         self._telemetry = telemetry = Telemetry(metrics, dispatch, settings.placement)
         replies = ByteBudget(settings.limits.total_reply_bytes)
-        context = Context(settings.limits, dispatch, registry, telemetry, tasks, replies)
+        self._tracer = tracer = start_tracing()
+        context = Context(settings.limits, dispatch, registry, telemetry, tasks, replies, tracer)
         self._proxy = proxy = ProxyService(context)
         dispatch.on_actions = proxy.perform
         registry.on_put.append(locator.follow)
@@ -154,6 +157,7 @@ class Gateway:
         self._tell_tenants()
         self._frontend.access.configure(settings)
         self._frontend.browsers.configure(settings)
+        self._registry.aliases.configure(settings.aliases)
         self._membership.reload(settings)
         if self._group is not None:
             self._group.note_change()
@@ -212,6 +216,8 @@ class Gateway:
             await tasks.close()
             await self._locator.close()
             self._registry.close_idle()
+            if self._tracer is not None:
+                await self._tracer.close()
 
     async def _wind_down(self) -> None:
         limits = self._settings.limits

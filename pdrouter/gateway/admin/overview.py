@@ -77,7 +77,7 @@ def overview(
     missed = dispatch.out_of_reach
     return s.Status(
         version=s.STATUS_VERSION,
-        ready=context.registry.can_serve_anything(),
+        ready=context.registry.can_serve(),
         placement=settings.placement,
         prefill_policy=policy_name(settings.prefill_policy or settings.policy),
         decode_policy=policy_name(settings.decode_policy or settings.policy),

@@ -10,6 +10,7 @@ from pdrouter.config.workers import ServerConfig
 from pdrouter.engines.base import Dialect
 from pdrouter.engines.models import Card
 from pdrouter.gateway.dispatch.local import Dispatch
+from pdrouter.gateway.fleet.aliases import Aliases
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.fleet.health import Monitor
 from pdrouter.gateway.tasks import Tasks
@@ -31,6 +32,7 @@ class Registry:
         self.on_reported: list[Callable[[WorkerReport], None]] = []
         self.on_intent: list[Callable[[], None]] = []
         self.models_in_doubt = False  # If so, every server is asked for its list again.
+        self.aliases = Aliases(self.is_listed, self.can_serve)
         self._dispatch = dispatch
         self._tasks = tasks
         self._limits = limits
@@ -83,8 +85,11 @@ class Registry:
                 if spec.name in self._dispatch.workers:  # Or a rank that has left would return.
                     self._dispatch.tell(WorkerListed(self._shared(spec)))
 
-    def can_serve_anything(self) -> bool:
-        return self._dispatch.can_place(Job(0, None, 0, split_by=frozenset(self.dialects)))
+    def can_serve(self, model: str | None = None) -> bool:
+        return self._dispatch.can_place(Job(0, model, 0, split_by=frozenset(self.dialects)))
+
+    def is_listed(self, model: str) -> bool:
+        return any(it.models and it.serves(model) for it in self._dispatch.workers.values())
 
     def tick(self) -> None:
         in_doubt = self._polls and self.models_in_doubt  # A follower passes it on.

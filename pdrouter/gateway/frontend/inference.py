@@ -28,7 +28,7 @@ OK = Outcome.OK  # An enum's members are slow to look up.
 class InferenceHandler(RequestHandler):
     """It is also the `Reply` that the proxy writes to."""
 
-    __slots__ = ("_envelope", "_max_body_bytes", "_record", "_work")
+    __slots__ = ("_envelope", "_max_body_bytes", "_record", "_span", "_work")
     encodings = tuple(DECODERS)
     methods: ClassVar[tuple[bytes, ...]] = (b"POST",)
 
@@ -37,6 +37,8 @@ class InferenceHandler(RequestHandler):
     ) -> None:
         RequestHandler.__init__(self, frontend, request, response, local_address)
         context, vetted = frontend.context, frontend.access.has_api_keys
+        tracer = context.tracer  # First, since it names itself in the headers for the workers.
+        self._span = tracer.begin(api, request.method, request.headers) if tracer else None
         self._envelope = envelope = read_envelope(request.headers, vetted, context.ids.request_id)
         self._record = Record(envelope.request_id, api, context.loop.time())
         self._work: Work | None = None
@@ -77,8 +79,9 @@ class InferenceHandler(RequestHandler):
         self._envelope.fingerprint = xxh3_64_intdigest(self._request.body, path)
 
     def _read(self) -> Steps[ClientRequest]:
-        depth = self._frontend.context.limits.json_depth
-        return parse_in_steps(self._record.api, self._envelope, self._request.body, depth)
+        context = self._frontend.context
+        depth, resolve = context.limits.json_depth, context.registry.aliases.resolver
+        return parse_in_steps(self._record.api, self._envelope, self._request.body, depth, resolve)
 
     def _decompress_and_read(self, encoding: bytes) -> Steps[ClientRequest]:
         request = self._request
@@ -105,13 +108,14 @@ class InferenceHandler(RequestHandler):
             self._fail_for(error)
 
     def _start(self, request: ClientRequest, located: Located | None) -> None:
-        frontend, self._record.model = self._frontend, request.model
-        if self._tenant.models is not None:
+        frontend, record = self._frontend, self._record
+        record.model, record.alias = request.model, request.alias
+        if self._tenant.models is not None and request.alias is None:
             self._check_model(request)
         if not frontend.descriptors.admit_a_request():
             self._request.keep_alive = False
             raise out_of_sockets()
-        self._work = frontend.proxy.open(request, located, self, self._record)
+        self._work = frontend.proxy.open(request, located, self, record)
         self._work.start()
 
     def _check_model(self, request: ClientRequest) -> None:
@@ -186,6 +190,8 @@ class InferenceHandler(RequestHandler):
         if work is not None:
             work.abandon()  # Harmless once the answer is complete.
         context.telemetry.file(record)
+        if self._span is not None and context.tracer is not None:
+            context.tracer.end(self._span, record)
         if status == 404 or (record.faults and record.faults[0] is Fault.DECLINED):
             # An adapter may just have been loaded, or unloaded.
             context.registry.models_in_doubt = True

@@ -66,7 +66,8 @@ class FormHandler(PassedHandler):
     def _read(self) -> Steps[ClientRequest]:
         yield from ()
         content_type = self._request.headers.get(b"content-type", b"")
-        return passed.with_form(self._record.api, self._envelope, content_type, self._request.body)
+        body, resolve = self._request.body, self._frontend.context.registry.aliases.resolver
+        return passed.with_form(self._record.api, self._envelope, content_type, body, resolve)
 
 
 class BodilessHandler(PassedHandler):

@@ -28,8 +28,8 @@ class Form(NamedTuple):
     body: bytes
 
 
-def read_form(content_type: bytes, raw: Buffer) -> Form:
-    """Without the fields that no client may set. Raises ApiError."""
+def read_form(content_type: bytes, raw: Buffer, renamed: str | None = None) -> Form:
+    """Without the fields that no client may set, and with its model `renamed`. Raises ApiError."""
     if (found := BOUNDARY.match(content_type[:MAX_PART_HEAD_BYTES])) is None:
         raise _invalid("its Content-Type is not multipart/form-data with a boundary")
     delimiter = b"\r\n--" + found[1]
@@ -43,7 +43,8 @@ def read_form(content_type: bytes, raw: Buffer) -> Form:
         head, value = part[:head_bytes], part[head_bytes:]
         if (name := NAME.search(head)) is None:
             raise _invalid("a field has no name")
-        key = name[1].decode()
+        if (key := name[1].decode()) == "model" and renamed is not None:
+            value = renamed.encode()
         if (kept := strip({key: msgspec.Raw(value)}).get(key)) is not None:
             value = bytes(kept) if isinstance(kept, msgspec.Raw) else msgspec.json.encode(kept)
             written += (delimiter, _head(name[1], head), value)

@@ -9,6 +9,7 @@ from pdrouter.gateway.protocol.json_text import Buffer
 from pdrouter.gateway.protocol.request import (
     ClientRequest,
     Envelope,
+    Resolver,
     Verbatim,
     describe,
     stored_key,
@@ -37,8 +38,12 @@ def without_body(
     return request
 
 
-def with_form(api: Api, envelope: Envelope, content_type: bytes, raw: Buffer) -> ClientRequest:
+def with_form(
+    api: Api, envelope: Envelope, content_type: bytes, raw: Buffer, resolve: Resolver | None
+) -> ClientRequest:
     form = read_form(content_type, raw)
-    request = describe(api, envelope, {"model": form.model.decode(errors="replace")})
+    request = describe(api, envelope, {"model": form.model.decode(errors="replace")}, None, resolve)
+    if request.alias is not None:
+        form = read_form(content_type, raw, request.model)
     request.verbatim = Verbatim(b"POST", api, form.body, form.content_type)
     return request

@@ -32,6 +32,7 @@ MEDIA_KINDS: Final = {
     **dict.fromkeys(("file", "input_file", "document"), "file"),
     "video_url": "video",
 }
+PREAMBLE: Final = (b"<tools>", b"<system>", b"<developer>")
 NO_JSON: Final = Raw(b"")
 
 
@@ -104,6 +105,12 @@ def pieces_in_steps(body: Body) -> Steps[list[bytes]]:
     yield
     yield from reader.read(body)
     return reader.pieces
+
+
+def opening_of(pieces: list[bytes]) -> bytes:
+    """A conversation's first message, which each turn repeats. Its tools and system text may
+    change from one to the next."""
+    return next((piece for piece in pieces if not piece.startswith(PREAMBLE)), b"")
 
 
 def _shows(message: _TextMessage) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import msgspec
 import xxhash
 
-from pdrouter.config.settings import MAX_PRIORITY
+from pdrouter.config.settings import MAX_MODEL_CHARS, MAX_PRIORITY
 from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
 from pdrouter.engines.wire import dig
@@ -24,7 +24,6 @@ from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
 from pdrouter.gateway.protocol.tenant import NOBODY, Tenant
 from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
 
-MAX_MODEL_CHARS = 1024
 MAX_SESSION_CHARS = 256
 WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
 REQUEST_ID = re.compile(REQUEST_ID_PATTERN.encode())
@@ -105,6 +104,8 @@ class ClientRequest(msgspec.Struct):
     flex: bool = False
     stored: int = 0  # The `stored_key` of the response that it needs, if any.
     verbatim: Verbatim | None = None
+    alias: str | None = None  # That it asked for, as the fleet file names it.
+    response_mark: str = ""  # For the end of its response's id.
 
     @property
     def may_be_stored(self) -> bool:
@@ -129,6 +130,10 @@ class ClientRequest(msgspec.Struct):
         return None
 
 
+# It puts a model in place of an alias. It is given the prompt's pieces, if the request generates.
+Resolver = Callable[[ClientRequest, list[bytes]], None]
+
+
 def read_envelope(
     headers: dict[bytes, bytes], vetted: bool, new_id: Callable[[], str] = secrets.token_hex
 ) -> Envelope:
@@ -151,9 +156,11 @@ def _lines(headers: dict[bytes, bytes], names: Iterable[bytes]) -> bytes:
     return b"".join([b"%b: %b\r\n" % (name, headers[name]) for name in names if name in headers])
 
 
-def parse(api: Api, envelope: Envelope, raw: bytes, max_depth: int) -> ClientRequest:
+def parse(
+    api: Api, envelope: Envelope, raw: bytes, max_depth: int, resolve: Resolver | None = None
+) -> ClientRequest:
     """All steps at once, for a caller with no streams to keep moving."""
-    steps = parse_in_steps(api, envelope, bytearray(raw), max_depth)
+    steps = parse_in_steps(api, envelope, bytearray(raw), max_depth, resolve)
     while True:
         try:
             next(steps)
@@ -162,7 +169,7 @@ def parse(api: Api, envelope: Envelope, raw: bytes, max_depth: int) -> ClientReq
 
 
 def parse_in_steps(
-    api: Api, envelope: Envelope, raw: bytearray, max_depth: int
+    api: Api, envelope: Envelope, raw: bytearray, max_depth: int, resolve: Resolver | None = None
 ) -> Steps[ClientRequest]:
     """It takes more than one step only for a large body."""
     if raw.startswith(codecs.BOM_UTF8):
@@ -186,7 +193,7 @@ def parse_in_steps(
         _cap_engine_priority(envelope, body)
     if len(raw) > json_text.SMALL_BYTES and api in GENERATING_APIS:
         pieces = yield from pieces_in_steps(body)
-    request = describe(api, envelope, body, pieces)
+    request = describe(api, envelope, body, pieces, resolve)
     if envelope.session:
         envelope.session = envelope.tenant.tag + envelope.session
     if as_sent:
@@ -195,25 +202,31 @@ def parse_in_steps(
 
 
 def describe(
-    api: Api, envelope: Envelope, body: Body, pieces: list[bytes] | None = None
+    api: Api,
+    envelope: Envelope,
+    body: Body,
+    pieces: list[bytes] | None = None,
+    resolve: Resolver | None = None,
 ) -> ClientRequest:
     model = value_of(body, "model")
     if not (model is None or isinstance(model, str)):
         raise ApiError(400, "invalid_type", "`model` must be a string.", "model")
     if model and len(model) > MAX_MODEL_CHARS:
         raise unknown_model(model)
-    prefix_hashes: tuple[PrefixHash, ...] = ()
-    if api in GENERATING_APIS:
-        scope = msgspec.json.encode((model, body.get("cache_salt")))
-        prefix_hashes = hash_prefixes(scope, pieces_of(body) if pieces is None else pieces)
     streamed = value_of(body, "stream") is True
     sequences = _sequences(api, body)
     priority = max(_priority(envelope, body), envelope.tenant.priority)
-    request = ClientRequest(
-        api, envelope, body, model or None, streamed, sequences, prefix_hashes, priority
-    )
+    request = ClientRequest(api, envelope, body, model or None, streamed, sequences, (), priority)
     if not RARE_FIELDS.isdisjoint(body):
         _read_rare_fields(request)
+    generates = api in GENERATING_APIS
+    if pieces is None:
+        pieces = pieces_of(body) if generates else []
+    if resolve is not None:
+        resolve(request, pieces)
+    if generates:
+        scope = msgspec.json.encode((request.model, body.get("cache_salt")))
+        request.prefix_hashes = hash_prefixes(scope, pieces)
     return request
 
 

@@ -1,11 +1,11 @@
 """Whose a request is, and the marks that keep its traces in an engine apart from others'."""
 
-import fnmatch
 import hashlib
 import re
 
 import msgspec
 
+from pdrouter.config.aliases import pattern_of
 from pdrouter.config.settings import MAX_PRIORITY, Settings, TenantSettings
 from pdrouter.config.tenants import DEFAULT_TENANT, tenants_of
 
@@ -55,12 +55,10 @@ def tenants_by_key(settings: Settings) -> dict[bytes, Tenant]:
 
 def _tenant(settings: TenantSettings, is_salted: bool) -> Tenant:
     name = settings.name
-    # Only `*` is special in a model's name.
-    patterns = (fnmatch.translate(re.sub(r"[?[]", r"[\g<0>]", each)) for each in settings.models)
     return Tenant(
         name,
         settings.weight,
-        re.compile("|".join(patterns)) if settings.models else None,
+        pattern_of(*settings.models) if settings.models else None,
         settings.priority,
         settings.limits.concurrency,
         salt=_digest("salt", "" if settings.shared_cache else name) if is_salted else "",

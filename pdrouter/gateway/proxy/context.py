@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,6 +19,9 @@ from pdrouter.gateway.telemetry.log import Telemetry
 from pdrouter.http.budget import ByteBudget
 from pdrouter.http.errors import FetchFailed
 
+if TYPE_CHECKING:
+    from pdrouter.gateway.telemetry.spans import Tracer
+
 RELEASE_SECONDS = 10.0
 
 
@@ -29,6 +33,7 @@ class Context:
     telemetry: Telemetry
     tasks: Tasks
     replies: ByteBudget  # What workers have sent, and clients have not taken.
+    tracer: "Tracer | None" = None
     ids: IdGenerator = field(default_factory=IdGenerator)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 

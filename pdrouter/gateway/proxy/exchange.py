@@ -183,8 +183,9 @@ class Exchange:
         noted = AttemptRecord(action, *pools, queued, now, decode.transfer_seconds.value)
         record.attempts += (noted,)
         nonce, tenant = context.ids.nonce(), request.envelope.tenant
-        if tenant.tag and request.api is Api.RESPONSES:  # Engines make that the response's id.
-            body = request.body | {"request_id": tenant.response_id(nonce)}
+        if (tenant.tag or request.response_mark) and request.api is Api.RESPONSES:
+            # Engines make that the response's id.
+            body = request.body | {"request_id": tenant.response_id(nonce) + request.response_mark}
             request = msgspec.structs.replace(request, body=body)
         attempt = Attempt(action.leg.attempt, request, prefill, decode, nonce, noted)
         attempt.cached_tokens = self.meter.cached

@@ -129,7 +129,7 @@ class Follower:
         leave_at = inf
         while True:
             await asyncio.sleep(interval)
-            stuck = self._welcomed and not parts.registry.can_serve_anything()
+            stuck = self._welcomed and not parts.registry.can_serve()
             doubted = [it for it in parts.registry.servers.values() if self._doubts(it, stuck)]
             answers = await asyncio.gather(*map(self._answers, doubted))
             well = [server for server, answer in zip(doubted, answers, strict=True) if answer]

@@ -77,7 +77,8 @@ class Record(Struct, gc=False):
     api: Api
     arrived: float
     tenant: str = ""  # Empty if it showed no key.
-    model: str | None = None  # As the client wrote it.
+    model: str | None = None  # As the client wrote it, unless that was an alias.
+    alias: str | None = None
     streamed: bool = False
     # In the order that they began. Several sequences that are served apart each have their own.
     attempts: tuple[AttemptRecord, ...] = ()
@@ -183,6 +184,7 @@ class Record(Struct, gc=False):
             "duration_ms": round((self.ended - self.arrived) * 1000),
             "tenant": self.tenant or None,
             "model": self.model,
+            "alias": self.alias,
             **(asdict(self.usage) if self.usage else dict.fromkeys(Usage.__struct_fields__)),
             **gpu_fields(self.gpu_seconds),
         }
