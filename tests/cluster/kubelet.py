@@ -6,6 +6,7 @@ grace period. It knows nothing of images, resources or security contexts.
 
 import base64
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -25,6 +26,7 @@ class Kubelet:
         self.plane, self.namespace, self.folder = plane, namespace, folder
         self.api = f"/api/v1/namespaces/{namespace}"
         self.pods = {}
+        self.room = math.inf  # For workers, those that are stopping included. More stay pending.
         self.endpoints = []  # The Service's ready addresses, as the node's proxy knows them.
         self.done = threading.Event()
         # An EndpointSlice cannot hold 127.x. In the tests' own network, these are loopback too.
@@ -43,9 +45,16 @@ class Kubelet:
         for pod in self.plane.items(f"{self.api}/pods"):
             name = pod["metadata"]["name"]
             if name not in self.pods:
+                if self._is_full_for(pod):
+                    continue
                 self.pods = self.pods | {name: RunningPod(self, pod, next(self._addresses))}
             if "deletionTimestamp" in pod["metadata"]:
                 self.pods[name].deleted.set()
+
+    def _is_full_for(self, pod):
+        workers = (it for it in self.pods.values() if it.component == "worker")
+        is_worker = pod["metadata"]["labels"]["app.kubernetes.io/component"] == "worker"
+        return is_worker and sum(it.thread.is_alive() for it in workers) >= self.room
 
     def _sync_endpoints(self):
         path = f"/apis/discovery.k8s.io/v1/namespaces/{self.namespace}/endpointslices"
@@ -116,6 +125,7 @@ class RunningPod:
             self._plane.write_kubeconfig(self._kubelet.folder / "kubeconfig", token)
         # Pods share one network here, so each listens on its own address alone.
         command = [sys.executable, "-m", *self._container["command"], *args, f"--host={self.ip}"]
+        env["XDG_STATE_HOME"] = str(self._folder)  # It goes with the pod.
         with (self._folder / "log").open("wb") as log:
             return subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
 

@@ -179,10 +179,12 @@ def test_replacing_every_worker_and_each_gateway_under_load_fails_no_request(rel
     old = node.live("worker") | node.live("gateway")
     with release.traffic() as traffic:
         traffic.wait_served(*node.live("worker"), *node.endpoints)
-        release.values["poolDefaults"]["env"] = {"REVISION": 2}
+        node.room = 5  # One spare for both pools, whose new version cannot hand off to the old.
+        release.values["poolDefaults"]["version"] = "2.0.0"
         release.upgrade()
         release.settle(without=[name for name in old if old[name].component == "worker"])
         traffic.wait_served(*node.live("worker"))
+        assert metric(node.endpoints[0], "pdrouter_revision_workers_up", revision="2.0.0") == 4
 
         release.delete(evicted := min(node.live("gateway")))
         release.settle(without=[evicted])

@@ -11,8 +11,14 @@ gateway:
   # gives running answers the drain time.
   drainDelaySeconds: 10
   drainSeconds: 300
-  # More of the fleet file, such as placement, policy, targets and limits.
+  # More of the fleet file, such as placement, policy, targets, limits, aliases and drain.
   settings: {}
+  # OpenTelemetry spans.
+  tracing:
+    endpoint: "" # An OTLP collector, such as http://collector.monitoring:4318. Off unless given.
+    protocol: http/protobuf # Or grpc, usually on port 4317.
+    sampleRatio: 1 # Of the requests whose clients have not decided.
+    headers: {} # {name: SECRET, key: ENTRY}, which holds them as name=value,name=value.
   # With no keys.client: serve whoever reaches it, even with keys.worker or beyond the cluster.
   allowAnonymous: false
   service:
@@ -46,6 +52,8 @@ poolDefaults:
     tag: "" # v<version>, unless given.
   model: "" # A Hugging Face name, or a path in the pod.
   revision: "" # A commit of that name. Otherwise pods that start after a push get other weights.
+  # Workers with different labels pair only if the probe passes. The engine's version, unless given.
+  revisionLabel: ""
   servedModelName: "" # What clients ask for. The model, unless given.
   role: both # Or prefill, or decode.
   replicas: 1

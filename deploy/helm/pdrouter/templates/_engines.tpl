@@ -177,6 +177,9 @@ args:
   - {{ print "--model=" $pool.model | quote }}
   - --role={{ $pool.role }}
   - --advertise-host=$(POD_IP)
+  {{- with $pool.version }}
+  - {{ print "--engine-version=" . | quote }}
+  {{- end }}
   - --block-size={{ $pool.kv.blockSize }}
   {{- if ne $pool.kv.dtype "auto" }}
   - --kv-dtype={{ ternary "fp8_e4m3fnuz" $pool.kv.dtype (eq $pool.kv.fp8Encoding "fnuz") }}

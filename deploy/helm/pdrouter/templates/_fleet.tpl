@@ -40,3 +40,14 @@
 {{- end }}
 {{- mergeOverwrite $defaults (deepCopy $gateway.settings) $fixed | toYaml }}
 {{- end }}
+
+{{/* The environment entries that turn the gateway's tracing on. */}}
+{{- define "pdrouter.tracingEnv" -}}
+{{- if .endpoint }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote .endpoint }}}
+- {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ .protocol | default "http/protobuf" }}}
+- {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+- {name: OTEL_TRACES_SAMPLER_ARG, value: {{ dig "sampleRatio" 1 . | quote }}}
+{{- include "pdrouter.secretEnv" (dict "OTEL_EXPORTER_OTLP_HEADERS" .headers) }}
+{{- end }}
+{{- end }}

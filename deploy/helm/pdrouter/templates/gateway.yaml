@@ -56,7 +56,8 @@ spec:
             - --log-format=json
             - --access-log
           {{- $keys := .Values.keys }}
-          {{- with include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
+          {{- $env := include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
+          {{- with print $env (include "pdrouter.tracingEnv" ($gateway.tracing | default dict)) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
           ports:

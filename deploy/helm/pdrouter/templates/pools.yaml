@@ -29,6 +29,9 @@ spec:
     metadata:
       labels: {{- $labels | nindent 8 }}
         pdrouter/role: {{ $pool.role }}
+        {{- with $pool.revisionLabel }}
+        pdrouter/revision: {{ quote . }}
+        {{- end }}
         {{- range $level, $place := $pool.topology }}
         topology.pdrouter/{{ $level }}: {{ $place | quote }}
         {{- end }}
