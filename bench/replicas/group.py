@@ -72,7 +72,7 @@ async def group_of(
     cuttable: bool = False,
     settings: Mapping[str, object] = {},
 ) -> AsyncIterator[Group]:
-    """With the defaults, but for `settings`. If `cuttable`, each dials the others through proxies."""
+    """With the defaults but for `settings`. If `cuttable`, they dial each other through proxies."""
     replicas = [Replica(f"gateway-{number}", logs, flags) for number in range(count)]
     authority, tls = trustme.CA(), {"cert_file": f"{logs}/link.pem", "ca_file": f"{logs}/ca.pem"}
     authority.cert_pem.write_to_path(tls["ca_file"])

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from pdrouter.config.routing import build_dispatcher, slo_of
 from pdrouter.config.settings import Limits, Settings, Targets
@@ -16,20 +17,38 @@ from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.faults import MAX_ATTEMPTS
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.policies.simple import POLICIES
-from pdrouter.routing.types import Fault, Intent, Job, Mode, Phase, Refusal, Role, WorkerSpec
+from pdrouter.routing.types import (
+    Fault,
+    Intent,
+    Job,
+    Mode,
+    Phase,
+    Refusal,
+    Role,
+    Slo,
+    TenantSpec,
+    WorkerSpec,
+)
 from pdrouter.routing.worker import FAILURES_TO_TRIP, NO_HANDOFF_SECONDS
 
 NO_TARGETS = Targets()
 TARGETS = [NO_TARGETS, Targets(1, 0.05), Targets(1, 0.05, refuse_late=True), Targets(None, 0.05)]
+TENANTS = [TenantSpec("a", 3, Slo(2, tpot=0.1, refuse_late=True)), TenantSpec("b", concurrency=3)]
+SHORT_QUEUE = Limits(queue_length=2, queue_seconds=10, retries=3)
 LEASE = 30
 NAMES = ("p1", "p2", "d1", "d2", "b1", "b2")
 ROLES = {"p": Role.PREFILL, "d": Role.DECODE, "b": Role.BOTH}
 
 
 def fleet(
-    names, mode=Mode.AUTO, policy="least-time", targets=NO_TARGETS, decode_policy=None, **spec
+    names,
+    mode=Mode.AUTO,
+    policy="least-time",
+    targets=NO_TARGETS,
+    decode_policy=None,
+    limits=SHORT_QUEUE,
+    **spec,
 ):
-    limits = Limits(queue_length=2, queue_seconds=10, retries=3)
     chosen = Settings(
         placement=mode, policy=policy, decode_policy=decode_policy, targets=targets, limits=limits
     )
@@ -70,6 +89,7 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         self.handles = {}  # (job, attempt) to when its prefill answered.
         self.answering = set()
         self.attempts_seen = set()
+        self.bills = {}
 
     def tell(self, event):
         due = deque(self.dispatcher.handle(event, self.now))
@@ -86,6 +106,11 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         if isinstance(action, m.Refuse):
             assert action.error is None
             self.open_jobs.remove(action.job)
+            return
+        if isinstance(action, m.Billed):
+            assert action.job not in self.bills
+            assert all(0 <= seconds < inf for seconds in action.gpu_seconds.values())
+            self.bills[action.job] = sum(action.gpu_seconds.values())
             return
         leg = action.leg
         if isinstance(action, m.Release):
@@ -109,11 +134,17 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def pick(self, number):
         return self.running[number % len(self.running)]
 
-    @rule(splittable=st.booleans(), model=st.sampled_from(["m", "m", "m", "other"]))
-    def arrive(self, splittable, model):
+    @rule(
+        splittable=st.booleans(),
+        model=st.sampled_from(["m", "m", "m", "other"]),
+        tenant=st.sampled_from("abc"),
+        flex=st.sampled_from([False, False, True]),
+    )
+    def arrive(self, splittable, model, tenant, flex):
         self.jobs += 1
         self.open_jobs.add(self.jobs)
-        self.tell(m.Arrived(job(self.jobs, splittable or self.together, model)))
+        arrived = job(self.jobs, splittable or self.together, model)
+        self.tell(m.Arrived(replace(arrived, tenant=tenant, flex=flex)))
 
     @precondition(lambda self: self.running)
     @rule(number=st.integers(0, 99), finish=st.booleans())
@@ -172,6 +203,10 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
     def change_targets(self, slo):
         self.tell(m.SloChanged(slo_of(slo)))
 
+    @rule(tenants=st.lists(st.sampled_from(TENANTS), unique=True))
+    def change_tenants(self, tenants):
+        self.tell(m.TenantsChanged(tuple(tenants)))
+
     @rule(seconds=st.sampled_from([0.25, 6, 40]), tick=st.booleans())
     def pass_time(self, seconds, tick):
         self.now += seconds
@@ -214,6 +249,8 @@ class AnyOrderOfEvents(RuleBasedStateMachine):
         if hasattr(self, "dispatcher"):
             self.the_books_agree()
             assert (self.running, self.handles, self.dispatcher.active) == ([], {}, 0)
+            assert self.bills.keys() == {number for number, _, _ in self.attempts_seen}
+            assert sum(self.bills.values()) <= len(NAMES) * self.now + 1e-6
 
 
 TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
