@@ -26,6 +26,7 @@ class Sequence:
         self.seen_at = -1.0
         self.seen_worked = self.seen_busy = 0.0
         self.seen_count = self.seen_load = 0
+        self.seen_ended = (0.0, 0.0)
 
 
 class Batch:

@@ -127,6 +127,8 @@ class LatencyModel:
         clear = seconds - max(prefill, self._busy - seq.seen_busy)
         if clear > seconds / 4 and (leg in batch.streaming or self._queued_at < seq.seen_at):
             speed.learn(x, y, (seconds - prefill) / steps, (clear / seconds) ** 2, now)
+        if leg not in batch.streaming and speed.timed and self._queued_at < seq.seen_at:
+            self.prompts.note_span(seq.seen_ended, seconds - steps * speed.at(x, y), seconds, now)
         batch.update()
         self._mark(seq, tokens, now)
 
@@ -188,6 +190,7 @@ class LatencyModel:
         self.settle(now)
         seq.seen_tokens, seq.seen_at = tokens, now
         seq.seen_worked, seq.seen_busy = self._worked, self._busy
+        seq.seen_ended = self.prompts.ended
         seq.seen_count = self.batch.running or 1
         seq.seen_load = self.batch.running_load or seq.tokens + SEQ_TOKENS
 

@@ -4,6 +4,7 @@ A prompt's latency is a fixed delay, in which the worker does other things, and 
 it and on those ahead of it. Work grows with tokens, and with the pairs of tokens that attend.
 """
 
+from math import inf
 from typing import Final
 
 from pdrouter.routing import tuning
@@ -37,6 +38,8 @@ class Prompts:
         self._first: Prompt | None = None
         self.began = 0.0  # When the first in line did.
         self._done = 0.0
+        self.ended = (0.0, 0.0)  # Running totals of tokens and pairs.
+        self._spanned_at = -inf
         self._last: Prompt | None = None  # To be sent.
         self._counted: tuple[float, float] | None = None  # Its tokens and the time, in a backlog.
 
@@ -91,6 +94,7 @@ class Prompts:
         prompt = self.line.pop(leg)
         self.tokens -= prompt.tokens
         self.pairs -= prompt.pairs
+        self.ended = self.ended[0] + prompt.tokens, self.ended[1] + prompt.pairs
         self._done += min(self.work_of(prompt), max(0.0, now - prompt.sent))
         if prompt is self._first:
             self._first = first = next(iter(self.line.values()), None)
@@ -129,13 +133,25 @@ class Prompts:
         elif backlogged:
             self._counted = before or self._counted
             return
-        elif len(self.line) > (not self.speed.timed):  # It is ahead, by how much is unknown.
+        elif now - self._spanned_at > tuning.MEMORY_SECONDS and len(self.line) > (
+            not self.speed.timed
+        ):  # It is ahead, by how much is unknown.
             seconds *= 1 - tuning.NOISE
         else:
             return
         was = self.work_of(last)
         self.speed.learn(tokens, last.pairs, self.speed.a + seconds, 1.0, now)
         self.usual_seconds *= self.work_of(last) / was
+
+    def note_span(
+        self, since: tuple[float, float], seconds: float, span: float, now: float
+    ) -> None:
+        """Of an unstreamed answer's `span`, `seconds` went on the prompts that ended `since`."""
+        tokens, pairs = self.ended[0] - since[0], self.ended[1] - since[1]
+        if self._last is not None and not self._last.heard and tokens:
+            self._spanned_at = now
+            share = min(1.0, max(seconds, self.speed.at(tokens, pairs)) / span)
+            self.speed.learn(tokens, pairs, self.speed.a + seconds, share, now)
 
     def take_unheard(self, now: float) -> Leg | None:
         """The first in line, if it should have ended by now and nothing will say so."""
