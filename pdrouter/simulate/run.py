@@ -65,6 +65,7 @@ class SimulatedWorker:
         self.request_seconds = machine.profile.request_ms / 1000
         self.outbound = Port(machine.link_gbit_per_s)
         self.inbound = Port(machine.link_gbit_per_s)
+        self.last_heard = self.report()  # A fresher one would make the next look like a restart.
 
     def report(self) -> m.WorkerReport:
         engine = self.engine
@@ -239,7 +240,7 @@ class Simulation:
     def _list_workers(self, router: Router) -> None:
         for worker in self.workers.values():
             router.handle(m.WorkerListed(worker.spec), self.clock.now)
-            router.handle(worker.report(), self.clock.now)
+            router.handle(worker.last_heard, self.clock.now)
 
     def run(self) -> list[Timing]:
         if self.requests:
@@ -370,6 +371,7 @@ class Simulation:
 
         def deliver(_: int) -> None:
             for report in reports:
+                self.workers[report.worker].last_heard = report
                 self.tell(report)
 
         self.clock.call_at(now + self._setup.metrics_age_seconds, deliver)

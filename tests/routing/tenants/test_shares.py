@@ -63,8 +63,8 @@ def test_a_tenant_alone_gets_the_shares_of_those_that_are_idle():
 @roles
 @pytest.mark.parametrize("streamed", [True, False])
 def test_bills_match_the_record_at_half_load(prefill, streamed):
-    requests = [structs.replace(each, streamed=streamed) for each in both(0.25, 0.25, 60)]
-    outcome = simulated(fleet(PROFILE, 2, prefill), requests, (0, 85))
+    requests = [structs.replace(each, streamed=streamed) for each in both(0.25, 0.25, 120)]
+    outcome = simulated(fleet(PROFILE, 2, prefill), requests, (0, 145))
     assert outcome.billed == pytest.approx(outcome.recorded, rel=0.1)
 
 
