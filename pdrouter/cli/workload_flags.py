@@ -36,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
     group = parser.add_argument_group("workload")
     source = group.add_mutually_exclusive_group()
     for flag, text in (
-        ("--trace", "times and lengths, as CSV or JSON: your own log, or a public trace"),
+        ("--trace", "the folder of `serve --record`, or times and lengths as CSV or JSON"),
         ("--prompts", "texts: one a line, a table, ShareGPT or an OpenAI batch"),
     ):
         text += ". Several files are merged"
-        source.add_argument(flag, type=Path, nargs="+", action="extend", metavar="FILE", help=text)
+        source.add_argument(flag, type=Path, nargs="+", action="extend", metavar="PATH", help=text)
     source.add_argument(
         "--workload",
         type=lambda name: name.strip().lower().replace("_", "-"),
@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, rate: bool = True) -> None
         choices=list(UNITS),
         help="of a trace's times that are plain numbers (default: by their column and size)",
     )
+    group.add_argument("--trace-model", metavar="NAME", help="play one model of a recording")
     group.add_argument(
         "--column",
         type=_role_and_name,
@@ -100,9 +101,10 @@ def build(
     texts: Sequence[str] = ()
     assumed: list[str] = []
     if args.trace:
-        name = f"trace {listed([path.name for path in args.trace])}"
+        name = f"trace {listed([path.absolute().name for path in args.trace])}"
         named = _named(args, TRACE)
-        requests = read_traces(args.trace, args.time_unit, assumed.append, named)[: args.requests]
+        requests = read_traces(args.trace, args.time_unit, assumed.append, named, args.trace_model)
+        requests = requests[: args.requests]
         if args.output_tokens:
             requests = [replace(request, output_tokens=args.output_tokens) for request in requests]
         if rate:
@@ -132,6 +134,8 @@ def build(
 def _check(args: argparse.Namespace) -> None:
     if args.time_unit and not args.trace:
         raise UsageError("--time-unit is for the times of a --trace.")
+    if args.trace_model is not None and not args.trace:
+        raise UsageError("--trace-model is for a recording, which --trace names.")
     if args.column and not (args.trace or args.prompts):
         raise UsageError("--column is for the file of --trace or --prompts.")
     if (args.input_tokens or args.length_ratio is not None) and (args.trace or args.prompts):

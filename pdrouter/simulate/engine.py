@@ -26,7 +26,7 @@ class Sequence:
     def __init__(self, prompt: int, output: int, blocks: tuple[int, ...]) -> None:
         self.prompt = prompt
         self.output = output
-        self.blocks = blocks  # Whole ones only.
+        self.blocks = blocks  # Whole ones only. They may go on into its answer.
         self.expects_kv = False
         self.holds_kv = False  # Whether it keeps its memory after its end, until `free`.
         self.cached = -1  # Prompt tokens found in the cache when it was first admitted.
@@ -275,6 +275,7 @@ class Engine:
             if sequence.joined >= 0 and self.tokens_of(sequence) >= sequence.output:
                 self._leave(sequence)
                 if not sequence.holds_kv:
+                    self._advance(sequence, sequence.prompt + sequence.generated - 1)
                     self._release(sequence)
                 sequence.on_end()
 

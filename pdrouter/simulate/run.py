@@ -88,7 +88,7 @@ class Call(Sequence):
         request = world.requests[leg.job]
         prefills = leg.phase is Phase.PREFILL
         output = 1 if prefills else max(1, request.output_tokens)
-        super().__init__(max(1, request.input_tokens), output, request.whole_blocks)
+        super().__init__(max(1, request.input_tokens), output, request.kept_blocks)
         self.holds_kv = prefills
         self.worker = world.workers[leg.worker]
         self.source: Call | None = None
@@ -330,7 +330,10 @@ class Simulation:
                 for name, worker in self.workers.items()
             }
         step = int(request.block_tokens * scale)
-        prefix_hashes = tuple(zip(blocks, count(step, step)))
+        if cuts := request.cuts:
+            prefix_hashes = tuple([(blocks[cut - 1], cut * step) for cut in cuts])
+        else:
+            prefix_hashes = tuple(zip(blocks, count(step, step)))
         tokens = int(request.input_tokens * scale)
         return Job(
             index,

@@ -46,13 +46,16 @@ class BadLine(ValueError):
 
 
 @contextmanager
-def reading(kind: str, path: Path, note: Note) -> Iterator[Iterator[Line]]:
-    """From the first line that is not blank. A fault in the file becomes one message."""
+def reading(kind: str, path: Path, note: Note, holes: bool = False) -> Iterator[Iterator[Line]]:
+    """From the first line that is not blank. A fault in the file becomes one message.
+
+    With `holes`, zero bytes are passed over. A crash leaves them in a file that was growing.
+    """
     try:
         with path.open("rb") as file:
             _check_size(os.fstat(file.fileno()).st_size)
             packed = file.peek().startswith(GZIP)
-            blocks = _checked_blocks(gzip.GzipFile(fileobj=file) if packed else file, note)
+            blocks = _checked_blocks(gzip.GzipFile(fileobj=file) if packed else file, note, holes)
         yield _lines(blocks)
     except (gzip.BadGzipFile, zlib.error):
         raise UsageError(f"cannot read the {kind} {path}: its gzip data is damaged.") from None
@@ -76,14 +79,14 @@ def _check_size(size: int) -> None:
         raise ValueError(f"it is larger than {MAX_BYTES:,} bytes. Use a part of it")
 
 
-def _checked_blocks(file: io.BufferedIOBase, note: Note) -> deque[bytes]:
+def _checked_blocks(file: io.BufferedIOBase, note: Note, holes: bool) -> deque[bytes]:
     """Runs of whole lines. They are kept as UTF-8, since text can take four times the memory."""
     blocks: deque[bytes] = deque()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     rest, count, rows = "", 0, 0
     try:
         for piece in webencodings.iter_decode(_chunks(file), "utf-8", errors="strict")[0]:
-            text = rest + line_ends.decode(piece)
+            text = rest + line_ends.decode(piece.replace("\0", "") if holes else piece)
             if "\0" in text:
                 line = count + text.count("\n", 0, text.index("\0")) + 1
                 raise BadLine(line, "it is not text. Save it as UTF-8")

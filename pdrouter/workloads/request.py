@@ -10,6 +10,7 @@ BLOCKS_A_PROMPT = 32  # At most, on average, below BLOCK_TOKENS. Each costs the 
 UNFINISHED = "unfinished"  # The error of a request that had not ended when its run did.
 MAX_REQUESTS = 2_000_000  # In one workload.
 MAX_TOKENS = 10_000_000  # In one prompt, or one answer.
+MAX_PRIORITY = 1_000_000
 MAX_PAUSE_SECONDS = 60.0  # Between a session's turns. People pause for hours, and a run cannot.
 
 
@@ -18,7 +19,8 @@ class Request(Struct, frozen=True, gc=False):
     input_tokens: int
     output_tokens: int
     # One id for each `block_tokens` of the prompt. Equal ids mean equal text up to there.
-    # Tokens beyond the listed blocks are shared with no other request.
+    # Tokens beyond the listed blocks are shared with no other request. Blocks beyond the prompt
+    # are of the answer, which a later prompt quotes.
     blocks: tuple[int, ...] = ()
     follows: int | None = None  # The index of the turn before it, which is a lower one.
     priority: int = 0  # Lower is more urgent.
@@ -28,16 +30,25 @@ class Request(Struct, frozen=True, gc=False):
     streamed: bool = True
     tenant: str = ""
     session: str = ""
+    cuts: tuple[int, ...] = ()  # After how many blocks the gateway hashed it, if not after each.
 
     @property
     def whole_blocks(self) -> tuple[int, ...]:
         """An engine caches no partial block."""
         return self.blocks[: self.input_tokens // self.block_tokens]
 
+    @property
+    def kept_blocks(self) -> tuple[int, ...]:
+        """Those that an engine caches once it has answered."""
+        has_answer = (len(self.blocks) - 1) * self.block_tokens >= self.input_tokens
+        return self.blocks if has_answer else self.whole_blocks
 
-def block_tokens_for(mean_prompt: float, finest: int = FINEST_BLOCK_TOKENS) -> int:
+
+def block_tokens_for(
+    mean_prompt: float, finest: int = FINEST_BLOCK_TOKENS, most: int = BLOCKS_A_PROMPT
+) -> int:
     """The finest size, doubled while a prompt would have many blocks."""
-    while finest * BLOCKS_A_PROMPT < mean_prompt:
+    while finest * most < mean_prompt:
         finest *= 2
     return min(finest, BLOCK_TOKENS)
 

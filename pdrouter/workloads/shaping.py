@@ -26,6 +26,7 @@ def _cut(request: Request, context_tokens: int) -> Request:
         input_tokens=prompt,
         output_tokens=max(1, context_tokens - prompt),
         blocks=request.blocks[: -(-prompt // request.block_tokens)],
+        cuts=tuple(cut for cut in request.cuts if cut * request.block_tokens <= prompt),
     )
 
 

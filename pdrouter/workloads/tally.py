@@ -17,6 +17,7 @@ class Tally:
     def __init__(self) -> None:
         self.faults = 0
         self._first: BadLine | None = None
+        self._file = ""  # Of that one, where there are several.
         self._remarks: Counter[str] = Counter()
 
     def read(
@@ -38,13 +39,13 @@ class Tally:
                 self.check(len(kept))
         return kept
 
-    def skip(self, fault: BadLine) -> None:
+    def skip(self, fault: BadLine, file: str = "") -> None:
         if isinstance(fault, Total):
             self.remark("Rows of totals, which are skipped")
             return
         self.faults += 1
         if self._first is None or fault.line < self._first.line:
-            self._first = fault
+            self._first, self._file = fault, file and f"{file}, "
 
     def remark(self, what: str) -> None:
         """Counts a row that is no fault of the file's."""
@@ -53,13 +54,14 @@ class Tally:
     def check(self, kept: int) -> None:
         if self._first and self.faults >= kept:
             rows = self.faults + kept
-            raise ValueError(f"{self._first} ({self.faults:,} of {rows:,} rows cannot be read)")
+            count = f"{self.faults:,} of {rows:,} rows cannot be read"
+            raise ValueError(f"{self._file}{self._first} ({count})")
 
     def tell(self, note: Note) -> None:
         if first := self._first:
             note(
                 f"Rows that cannot be read, and are skipped: {self.faults:,}. "
-                f"The first is in line {first.line:,}: {first.cause}."
+                f"The first is in {self._file}line {first.line:,}: {first.cause}."
             )
         for what, count in self._remarks.items():
             note(f"{what}: {count:,}.")

@@ -14,15 +14,15 @@ from msgspec import Struct
 from pdrouter.workloads import records
 from pdrouter.workloads.columns import TRACE, Columns, Row, listed, plain, unit_in
 from pdrouter.workloads.lines import HEADER_LINES, BadLine, Line, Note, reading
+from pdrouter.workloads.prefix_tree import Prefix
 from pdrouter.workloads.records import MAX_DEPTH, Record, token_count
-from pdrouter.workloads.request import BLOCK_TOKENS, MAX_TOKENS
+from pdrouter.workloads.request import BLOCK_TOKENS, MAX_PRIORITY, MAX_TOKENS
 from pdrouter.workloads.tally import Tally
 from pdrouter.workloads.timestamps import SAMPLE, SINCE_1970, Column, to_seconds
 
 MAX_HASH_IDS = 5_000_000  # Of BLOCK_TOKENS each. The file's size bounds finer ones.
 ID_CHARACTERS = 32  # At most, with its quotes and its separator.
 MAX_TIME_CHARACTERS = 100
-MAX_PRIORITY = 1_000_000
 NEEDED = ("time", "input", "output")
 FAILED_AT_ZERO = "responsetokens"  # BurstGPT's column. Elsewhere 0 is an empty answer.
 
@@ -45,6 +45,7 @@ class TraceRow(Struct, gc=False):
     turn: int | None = None
     source: int | None = None  # The turn whose prefix it reuses.
     think: float | None = None
+    prefix: Prefix | None = None  # Its whole prompt, in a recording.
 
 
 class TraceFile(NamedTuple):

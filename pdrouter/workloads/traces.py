@@ -8,10 +8,14 @@ from pathlib import Path
 
 from pdrouter.errors import UsageError
 from pdrouter.workloads import reuse
+from pdrouter.workloads.columns import TRACE, Columns
 from pdrouter.workloads.lines import Note, about
+from pdrouter.workloads.recording import is_recording, read_recording
 from pdrouter.workloads.request import MAX_PAUSE_SECONDS, MAX_REQUESTS, Request
 from pdrouter.workloads.timestamps import DAY, MAX_DAYS
 from pdrouter.workloads.trace_file import TraceFile, TraceRow, read_file
+
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")  # Of a folder's traces, before any .gz.
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +29,25 @@ def read_traces(
     time_unit: str | None = None,
     note: Note = log.info,
     named: Mapping[str, str] | None = None,
+    model: str | None = None,
 ) -> list[Request]:
     """The requests in order of arrival, the first at 0. Raises UsageError.
 
-    `named` gives the column of a role. `note` is given a sentence for each thing that a file
-    left open, and each thing in it that is left out.
+    `named` gives the column of a role, and `model` picks from a recording. `note` is given a
+    sentence for each thing that a file left open, and each thing in it that is left out.
     """
-    files: list[TraceFile] = []
+    given = [file for path in paths for file in _files_at(path)]
+    recorded = dict.fromkeys(filter(is_recording, given))
+    paths = [path for path in given if path not in recorded]
+    if model is not None and not recorded:
+        raise UsageError("--trace-model is for the files of `serve --record`.")
+    files = [_recorded(list(recorded), model, note)] if recorded else []
     for number, path in enumerate(paths):
         files.append(read_file(path, number, time_unit, named or {}, about(path, paths, note)))
         if sum(len(file.rows) for file in files) > MAX_REQUESTS:
             raise UsageError(f"the traces have more than {MAX_REQUESTS:,} requests in all.")
-    for role in set.intersection(*(file.columns.absent() for file in files)):
+    others = files[bool(recorded) :]
+    for role in set(named or ()).intersection(*(file.columns.absent() for file in others)):
         raise UsageError(f"--column names a {role} column that no trace has.")
     rows = _merged(files, note)
     sessions = [] if any(file.start for file in files) else _unplaced_sessions(rows)
@@ -46,7 +57,7 @@ def read_traces(
         rows = [row for session in sessions for row in session]
     rows.sort(key=attrgetter("at"))
     requests = _requests(rows, pauses)
-    for path, file in zip(paths, files, strict=True):
+    for path, file in zip(paths, others, strict=True):
         idle = [] if sessions else ["think"]
         if not file.columns.column_of("cached"):
             idle += ["source"] if sessions else ["source", "session", "turn"]
@@ -54,6 +65,38 @@ def read_traces(
             about(path, paths, note)(f"Columns of the trace that are ignored: {ignored}.")
     _tell_reuse(rows, requests, note)
     return requests
+
+
+def _files_at(path: Path) -> list[Path]:
+    """A folder's traces, at any depth. A file that a gateway has just opened may be empty."""
+    if not path.is_dir():
+        return [path]
+    files = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and _has_bytes(file)
+    ]
+    if not files:
+        raise UsageError(f"the folder {path} has no trace: no {', '.join(SUFFIXES)} or .gz file.")
+    # A report may have been written beside a recording.
+    return list(filter(is_recording, files)) or files
+
+
+def _has_bytes(file: Path) -> bool:
+    try:
+        return file.is_file() and file.stat().st_size > 0
+    except FileNotFoundError:  # A gateway has just deleted it.
+        return False
+
+
+def _recorded(paths: Sequence[Path], model: str | None, note: Note) -> TraceFile:
+    rows = read_recording(paths, model, note)
+    start = rows[0].at
+    for row in rows:
+        row.at = round(row.at - start, 6)
+    return TraceFile(rows, start, (), Columns(TRACE, {}))
 
 
 def _merged(files: Sequence[TraceFile], note: Note) -> list[TraceRow]:
@@ -111,7 +154,8 @@ def _place(sessions: Sequence[list[TraceRow]], note: Note) -> dict[int, float]:
 def _requests(rows: Sequence[TraceRow], pauses: Mapping[int, float]) -> list[Request]:
     size, requests = reuse.block_tokens(rows), []
     latest: dict[object, int] = {}
-    for index, (row, blocks) in enumerate(zip(rows, reuse.blocks_of(rows, size), strict=True)):
+    for index, (blocks, cuts) in enumerate(reuse.blocks_of(rows, size)):
+        row = rows[index]
         at, follows = row.at, None
         if pauses:
             at, follows = pauses.get(id(row), at), latest.get((row.scope, row.session))
@@ -129,6 +173,7 @@ def _requests(rows: Sequence[TraceRow], pauses: Mapping[int, float]) -> list[Req
                 row.streamed,
                 row.tenant,
                 row.session,
+                cuts,
             )
         )
     return requests
@@ -137,7 +182,7 @@ def _requests(rows: Sequence[TraceRow], pauses: Mapping[int, float]) -> list[Req
 def _tell_reuse(rows: Sequence[TraceRow], requests: Sequence[Request], note: Note) -> None:
     recorded = sum(row.cached_tokens or 0 for row in rows)
     finest = min((row.block_tokens for row in rows if row.hashes), default=0)
-    if not (recorded or finest):
+    if not (recorded or finest or any(row.prefix for row in rows)):
         if any(row.session for row in rows):
             note("The trace has sessions but no cached tokens, so no prefix is reused.")
         return

@@ -1,0 +1,118 @@
+"""Records each request as a line of a trace. Nothing that a client wrote is in it."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from pathlib import Path
+
+import msgspec
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from pdrouter.engines.base import GENERATING_APIS
+from pdrouter.gateway.fleet.registry import Registry
+from pdrouter.gateway.protocol.errors import Outcome
+from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.telemetry.record import Record
+from pdrouter.gateway.telemetry.trace_files import TraceFiles, new_name
+from pdrouter.routing.prefix.approximate import PrefixHash
+from pdrouter.workloads.recorded import FORMAT_VERSION, MAX_SEQUENCES, Recorded
+
+FLUSH_SECONDS = 1.0
+LAST_WRITE_SECONDS = 2.0
+FILE_SECONDS = 3600.0
+MAX_FILE_BYTES = 64 * 1024 * 1024
+FEWEST_FILES = 16  # In a full folder, so that deleting one loses little.
+MAX_KNOWN_PREFIXES = 1 << 17
+ID_BYTES = 8
+REJECTED = Outcome.REJECTED
+
+
+class Recorder(Collector):
+    def __init__(self, folder: Path, key: bytes, max_bytes: int, registry: Registry) -> None:
+        self._files = TraceFiles(folder, max_bytes)
+        self._file_bytes = min(MAX_FILE_BYTES, max_bytes // FEWEST_FILES)
+        self._registry = registry
+        self._now = asyncio.get_running_loop().time
+        # Routing's hashes have no key, so anyone could work out those of a guessed prompt.
+        self._keyed = blake2b(key=key, digest_size=ID_BYTES)
+        self._key_id = self._id(b"key")[:ID_BYTES]
+        self._encode = msgspec.json.Encoder().encode_into
+        self._lines = bytearray()
+        self._known: set[int] = set()  # The prefixes that this file has.
+        self._name, self._room, self._ends = "", 0, 0.0
+        self._dropped = 0
+
+    def add(self, record: Record, request: ClientRequest) -> None:
+        if record.outcome is REJECTED or record.api not in GENERATING_APIS:
+            return
+        now, lines = self._now(), self._lines
+        if len(lines) >= self._room or now >= self._ends:
+            self._flush()
+            self._name, self._room, self._ends = new_name(), self._file_bytes, now + FILE_SECONDS
+            self._known.clear()
+        ttft, session, model = record.ttft, request.envelope.session, request.model
+        line = Recorded(
+            FORMAT_VERSION,
+            round(time.time() - now + record.arrived, 6),
+            record.prompt_tokens,
+            record.events,
+            record.cached_tokens,
+            ttft and round(ttft, 4),
+            round(record.ended - record.arrived, 4),
+            record.outcome.value,
+            model if model and model in self._registry.model_cards else "",
+            "",
+            request.priority,
+            request.flex,
+            request.streamed,
+            min(request.sequences or 1, MAX_SEQUENCES),
+            self._key_id,
+            session and self._id(f"session {session}".encode(errors="surrogatepass")),
+            self._new_prefixes(request.prefix_hashes),
+        )
+        self._encode(line, self._lines, -1)
+        self._lines += b"\n"
+
+    def _new_prefixes(self, hashes: Sequence[PrefixHash]) -> list[tuple[str, int]]:
+        """From the longest that the file has already."""
+        prefixes, known = [], self._known
+        for digest, tokens in reversed(hashes):
+            prefixes.append((self._id(digest.to_bytes(ID_BYTES, "big")), tokens))
+            if digest in known:
+                break
+            known.add(digest)
+        prefixes.reverse()
+        return prefixes
+
+    def _id(self, content: bytes) -> str:
+        keyed = self._keyed.copy()
+        keyed.update(content)
+        return keyed.hexdigest()
+
+    async def keep_flushing(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(FLUSH_SECONDS)
+                self._flush()
+        finally:
+            self._flush()
+            self._files.close(LAST_WRITE_SECONDS)
+
+    def _flush(self) -> None:
+        if lines := self._lines:
+            self._lines = bytearray()
+            self._room -= len(lines)
+            self._files.append(self._name, lines)
+        if self._dropped != self._files.dropped or len(self._known) > MAX_KNOWN_PREFIXES:
+            self._dropped = self._files.dropped
+            self._known.clear()
+
+    def collect(self) -> Iterator[Metric]:
+        text = "Requests that were written to the recording, or lost to a full or slow disk."
+        counter = CounterMetricFamily("pdrouter_recorded_requests", text, labels=("result",))
+        counter.add_metric(("written",), self._files.written)
+        counter.add_metric(("dropped",), self._files.dropped)
+        yield counter
