@@ -7,6 +7,7 @@ from math import inf
 from kvtransfer.format import KvClaim
 from pdrouter.routing import tuning
 from pdrouter.routing.events import Probe, WorkerReport
+from pdrouter.routing.latency.intake import Intake
 from pdrouter.routing.latency.model import LatencyModel
 from pdrouter.routing.latency.prefill import STEP_TOKENS
 from pdrouter.routing.prefix.approximate import NO_LIMIT, PrefixIndex, Span
@@ -75,6 +76,7 @@ class Worker:
         self.is_stalled = False  # By its last report.
         self.kv = spec.kv or KvClaim()
         self.latency = LatencyModel()
+        self.intake = Intake(self.latency.prompts)
         self.report = WorkerReport(spec.name, Probe.SILENT)  # The last of a healthy probe.
         self.kv_usage = 0.0
         self.kv_tokens = NO_LIMIT
@@ -193,6 +195,7 @@ class Worker:
         elif job.runs_model:
             self.latency.add_prompt(leg, job, cached, now)
             self._take_prefix(leg, job, computes=True)
+        self.intake.add(leg, job)
 
     def hand_over(self, leg: Leg, job: Job, now: float) -> None:
         """Only now does it get the prefix. A prompt sent to it before would be computed afresh."""
@@ -242,6 +245,7 @@ class Worker:
     def release(self, leg: Leg, now: float) -> None:
         self.queued_tokens -= self.legs.pop(leg)
         self.latency.release(leg, now)
+        self.intake.flex.discard(leg)
         self._let_go(leg, now)
 
     def tick(self, seconds: float, now: float) -> None:
