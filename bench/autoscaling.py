@@ -58,7 +58,7 @@ CASES = {
     "whole": Case(WHOLE, "chat", (4, 20), Targets(2.0, 0.05)),
     "experts": Case(dict.fromkeys(SPLIT, EXPERTS), "gpt-oss-120b", (1.5, 8), Targets(3.0, 0.015)),
     "agents": Case(WHOLE, "agentic", (0.5, 2.5), Targets(3.0, 0.05, 0.2), input_tokens=600),
-    "capped-batch": Case(SPLIT, "chat", (4, 16), Targets(2.0, 0.08), max_running=16),
+    "capped-batch": Case(SPLIT, "chat", (6, 30), Targets(2.0, 0.08), max_running=32),
     "background": Case(WHOLE, "chat", (3, 12), Targets(2.0, 0.05), flex=8),
 }
 
@@ -108,7 +108,7 @@ class Autoscaled:
         if now >= self._synced + SYNC_SECONDS:
             self._synced = now
             for role, pool in self._pools.items():
-                changes += self._scale(pool, self._sizer.wanted[role], now)
+                changes += self._scale(pool, self._sizer.wanted.get(role, 0.0), now)
             self.sizes.append((now, tuple(len(pool.pods) for pool in self._pools.values())))
         pods = (pod for pool in self._pools.values() for pod in pool.pods)
         return changes + [m.WorkerListed(s) for s, at in pods if at <= now and s.name not in workers]
