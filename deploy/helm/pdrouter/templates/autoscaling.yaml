@@ -1,8 +1,16 @@
 {{- range $pool := include "pdrouter.pools" . | fromJson }}
 {{- $scaling := $pool.autoscaling }}
 {{- $name := printf "%s-%s" $.Release.Name $pool.name }}
+{{- /* Each data-parallel rank of a pod is a worker. */}}
+{{- $signals := list (dict "gauge" "workers_wanted" "type" "AverageValue" "target" $pool.dataParallel) }}
+{{- with $scaling.requestsPerWorker }}
+  {{- $signals = append $signals (dict "gauge" "requests" "type" "AverageValue" "target" .) }}
+{{- end }}
+{{- with $scaling.kvUsage }}
+  {{- $signals = append $signals (dict "gauge" "kv_usage" "type" "Value" "target" .) }}
+{{- end }}
 {{- if eq $scaling.kind "keda" }}
-{{- /* Every gateway reports the whole pool's load, so their series must not be added up. */}}
+{{- /* A gauge is of the whole pool, so the gateways' series must not be added up. */}}
 {{- $series := printf "{namespace=%q,pod=~\"%s-gateway-.*\",pool=%q}" $.Release.Namespace $.Release.Name $pool.name }}
 ---
 apiVersion: keda.sh/v1alpha1
@@ -15,20 +23,15 @@ spec:
   minReplicaCount: {{ $scaling.minReplicas }}
   maxReplicaCount: {{ $scaling.maxReplicas }}
   triggers:
+    {{- range $signals }}
     - type: prometheus
-      metricType: AverageValue
+      metricType: {{ .type }}
       metadata:
         serverAddress: {{ $scaling.prometheusUrl | quote }}
-        query: {{ printf "max(pdrouter_pool_requests%s)" $series | quote }}
-        threshold: {{ $scaling.requestsPerWorker | quote }}
+        query: {{ printf "max(pdrouter_pool_%s%s)" .gauge $series | quote }}
+        threshold: {{ .target | quote }}
         ignoreNullValues: "false" # A lost scrape is no reason to scale down.
-    - type: prometheus
-      metricType: Value
-      metadata:
-        serverAddress: {{ $scaling.prometheusUrl | quote }}
-        query: {{ printf "max(pdrouter_pool_kv_usage%s)" $series | quote }}
-        threshold: {{ $scaling.kvUsage | quote }}
-        ignoreNullValues: "false"
+    {{- end }}
 {{- else if eq $scaling.kind "hpa" }}
 {{- /* Two releases in a namespace have pools of one name. */}}
 {{- $labels := dict "app_kubernetes_io_instance" $.Release.Name "pool" $pool.name }}
@@ -43,17 +46,13 @@ spec:
   minReplicas: {{ $scaling.minReplicas }}
   maxReplicas: {{ $scaling.maxReplicas }}
   metrics:
+    {{- range $signals }}
     - type: External
       external:
         metric:
-          name: pdrouter_pool_requests
+          name: pdrouter_pool_{{ .gauge }}
           selector: {matchLabels: {{ toJson $labels }}}
-        target: {type: AverageValue, averageValue: {{ $scaling.requestsPerWorker | quote }}}
-    - type: External
-      external:
-        metric:
-          name: pdrouter_pool_kv_usage
-          selector: {matchLabels: {{ toJson $labels }}}
-        target: {type: Value, value: {{ $scaling.kvUsage | quote }}}
+        target: {type: {{ .type }}, {{ ternary "value" "averageValue" (eq .type "Value") }}: {{ .target | quote }}}
+    {{- end }}
 {{- end }}
 {{- end }}
