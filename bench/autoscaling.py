@@ -111,7 +111,9 @@ class Autoscaled:
                 changes += self._scale(pool, self._sizer.wanted.get(role, 0.0), now)
             self.sizes.append((now, tuple(len(pool.pods) for pool in self._pools.values())))
         pods = (pod for pool in self._pools.values() for pod in pool.pods)
-        return changes + [m.WorkerListed(s) for s, at in pods if at <= now and s.name not in workers]
+        return changes + [
+            m.WorkerListed(s) for s, at in pods if at <= now and s.name not in workers
+        ]
 
     def _scale(self, pool: Deployment, wanted: float, now: float) -> list[m.Event]:
         size = len(pool.pods)

@@ -1,8 +1,8 @@
-"""`pdrouter plan`: the best arrangement of some accelerators, found in the simulator."""
+"""`pdrouter plan`: the best arrangement of some accelerators, or the cheapest fleet for a load."""
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -20,8 +20,12 @@ from pdrouter.measure.reports import page, text
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.output.columns import printable
 from pdrouter.output.document import to_json
+from pdrouter.planner import cheapest_report
+from pdrouter.planner.cheapest import cheapest
 from pdrouter.planner.inventory import (
     MAX_GPUS,
+    MAX_PRICE,
+    MIN_PRICE,
     AcceleratorGroup,
     Entry,
     read_entries,
@@ -31,27 +35,37 @@ from pdrouter.planner.launch import launch_script
 from pdrouter.planner.parsers import AUTO, Parsers
 from pdrouter.planner.report import describe
 from pdrouter.planner.schema import Report
-from pdrouter.planner.search import plan
-from pdrouter.planner.serving import Engine, serving_of
-from pdrouter.planner.summary import report_of
+from pdrouter.planner.search import Rated, plan
+from pdrouter.planner.serving import Engine, Serving, serving_of
+from pdrouter.planner.summary import report_of, report_of_cheapest
 from pdrouter.planner.trials import GENERATED_REQUESTS, PlanInput
 from pdrouter.routing.build import policy_name
 from pdrouter.routing.policies.simple import DEFAULT_POLICY
+from pdrouter.simulate.run import MAX_SECONDS
 from pdrouter.workloads.request import Request
 from pdrouter.workloads.shaping import cut_to_context
 
 USUAL_JOBS = 8
+SIZED_SECONDS = 1200  # Of a generated load at --rate.
 FILES = ("fleet.yaml", "launch.sh", "values.yaml", "plan.json", "plan.html")
 
 
 def counted(spelling: str) -> list[tuple[str, int]]:
-    pairs = []
+    count = bounded(int, 1, MAX_GPUS)
+    return [(name, count(it)) for name, it in _pairs(spelling, "NAME=COUNT, such as h200=8")]
+
+
+def priced(spelling: str) -> list[tuple[str, float]]:
+    price, form = bounded(float, MIN_PRICE, MAX_PRICE), "NAME=DOLLARS, such as h200=3.50"
+    return [(name, price(it.removeprefix("$"))) for name, it in _pairs(spelling, form)]
+
+
+def _pairs(spelling: str, form: str) -> Iterator[tuple[str, str]]:
     for item in filter(None, map(str.strip, spelling.split(","))):
-        name, _, count = map(str.strip, item.rpartition("="))
+        name, _, value = map(str.strip, item.rpartition("="))
         if not name:
-            raise argparse.ArgumentTypeError(f"{item!r} is not NAME=COUNT, such as h200=8")
-        pairs.append((name, bounded(int, 1, MAX_GPUS)(count)))
-    return pairs
+            raise argparse.ArgumentTypeError(f"{item!r} is not {form}")
+        yield name, value
 
 
 def parser_name(text: str) -> str:
@@ -68,10 +82,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, type=counted, action="extend", default=[], metavar=metavar, help=words)
     add("--inventory", type=Path, metavar="FILE", help="the same as YAML, with hosts and links")
+    add(
+        "--prices",
+        type=priced,
+        action="extend",
+        default=[],
+        metavar="NAME=DOLLARS,...",
+        help="an hour of each GPU, or worker: find the cheapest fleet that holds --trace or --rate",
+    )
     add("--model", help="a config.json, a folder, a hub name, or a built-in such as gpt-oss-120b")
     link = bounded(float, 0.001, 50_000)
     add("--link-gbit-per-s", type=link, metavar="G", help="of each GPU (default: 400)")
-    workload_flags.add_arguments(parser, rate=False)
+    workload_flags.add_arguments(parser)
     add = parser.add_argument_group("limits, for 99 of 100 requests").add_argument
     add(
         "--scenario",
@@ -125,18 +147,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check(args)
     engine = Engine(args.engine)
-    inventory, notes = resolve_inventory(_entries(args), args.model, engine)
-    inputs, workload = _plan_input(args, inventory, notes)
+    entries = _entries(args)
+    sizes = _sizes(args, entries)
+    inventory, notes = resolve_inventory(entries, args.model, engine)
+    inputs, workload = _plan_input(args, inventory, notes, sizes)
     longest = max(request.input_tokens + request.output_tokens for request in inputs.requests)
-    found = plan([hardware.holding(longest) for hardware in inventory], inputs, args.jobs)
-    if not found.ranking:
-        raise UsageError(
-            f"no arrangement serves {workload} within a TTFT of {inputs.limits.ttft_ms:g} "
-            f"ms and a TPOT of {inputs.limits.tpot_ms:g} ms. Raise --ttft-ms or --tpot-ms."
-        )
-    parsers = Parsers(args.tool_parser, args.reasoning_parser)
-    serving = serving_of(found.ranking[0].arrangement, engine, args.checkpoint, longest, parsers)
-    _show(report_of(found, inputs, serving, workload, notes), args)
+    inventory = [hardware.holding(longest) for hardware in inventory]
+
+    def serving(ranking: Sequence[Rated], remedy: str = "") -> Serving:
+        if not ranking:
+            raise UsageError(
+                f"no arrangement serves {workload} within a TTFT of {inputs.limits.ttft_ms:g} ms "
+                f"and a TPOT of {inputs.limits.tpot_ms:g} ms. Raise --ttft-ms or --tpot-ms{remedy}."
+            )
+        parsers = Parsers(args.tool_parser, args.reasoning_parser)
+        return serving_of(ranking[0].arrangement, engine, args.checkpoint, longest, parsers)
+
+    if sizes:
+        fleets = cheapest(inventory, inputs)
+        is_limited = any(entry.count < MAX_GPUS for entry in entries)
+        best = serving(fleets.holding, ", or allow more hardware" if is_limited else "")
+        _show(report_of_cheapest(fleets, inputs, best, workload, notes), args)
+    else:
+        found = plan(inventory, inputs, args.jobs)
+        _show(report_of(found, inputs, serving(found.ranking), workload, notes), args)
     return 0
 
 
@@ -155,24 +189,60 @@ def _entries(args: argparse.Namespace) -> list[Entry]:
     entries = read_entries(args.inventory) if args.inventory else []
     entries += [Entry(count, accelerator=name) for name, count in args.gpus]
     entries += [Entry(count, profile=name) for name, count in args.workers]
-    link = args.link_gbit_per_s
-    return [msgspec.structs.replace(e, link_gbit_per_s=link or e.link_gbit_per_s) for e in entries]
+    entries = entries or [Entry(MAX_GPUS, accelerator=name) for name, _ in args.prices]
+    prices = {name.lower(): price for name, price in args.prices}
+    if unknown := prices.keys() - {_name(entry).lower() for entry in entries}:
+        names = ", ".join(map(_name, entries))
+        raise UsageError(f"--prices names {min(unknown)!r}, and the hardware is: {names}.")
+    return [
+        msgspec.structs.replace(
+            entry,
+            link_gbit_per_s=args.link_gbit_per_s or entry.link_gbit_per_s,
+            dollars_per_hour=prices.get(_name(entry).lower(), entry.dollars_per_hour),
+        )
+        for entry in entries
+    ]
+
+
+def _name(entry: Entry) -> str:
+    return entry.accelerator or entry.profile or ""
+
+
+def _sizes(args: argparse.Namespace, entries: Sequence[Entry]) -> bool:
+    """Whether to find the cheapest fleet for a load, and not the most that hardware serves."""
+    unpriced = [_name(entry) for entry in entries if not entry.dollars_per_hour]
+    if len(unpriced) == len(entries):
+        if args.rate:
+            raise UsageError("--rate needs --prices. Without them, the planner finds the rate.")
+        return False
+    if unpriced:
+        raise UsageError(f"{unpriced[0]} has no price. Give every kind one, with --prices.")
+    if args.prices and not (args.trace or args.rate):
+        raise UsageError("--prices needs the load to hold: a --trace, or a --rate.")
+    if args.duration and (args.trace or args.rate):
+        raise UsageError("with prices, the load is played once. Leave out --duration.")
+    return bool(args.trace or args.rate)
 
 
 def _plan_input(
-    args: argparse.Namespace, inventory: list[AcceleratorGroup], notes: list[str]
+    args: argparse.Namespace, inventory: list[AcceleratorGroup], notes: list[str], sizes: bool
 ) -> tuple[PlanInput, str]:
     model = next(
         (hardware.sample.model.name for hardware in inventory if hardware.sample.model), ""
     )
+    count = GENERATED_REQUESTS
+    if args.rate:
+        count = min(count, max(workload_flags.DEFAULT_REQUESTS, round(args.rate * SIZED_SECONDS)))
     workload = workload_flags.build(
-        args, default_workload=question.default_workload(model), default_requests=GENERATED_REQUESTS
+        args, default_workload=question.default_workload(model), default_requests=count
     )
     notes += workload.assumed
     longest = min(hardware.longest_held for hardware in inventory)
     if cut := sum(r.input_tokens + r.output_tokens > longest for r in workload.requests):
         notes.append(f"{cut:,} requests were cut to a context of {longest:,} tokens.")
     requests = cut_to_context(workload.requests, longest)
+    if sizes:
+        requests = _to_hold(requests, notes)
     inputs = PlanInput(
         requests,
         _targets(args, model, requests, notes),
@@ -190,6 +260,16 @@ def _plan_input(
             f"{'busiest' if inputs.own_rate else 'first'} {len(played.requests):,} in a row."
         )
     return played, workload.name
+
+
+def _to_hold(requests: list[Request], notes: list[str]) -> list[Request]:
+    if max(request.at for request in requests) > MAX_SECONDS:
+        raise UsageError("the workload lasts over a week. Name a part of it, or lower --requests.")
+    kept = [request for request in requests if not request.flex]
+    if len(kept) in (0, len(requests)) or any(r.follows is not None for r in requests):
+        return requests
+    notes.append(f"{len(requests) - len(kept):,} flex requests are left out: they run on slack.")
+    return kept
 
 
 def _targets(
@@ -210,7 +290,8 @@ def _targets(
 
 
 def _show(report: Report, args: argparse.Namespace) -> None:
-    document, script = describe(report), launch_script(report.launch, Engine(args.engine))
+    sizing, script = report.sizing, launch_script(report.launch, Engine(args.engine))
+    document = cheapest_report.describe(report, sizing) if sizing else describe(report)
     texts = (
         report.fleet_file,
         script,

@@ -1,5 +1,6 @@
 """One way to use an inventory: each worker's width and role, and the gateway's placement."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from kvtransfer.format import KvClaim
@@ -27,6 +28,10 @@ class WorkerGroup:
     @property
     def gpus(self) -> int:
         return self.width * self.workers
+
+    @property
+    def dollars_per_hour(self) -> float:
+        return self.gpus * self.hardware.dollars_per_hour
 
     @property
     def profile(self) -> Profile:
@@ -81,6 +86,17 @@ class Arrangement:
         return sum((watts or 0.0) * workers for watts, workers in each)
 
     @property
+    def dollars_per_hour(self) -> float:
+        return round(sum(group.dollars_per_hour for group in self.groups), 6)
+
+    @property
+    def is_in_stock(self) -> bool:
+        used: Counter[AcceleratorGroup] = Counter()
+        for group in self.groups:
+            used[group.hardware] += group.gpus
+        return all(gpus <= hardware.gpus for hardware, gpus in used.items())
+
+    @property
     def can_hand_over(self) -> bool:
         """Whether engines can move KV over every pair that the gateway might choose.
 
@@ -108,6 +124,10 @@ class Arrangement:
             for group in self.groups
             for index in range(group.workers)
         ]
+
+    def resized(self, group: WorkerGroup, more: int) -> "Arrangement":
+        groups = (replace(g, workers=g.workers + more * (g == group)) for g in self.groups)
+        return Arrangement(tuple(g for g in groups if g.workers), self.placement)
 
     def shrunk_to(self, workers: int) -> "Arrangement":
         share = min(1.0, workers / self.workers)

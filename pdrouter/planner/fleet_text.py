@@ -33,6 +33,7 @@ def fleet_text(serving: Serving, inputs: PlanInput) -> str:
 
 def _pool(group: WorkerGroup, slots: list[WorkerSlot], serving: Serving) -> dict[str, object]:
     dtype, block_size = group.hardware.kv_dtype, serving.attention.block_size
+    price = round(group.dollars_per_hour / group.workers, 6)
     return {
         "name": group.name,
         "role": group.role.value,
@@ -43,6 +44,7 @@ def _pool(group: WorkerGroup, slots: list[WorkerSlot], serving: Serving) -> dict
         "simulated": {
             "profile": group.reference,
             "link_gbit_per_s": round(group.link_gbit_per_s, 6),
+            **({"dollars_per_hour": price} if price else {}),
         },
         "workers": [_worker(slot, serving.engine) for slot in slots],
     }

@@ -23,6 +23,7 @@ from pdrouter.net import authority
 
 MAX_KINDS = 6
 MAX_GPUS = 4096  # Of one kind.
+MIN_PRICE, MAX_PRICE = 1e-4, 1e5
 WIDTHS = (1, 2, 4, 8, 16)
 DEFAULT_LINK_GBIT_PER_S = 400.0
 DEFAULT_PER_HOST = 8
@@ -39,6 +40,7 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     link_gbit_per_s: Quantity | None = None  # Of each GPU.
     per_host: Annotated[int, Meta(ge=1, le=256)] | None = None
     hosts: list[str] = []
+    dollars_per_hour: Annotated[float, Meta(ge=MIN_PRICE, le=MAX_PRICE)] | None = None  # Of each.
 
     def __post_init__(self) -> None:
         if (self.accelerator is None) == (self.profile is None):
@@ -63,6 +65,7 @@ class AcceleratorGroup:
     hosts: Sequence[str] = ()
     # With the experts spread over a worker's GPUs, each of which is a rank of attention.
     expert_profiles: Mapping[int, Profile] = field(default_factory=dict)
+    dollars_per_hour: float = 0.0  # Of each GPU, if it is known.
 
     @property
     def sample(self) -> Profile:
@@ -189,6 +192,7 @@ def of_accelerator(entry: Entry, chip: Accelerator, model: Model, engine: str) -
         per_host,
         entry.hosts,
         spread,
+        entry.dollars_per_hour or 0.0,
     )
 
 
@@ -232,6 +236,7 @@ def _of_workers(entry: Entry, model_name: str | None, engine: str) -> Accelerato
         entry.link_gbit_per_s or (chip.network_gbit_per_s if chip else DEFAULT_LINK_GBIT_PER_S),
         per_host,
         entry.hosts,
+        dollars_per_hour=(entry.dollars_per_hour or 0.0) / width,
     )
 
 

@@ -32,7 +32,7 @@ JOBS: dict[str, str] = {
 
 def describe(report: Report) -> Brief:
     best = report.best
-    counted = {"The plan": best} | {f"{_kind(each)} alone": each for each in report.alone}
+    counted = {"The plan": best} | {f"{kinds_of(each)} alone": each for each in report.alone}
     runs = {name: [o.point] for name, o in counted.items() if o.point and o.tokens_per_s}
     grounds = Grounds(
         Basis.SIMULATED,
@@ -42,20 +42,20 @@ def describe(report: Report) -> Brief:
         profiles=report.profiles,
         counted_the_old_way=report.version == 1,
     )
-    alone = {_kind(each): each.tokens_per_s for each in report.alone}
+    alone = {kinds_of(each): each.tokens_per_s for each in report.alone}
     mix = Mix(grounds, best.tokens_per_s, alone) if any(alone.values()) else None
     low, high = map(about, grounds.span_of_speed(best.tokens_per_s))
     sure = (
         mix.certainty() if mix else brief.certainty(grounds, f"{low} and {high} tokens a second.")
     )
     sections = [
-        _layout(report),
+        layout_of(report, _splitting(report)),
         *([_trace(report.trace)] if report.trace else []),
         *([mix.comparison()] if mix else []),
         sure,
         _tried(report),
         *brief.beside_mlperf(runs),
-        _check(mixes=bool(mix)),
+        before_ordering("vs-sum --config fleet.yaml" if mix else "run --search --url GATEWAY"),
     ]
     title = f"Plan for {report.model}" if report.model else "Plan"
     answer = _answer(report, grounds, mix)
@@ -85,14 +85,14 @@ def _answer(report: Report, grounds: Grounds, mix: Mix | None) -> Answer:
         amounts.append(f"{mix.ratio:.0%} of what they serve apart ({mix.range_text})")
         figures.append(mix.figures[-1])
     gpus = sum(pool.workers * pool.gpus_per_worker for pool in best.pools)
-    opening = ", and ".join(advice) or f"deploy {gpus:,} {_kind(best)} as below"
+    opening = ", and ".join(advice) or f"deploy {gpus:,} {kinds_of(best)} as below"
     sentence = f"{brief.upper(opening)}: the plan serves {', or '.join(amounts)}."
     limits = LatencyLimits(report.ttft_ms, report.tpot_ms, report.ttft_ms_per_1k_tokens)
     load = f"{report.workload}, at the highest rate"
     return Answer(sentence, brief.rests_on(grounds, load, limits), figures)
 
 
-def _kind(option: Option) -> str:
+def kinds_of(option: Option) -> str:
     return listed(list(dict.fromkeys(pool.kind or pool.name for pool in option.pools)))
 
 
@@ -101,11 +101,11 @@ def _times(trace: TracePace) -> str:
     return f"{math.floor(100 * trace.multiple) / 100:.2f}"
 
 
-def _layout(report: Report) -> Section:
+def layout_of(report: Report, *more: str) -> Section:
     best = report.best
     words = [
         f"{brief.upper(brief.PLACEMENTS[best.placement])} (placement {best.placement}).",
-        _splitting(report),
+        *more,
     ]
     if gateways := report.gateways:
         words.append(
@@ -145,7 +145,7 @@ def _tried(report: Report) -> Section:
     options = [
         ("The plan", report.best),
         *((f"Runner-up {place}", each) for place, each in enumerate(report.runners_up, 1)),
-        *((f"{_kind(each)} alone", each) for each in report.alone),
+        *((f"{kinds_of(each)} alone", each) for each in report.alone),
     ]
     bars = [
         Bar(name, each.tokens_per_s, about(each.tokens_per_s), tone=2 * (each is not report.best))
@@ -189,8 +189,7 @@ def _splitting(report: Report) -> str:
     return f"{figure} That does not depend on the links' speed."
 
 
-def _check(mixes: bool) -> Section:
-    command = "vs-sum --config fleet.yaml" if mixes else "run --search --url GATEWAY"
+def before_ordering(command: str) -> Section:
     words = (
         "These figures are predictions. To confirm them, deploy the plan on rented hardware, and "
         "run this with the plan's workload and limits."

@@ -30,6 +30,7 @@ class Option(Struct, frozen=True):
     tokens_per_s: float
     tokens_per_joule: float | None  # At the accelerators' rated power.
     point: Point | None = None  # Its run at that rate. None if it was scaled from a shorter one.
+    dollars_per_hour: float | None = None
 
 
 class TracePace(Struct, frozen=True):
@@ -39,6 +40,14 @@ class TracePace(Struct, frozen=True):
     requests_per_s: float  # Its own mean.
     peak_requests_per_s: float  # In its busiest minute.
     multiple: float  # The fastest that it can be played inside the limits. From 1, it is held.
+
+
+class Sizing(Struct, frozen=True):
+    """The load that a cheapest fleet holds. Its mean rate is each option's."""
+
+    seconds: float
+    peak_requests_per_s: float  # In its busiest minute.
+    smaller: list[Option]  # With one worker fewer, in each pool in turn.
 
 
 class Gateways(Struct, frozen=True):
@@ -71,6 +80,7 @@ class Report(Struct, frozen=True, kw_only=True):
     precision: float | None = None  # Of each search.
     profiles: list[ProfileRecord] = []
     trace: TracePace | None = None
+    sizing: Sizing | None = None  # With prices. `best` is then the cheapest, and not the fastest.
     gateways: Gateways | None = None
     notes: list[str]
     fleet_file: str

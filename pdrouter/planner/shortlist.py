@@ -54,7 +54,7 @@ def shortlist(
     return sorted(chosen, key=rate, reverse=True)
 
 
-def _group(
+def group_of(
     hardware: AcceleratorGroup, role: Role, width: int, workers: int, estimator: Estimator
 ) -> WorkerGroup:
     plain = WorkerGroup(hardware, role, width, workers)
@@ -68,7 +68,7 @@ def _group(
 def _all_in(
     hardware: AcceleratorGroup, role: Role, estimator: Estimator, widths: int
 ) -> list[WorkerGroup]:
-    groups = (_group(hardware, role, n, hardware.gpus // n, estimator) for n in hardware.profiles)
+    groups = (group_of(hardware, role, n, hardware.gpus // n, estimator) for n in hardware.profiles)
     ranked = sorted(groups, key=estimator.own_rate, reverse=True)
     best_suited = list(filter(estimator.suits, ranked))[:1]
     return list(dict.fromkeys(ranked[:widths] + best_suited))
@@ -81,8 +81,8 @@ def _divided(hardware: AcceleratorGroup, estimator: Estimator) -> Iterator[Group
             decodes = (hardware.gpus - prefills * prefill) // decode
             if hardware.gpus - prefills * prefill - decodes * decode < prefill:  # None to spare.
                 yield (
-                    _group(hardware, Role.PREFILL, prefill, prefills, estimator),
-                    _group(hardware, Role.DECODE, decode, decodes, estimator),
+                    group_of(hardware, Role.PREFILL, prefill, prefills, estimator),
+                    group_of(hardware, Role.DECODE, decode, decodes, estimator),
                 )
 
 

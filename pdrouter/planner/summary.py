@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from pdrouter.measure.results.profiles import record_of
+from pdrouter.planner.arrangement import Arrangement
+from pdrouter.planner.cheapest import Cheapest
 from pdrouter.planner.fleet_text import fleet_text
 from pdrouter.planner.gateways import gateways_for
 from pdrouter.planner.helm_values import helm_values
 from pdrouter.planner.launch import launch_lines
 from pdrouter.planner.parsers import NONE
 from pdrouter.planner.peaks import peak_rate
-from pdrouter.planner.schema import FORMAT_VERSION, Option, Pool, Report, TracePace
+from pdrouter.planner.schema import FORMAT_VERSION, Option, Pool, Report, Sizing, TracePace
 from pdrouter.planner.search import Rated, SearchResult
 from pdrouter.planner.serving import UNNAMED_CHECKPOINT, Serving
 from pdrouter.planner.trials import MAX_SIMULATED_WORKERS, PlanInput
@@ -20,8 +24,7 @@ from pdrouter.routing.types import Mode
 def report_of(
     plan: SearchResult, inputs: PlanInput, serving: Serving, workload: str, notes: Sequence[str]
 ) -> Report:
-    best, limits = plan.ranking[0], inputs.limits
-    assert best.point is not None
+    best = plan.ranking[0]
     whole, split = (
         max(
             (
@@ -34,8 +37,40 @@ def report_of(
         for kind in (True, False)
     )
     trace = _pace(inputs, best.rate)
+    peak = trace.multiple * trace.peak_requests_per_s if trace else best.rate
+    report = _report(plan.ranking, peak, inputs, serving, workload, notes)
+    return replace(
+        report,
+        alone=list(map(_option, plan.alone)),
+        ratio_to_sum=plan.ratio_to_sum,
+        splitting_gain=split / whole if split and whole else None,
+        break_even_gbit_per_s=plan.break_even_gbit_per_s,
+        precision=plan.precision,
+        trace=trace,
+        notes=[*report.notes, *_search_caveats(best.arrangement)],
+    )
+
+
+def report_of_cheapest(
+    found: Cheapest, inputs: PlanInput, serving: Serving, workload: str, notes: Sequence[str]
+) -> Report:
+    seconds = len(inputs.requests) / found.holding[0].rate
+    report = _report(found.holding, found.peak, inputs, serving, workload, notes)
+    return replace(report, sizing=Sizing(seconds, found.peak, list(map(_option, found.smaller))))
+
+
+def _report(
+    ranking: Sequence[Rated],
+    peak: float,
+    inputs: PlanInput,
+    serving: Serving,
+    workload: str,
+    notes: Sequence[str],
+) -> Report:
+    best, limits = ranking[0], inputs.limits
+    assert best.point is not None
     gateways = gateways_for(
-        trace.multiple * trace.peak_requests_per_s if trace else best.rate,
+        peak,
         fmean(request.input_tokens for request in inputs.requests),
         fmean(request.output_tokens for request in inputs.requests),
         best.arrangement.workers,
@@ -52,14 +87,12 @@ def report_of(
         policy=inputs.policy,
         run_seconds=best.point.seconds,
         best=_option(best),
-        runners_up=list(map(_option, plan.ranking[1:])),
-        alone=list(map(_option, plan.alone)),
-        ratio_to_sum=plan.ratio_to_sum,
-        splitting_gain=split / whole if split and whole else None,
-        break_even_gbit_per_s=plan.break_even_gbit_per_s,
-        precision=plan.precision,
+        runners_up=list(map(_option, ranking[1:])),
+        alone=[],
+        ratio_to_sum=None,
+        splitting_gain=None,
+        break_even_gbit_per_s=None,
         profiles=[record_of(*each) for each in kinds.items()],
-        trace=trace,
         gateways=gateways,
         notes=[*notes, *_caveats(serving)],
         fleet_file=fleet_text(serving, inputs),
@@ -91,14 +124,12 @@ def _option(rated: Rated) -> Option:
     ]
     layout = " + ".join(map(str, arrangement.groups))
     per_joule = tokens_per_s / arrangement.watts if arrangement.watts else None
-    return Option(
-        layout, arrangement.placement, pools, rated.rate, tokens_per_s, per_joule, rated.point
-    )
+    figures = rated.rate, tokens_per_s, per_joule, rated.point, arrangement.dollars_per_hour or None
+    return Option(layout, arrangement.placement, pools, *figures)
 
 
 def _caveats(serving: Serving) -> Iterator[str]:
     best = serving.arrangement
-    inventory = list(dict.fromkeys(group.hardware for group in best.groups))
     if serving.checkpoint == UNNAMED_CHECKPOINT:
         yield f"{UNNAMED_CHECKPOINT} stands for what the engines load. Name it with --checkpoint."
     if serving.parsers.tools == NONE:
@@ -112,11 +143,14 @@ def _caveats(serving: Serving) -> Iterator[str]:
         )
     if any(group.profile.speculation for group in best.groups):
         yield "The figures assume speculative decoding. Add your draft model to the engines' flags."
+    if not all(group.hardware.hosts for group in best.groups):
+        yield "Names that end in -host-N stand for your hosts. An inventory file can list them."
+
+
+def _search_caveats(best: Arrangement) -> Iterator[str]:
     if best.workers > MAX_SIMULATED_WORKERS:
         yield f"Each rate is scaled up from a simulation of about {MAX_SIMULATED_WORKERS} workers."
-    for hardware in inventory:
+    for hardware in dict.fromkeys(group.hardware for group in best.groups):
         used = sum(group.gpus for group in best.groups if group.hardware is hardware)
         if used < hardware.gpus:
             yield f"{hardware.gpus - used} of {hardware.name} stay idle."
-    if not all(hardware.hosts for hardware in inventory):
-        yield "Names that end in -host-N stand for your hosts. An inventory file can list them."

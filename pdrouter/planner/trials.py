@@ -60,7 +60,7 @@ class PlanInput:
     def bounded(self) -> "PlanInput":
         """With no more to replay than a search can afford. Sessions with no times have no peak."""
         requests = self.requests
-        blocks = sum(len(request.blocks) for request in requests)
+        blocks = sum(map(_blocks_played, requests))
         count = max(1, min(MOST_PLAYED, len(requests) * MOST_PLAYED_BLOCKS // max(1, blocks)))
         if count >= len(requests) or scenario_for(requests, self.is_trace) is not Scenario.REPLAY:
             return self
@@ -152,6 +152,11 @@ class Trials:
         if seconds and self._inputs.own_rate:  # A whole lap counts, wherever its peak is.
             return max(seconds, len(self._settings.requests) / (1 - RAMP_SHARE) / rate)
         return seconds
+
+
+def _blocks_played(request: Request) -> int:
+    """Most of a block's cost is the dispatcher's, which sees only a recorded prompt's cuts."""
+    return len(request.cuts) + len(request.blocks) // 8 if request.cuts else len(request.blocks)
 
 
 def _has_no_queue(point: Point, limits: LatencyLimits) -> bool:

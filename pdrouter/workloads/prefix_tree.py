@@ -42,7 +42,9 @@ class PrefixTree:
                 prefix.parent = last
             last = prefix
         if len(self._by_id) > MAX_PREFIXES:
-            raise ValueError(f"it brings the trace over {MAX_PREFIXES:,} prefixes. Name fewer files")
+            raise ValueError(
+                f"it brings the trace over {MAX_PREFIXES:,} prefixes. Name fewer files"
+            )
         return None if last is root else last
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from pdrouter.measure.reports import tables, vs_sum
+from pdrouter.measure.reports import tables, timeline, vs_sum
 from pdrouter.measure.results.schema import (
     LatencyLimits,
     Point,
@@ -144,7 +144,8 @@ def _run(result: Run) -> Body:
         findings.append("Valid.")
     if point.loadgen_verdict:
         findings.append(f"MLCommons LoadGen's verdict: {point.loadgen_verdict}")
-    charts: list[Chart] = []
+    findings += timeline.misses(point.timeline)
+    charts: list[Chart] = [*timeline.charts(point.timeline)]
     for name, times in (("TTFT", point.ttft_ms), ("TPOT", point.tpot_ms)):
         ranks = {"P50": times.p50, "P90": times.p90, "P99": times.p99, "max": times.max}
         bars = [Bar(rank, ms, number(ms)) for rank, ms in ranks.items() if ms is not None]
@@ -154,11 +155,12 @@ def _run(result: Run) -> Body:
         charts.append(_lines("The search: first token", RATE, P99_TTFT, by_rate))
         charts.append(_lines("The search: each later token", RATE, P99_TPOT, by_rate))
     trials = [(str(n), trial) for n, trial in enumerate(result.trials, 1)]
-    return "Benchmark run", findings, charts, [tables.throughput("The search", "Trial", trials)]
+    own = [tables.throughput("The search", "Trial", trials), timeline.table(point.timeline)]
+    return "Benchmark run", findings, charts, own
 
 
 def _simulation(result: SimulationResult) -> Body:
-    findings, goodputs, shares = [], [], []
+    findings, goodputs, shares, timelines, over_time = [], [], [], [], []
     _, points = tables.labelled_points(result)
     for (label, point), run in zip(points, result.runs, strict=True):
         valid = tables.counts(point)
@@ -170,7 +172,10 @@ def _simulation(result: SimulationResult) -> Body:
             text = "no rate was found that meets the limits"
         elif point.within_limits is not None:
             text += f", with {percent(point.within_limits)} of requests inside the limits"
-        findings.append(f"{label}: {text}.")
+        findings.append(" ".join([f"{label}: {text}.", *timeline.misses(point.timeline)]))
+        whose = label if len(points) > 1 else ""
+        timelines.append(timeline.table(point.timeline, whose))
+        over_time += timeline.charts(point.timeline, whose)
         shares += [(label, p.name, percent(p.prefill), percent(p.decode)) for p in run.pools]
     charts: list[Chart] = [BarChart("Goodput", "Requests/s", goodputs)]
     for title, (unit, read) in (
@@ -184,4 +189,6 @@ def _simulation(result: SimulationResult) -> Body:
         bars = [Bar(label, value, number(value)) for label, value in values if value is not None]
         charts.append(BarChart(title, unit, bars))
     pools = Table("Who did the work", ("Policy", "Pool", "Prefills", "Decodes"), shares, 2)
-    return "Simulation", findings, charts, [pools]
+    if over_time and len(points) == 1:  # A lone bar compares nothing.
+        charts.clear()
+    return "Simulation", findings, [*charts, *over_time], [*timelines, pools]

@@ -42,6 +42,7 @@ def _point_columns() -> list[str]:
     return [
         column
         for field in msgspec.structs.fields(Point)
+        if field.name != "timeline"
         for column in (
             [f"{field.name}_{rank}" for rank in ranks]
             if field.type is Percentiles
@@ -57,7 +58,7 @@ def _flat(point: Point) -> dict[str, object]:
             row |= {f"{name}_{rank}": ms for rank, ms in msgspec.to_builtins(value).items()}
         elif isinstance(value, dict):
             row[name] = " | ".join(f"{cause}: {count}" for cause, count in value.items())
-        else:
+        elif name != "timeline":
             row[name] = " | ".join(value) if isinstance(value, list) else value
     return row
 

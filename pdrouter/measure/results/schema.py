@@ -45,6 +45,23 @@ class Cost(Struct, frozen=True):
     dollars_per_hour: float | None = None
 
 
+class Interval(Struct, frozen=True, kw_only=True):
+    """The requests of a replay that arrived in one stretch of it."""
+
+    start: float  # Seconds into the run.
+    seconds: float
+    requests: int
+    failed: int
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    within_limits: float | None
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+    tpot_p50_ms: float | None
+    tpot_p99_ms: float | None
+
+
 class Point(Struct, frozen=True, kw_only=True):
     """One run at one load. Tokens and latencies are those of complete answers.
 
@@ -80,6 +97,7 @@ class Point(Struct, frozen=True, kw_only=True):
     mlperf_tokens_per_s: float | None = None  # By LoadGen's formula, in its scenarios.
     mlperf_valid: bool | None = None  # By its early-stopping rule.
     mlperf_requests_needed: int | None = None  # By that rule, with so many late ones.
+    timeline: list[Interval] = []  # Of a replay.
 
 
 class SetupRecord(Struct, frozen=True):

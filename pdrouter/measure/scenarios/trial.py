@@ -12,6 +12,7 @@ from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.results import mlperf_rules
 from pdrouter.measure.results.schema import Point
 from pdrouter.measure.results.stats import TOO_MANY_FAILED, misses, summarize
+from pdrouter.measure.results.timeline import timeline_of
 from pdrouter.measure.results.window import Window, under_backlog, under_load
 from pdrouter.measure.scenarios.presets import Scenario
 from pdrouter.measure.scenarios.run_settings import RunSettings
@@ -66,6 +67,8 @@ def attempt(
         window = under_load(outcome.timings, outcome.sent, once=watch.seconds is None)
     counted = None if settings.count_all else window
     point = summarize(timings, counted, rate=rate, limits=settings.limits, cost=settings.cost)
+    if settings.scenario is Scenario.REPLAY:
+        point = replace(point, timeline=timeline_of(timings, settings.limits))
     reasons, warnings = list(point.reasons), list(outcome.warnings)
     if watch.gave_up:
         reasons.append(ENDED_EARLY)

@@ -66,7 +66,7 @@ class Watch:
     def plan(self, seconds: float | None, anew: bool = False) -> None:
         """`anew` is for a run that starts again, in place of one that goes on."""
         self.seconds = seconds
-        if not (self._gives_up and self._rate):
+        if not self._gives_up:
             return
         settings = self._settings
         ramp = RAMP_SHARE if seconds and not settings.count_all else 0.0
@@ -74,10 +74,12 @@ class Watch:
             sent = settings.replayed(self._rate, seconds)
             self._counts_from = ramp * max((r.at for r in sent if r.follows is None), default=0.0)
             most: float = sum(r.follows is not None or r.at >= self._counts_from for r in sent)
-        else:
+        elif self._rate:
             self._counts_from = ramp * (seconds or 0.0)
             most = (1 - ramp) * max(self._rate * (seconds or 0.0), settings.fewest_queries)
             most += 4 * math.sqrt(most)  # The number of Poisson arrivals varies.
+        else:
+            return
         self._allowed = LATE_SHARE * most
         self._late_ttft = self._late_tpot = 0
         if anew:

@@ -10,7 +10,7 @@ class Intake:
     def __init__(self, prompts: Prompts) -> None:
         self.flex: set[Leg] = set()
         self.legs = 0
-        # Of the prompts that it computes: their time, and each one's time by itself and by its length.
+        # Sums over its prompts: of each one's time, of that squared, and of that by its length.
         self.seconds = self.squares = self.lengths = 0.0
         self._prompts = prompts
 
