@@ -65,20 +65,24 @@ CASES = {
 
 @dataclass
 class Deployment:
+    asked: deque[int]  # The sizes that were lately worked out.
     spare: list[WorkerSpec] = field(default_factory=list)
     pods: list[tuple[WorkerSpec, float]] = field(default_factory=list)  # With when each is ready.
-    asked: deque[int] = field(
-        default_factory=lambda: deque(maxlen=round(SCALE_DOWN_SECONDS / SYNC_SECONDS))
-    )
 
 
 class Autoscaled:
     """The real dispatcher, which is told of a worker only while its pod is ready."""
 
-    def __init__(self, targets: Targets, start_seconds: float = START_SECONDS) -> None:
+    def __init__(
+        self,
+        targets: Targets,
+        start_seconds: float = START_SECONDS,
+        scale_down_seconds: float = SCALE_DOWN_SECONDS,
+    ) -> None:
         self.sizes: list[tuple[float, tuple[int, ...]]] = []  # By time.
         self._dispatcher = build_dispatcher(Settings(targets=targets), Random(0), 0.0)
         self._sizer, self._slo, self._start_seconds = Sizer(0.0), slo_of(targets), start_seconds
+        self._remembered = round(scale_down_seconds / SYNC_SECONDS)
         self._pools: dict[Role, Deployment] = {}
         self._sampled = self._synced = 0.0
 
@@ -88,7 +92,9 @@ class Autoscaled:
 
     def handle(self, event: m.Event, now: float) -> list[m.Action]:
         if isinstance(event, m.WorkerListed):
-            pool = self._pools.setdefault(event.spec.role, Deployment())
+            pool = self._pools.setdefault(
+                event.spec.role, Deployment(deque(maxlen=self._remembered))
+            )
             if pool.pods:
                 pool.spare.append(event.spec)
                 return []

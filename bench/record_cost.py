@@ -47,7 +47,9 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
         await asyncio.sleep(3 * FLUSH_SECONDS)
         lines = sum(file.read_bytes().count(b"\n") for file in folder.iterdir())
         if plain.tally.failures or lines != recording.tally.outcomes.total():
-            raise BenchError(f"{lines} requests were recorded, of {dict(recording.tally.outcomes)}.")
+            raise BenchError(
+                f"{lines} requests were recorded, of {dict(recording.tally.outcomes)}."
+            )
     passed = all(added < MOST_ADDED for *_, added in rows)
     return {"basis": "Measured against mock servers.", "rows": rows, "passed": passed}
 

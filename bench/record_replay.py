@@ -34,7 +34,11 @@ from pdrouter.net import free_port
 from pdrouter.workloads.request import Timing
 
 PROFILE = {
-    **{"version": 3, "name": "slow", "step_ms": 80, "prefill_token_ms": 1, "decode_token_ms": 4},
+    "version": 3,
+    "name": "slow",
+    "step_ms": 80,
+    "prefill_token_ms": 1,
+    "decode_token_ms": 4,
     "stated": {"kv_tokens": 60_000, "kv_bytes_per_token": 16},
 }
 SECRET = "zebra"  # In every text, session and salt.

@@ -125,9 +125,12 @@ class Arrangement:
             for index in range(group.workers)
         ]
 
-    def resized(self, group: WorkerGroup, more: int) -> "Arrangement":
-        groups = (replace(g, workers=g.workers + more * (g == group)) for g in self.groups)
-        return Arrangement(tuple(g for g in groups if g.workers), self.placement)
+    def with_more(self, like: WorkerGroup, workers: int) -> "Arrangement":
+        """Or with fewer. A pool that is left with none goes."""
+        counts = Counter({replace(group, workers=1): group.workers for group in self.groups})
+        counts[replace(like, workers=1)] += workers
+        groups = (replace(unit, workers=count) for unit, count in counts.items() if count > 0)
+        return Arrangement(tuple(groups), self.placement)
 
     def shrunk_to(self, workers: int) -> "Arrangement":
         share = min(1.0, workers / self.workers)

@@ -3,8 +3,6 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import permutations
-from math import ceil
 from typing import NamedTuple
 
 from pdrouter.measure.results.schema import Cost, Point
@@ -15,15 +13,15 @@ from pdrouter.measure.scenarios.trial import attempt
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import AcceleratorGroup
-from pdrouter.planner.ladders import Ladder, ladders
+from pdrouter.planner.ladders import Ladder, exchanges, is_possible, ladders, units_of
 from pdrouter.planner.peaks import peak_rate
 from pdrouter.planner.search import Rated
 from pdrouter.planner.trials import PlanInput
-from pdrouter.routing.types import Mode, Role
+from pdrouter.routing.types import Mode
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.shaping import rate_of
 
-WORTH_A_RUN = 0.6  # Of the estimate of the cheapest fleet that is known to hold the load.
+WORTH_A_RUN = 0.6  # Of the peak, or of the estimate for a fleet that is known to hold it.
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +33,21 @@ class Cheapest(NamedTuple):
 
 
 def cheapest(inventory: Sequence[AcceleratorGroup], inputs: PlanInput) -> Cheapest:
-    return _Search(inputs).run(inventory)
+    return _Search(inventory, inputs).run()
 
 
 class _Search:
-    def __init__(self, inputs: PlanInput) -> None:
+    def __init__(self, inventory: Sequence[AcceleratorGroup], inputs: PlanInput) -> None:
         self._inputs = inputs
         self._estimator = Estimator(inputs.requests, inputs.targets)
+        self._units = units_of(inventory, self._estimator)
         self._mean = rate_of(inputs.requests) or float(len(inputs.requests))
         self._peak = peak_rate([r for r in inputs.requests if r.follows is None], self._mean)
         self._points: dict[Arrangement, Point] = {}
 
-    def run(self, inventory: Sequence[AcceleratorGroup]) -> Cheapest:
+    def run(self) -> Cheapest:
         found: list[Arrangement] = []  # Each is cheaper than the one before.
-        for ladder in self._shortlist(inventory):
+        for ladder in self._shortlist():
             rungs = self._under(found[-1], ladder) if found else ladder
             if not rungs or (found and not self._holds(rungs[-1])):
                 continue
@@ -60,16 +59,16 @@ class _Search:
         ]
         return Cheapest(holding, smaller, self._peak)
 
-    def _shortlist(self, inventory: Sequence[AcceleratorGroup]) -> list[Ladder]:
+    def _shortlist(self) -> list[Ladder]:
         """So many that serve whole and so many that split, by what the peak is likely to cost."""
 
         def promise(ladder: Ladder) -> tuple[float, float, float]:
             rung = ladder[self._estimated(ladder)]
-            rate = self._estimator.rate(rung.groups)
+            rate = self._rate(rung)
             return max(0.0, self._peak - rate), rung.dollars_per_hour, -rate
 
         split = Mode.SPLIT if self._inputs.roles_are_fixed else Mode.AUTO
-        ranked = sorted(ladders(inventory, self._estimator, self._peak, split), key=promise)
+        ranked = sorted(ladders(self._units, self._estimator, self._peak, split), key=promise)
         chosen: list[Ladder] = []
         for ladder in ranked:
             alike = sum(each[0].placement is ladder[0].placement for each in chosen)
@@ -78,23 +77,30 @@ class _Search:
 
     def _estimated(self, ladder: Ladder) -> int:
         """The first rung that is estimated to hold the peak, or else the last."""
-        index = bisect_left(ladder, self._peak, key=lambda rung: self._estimator.rate(rung.groups))
+        index = bisect_left(ladder, self._peak, key=self._rate)
         return min(index, len(ladder) - 1)
 
     def _under(self, best: Arrangement, ladder: Ladder) -> Ladder:
         """Its rungs that are cheaper, unless even the last of them is far behind."""
         rungs = [rung for rung in ladder if rung.dollars_per_hour < best.dollars_per_hour]
-        floor = WORTH_A_RUN * min(self._peak, self._estimator.rate(best.groups))
-        return rungs if rungs and self._estimator.rate(rungs[-1].groups) >= floor else []
+        return rungs if rungs and self._is_worth_a_run(rungs[-1], best) else []
+
+    def _is_worth_a_run(self, fleet: Arrangement, holding: Arrangement) -> bool:
+        return self._rate(fleet) >= WORTH_A_RUN * min(self._peak, self._rate(holding))
+
+    def _rate(self, fleet: Arrangement) -> float:
+        return self._estimator.rate(fleet.groups)
 
     def _descended(self, fleet: Arrangement) -> Arrangement:
         """Until no worker can go, and none can take the place of dearer ones."""
         while True:
             before = fleet
             for group in sorted(fleet.groups, key=lambda g: -g.dollars_per_hour / g.workers):
-                sizes = [fleet.resized(group, more) for more in range(-group.workers, 1)]
+                sizes = [fleet.with_more(group, more) for more in range(-group.workers, 1)]
                 fleet = self._lowest(sizes, group.workers) or fleet
-            fleet = next(filter(self._holds, _exchanges(fleet)), fleet)
+            cheaper = sorted(exchanges(fleet, self._units), key=self._rate, reverse=True)
+            likely = [each for each in cheaper if self._is_worth_a_run(each, fleet)]
+            fleet = next(filter(self._holds, likely[: self._inputs.candidates]), fleet)
             if fleet == before:
                 return fleet
 
@@ -111,7 +117,7 @@ class _Search:
         return fleets[index] if index < len(fleets) else None
 
     def _holds(self, fleet: Arrangement) -> bool:
-        if not _is_complete(fleet):
+        if not is_possible(fleet):
             return False
         if fleet not in self._points:
             point = self._points[fleet] = self._play(fleet, gives_up=True)
@@ -134,22 +140,5 @@ class _Search:
         return Rated(fleet, self._mean, point.tokens_per_s, point)
 
 
-def _is_complete(fleet: Arrangement) -> bool:
-    roles = {group.role for group in fleet.groups}
-    return Role.BOTH in roles or len(roles) == 2
-
-
 def _less(fleet: Arrangement) -> Iterator[Arrangement]:
-    return filter(_is_complete, (fleet.resized(group, -1) for group in fleet.groups))
-
-
-def _exchanges(fleet: Arrangement) -> Iterator[Arrangement]:
-    """A worker more in one pool, and as few fewer in another as make it cheaper."""
-    for more, fewer in permutations(fleet.groups, 2):
-        price, other = (group.dollars_per_hour / group.workers for group in (more, fewer))
-        count = ceil(price / other + 1e-9)
-        if (
-            count <= fewer.workers
-            and (each := fleet.resized(more, 1).resized(fewer, -count)).is_in_stock
-        ):
-            yield each
+    return filter(is_possible, (fleet.with_more(group, -1) for group in fleet.groups))

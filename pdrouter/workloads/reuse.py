@@ -62,8 +62,6 @@ def _laid_out(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks | Prompt]:
     turns: dict[object, Blocks] = {}
     distinct = 0
     for index, row in enumerate(rows):
-        if distinct > MAX_DISTINCT_BLOCKS:
-            raise _too_large(MAX_DISTINCT_BLOCKS, "that are not cached")
         if row.hashes:
             yield _regrouped(row, row.hashes, size)
         elif row.prefix:
@@ -86,6 +84,8 @@ def _laid_out(rows: Sequence[TraceRow], size: int) -> Iterator[Blocks | Prompt]:
             if row.turn is not None:
                 turns[session, row.turn] = blocks
             yield blocks
+        if distinct > MAX_DISTINCT_BLOCKS:
+            raise _too_large(MAX_DISTINCT_BLOCKS, "that are not cached")
 
 
 class _History(list[tuple[int, Blocks]]):
