@@ -13,7 +13,7 @@ from pdrouter.measure.scenarios.trial import attempt
 from pdrouter.planner.arrangement import Arrangement
 from pdrouter.planner.estimate import Estimator
 from pdrouter.planner.inventory import AcceleratorGroup
-from pdrouter.planner.ladders import Ladder, exchanges, is_possible, ladders, units_of
+from pdrouter.planner.ladders import Ladder, exchanges, is_possible, ladders, units_of, without
 from pdrouter.planner.peaks import peak_rate
 from pdrouter.planner.search import Rated
 from pdrouter.planner.trials import PlanInput
@@ -96,8 +96,9 @@ class _Search:
         while True:
             before = fleet
             for group in sorted(fleet.groups, key=lambda g: -g.dollars_per_hour / g.workers):
-                sizes = [fleet.with_more(group, more) for more in range(-group.workers, 1)]
-                fleet = self._lowest(sizes, group.workers) or fleet
+                if group in fleet.groups:
+                    sizes = [without(fleet, group, n) for n in range(group.workers, -1, -1)]
+                    fleet = self._lowest(sizes, group.workers) or fleet
             cheaper = sorted(exchanges(fleet, self._units), key=self._rate, reverse=True)
             likely = [each for each in cheaper if self._is_worth_a_run(each, fleet)]
             fleet = next(filter(self._holds, likely[: self._inputs.candidates]), fleet)
@@ -141,4 +142,4 @@ class _Search:
 
 
 def _less(fleet: Arrangement) -> Iterator[Arrangement]:
-    return filter(is_possible, (fleet.with_more(group, -1) for group in fleet.groups))
+    return filter(is_possible, (without(fleet, group, 1) for group in fleet.groups))

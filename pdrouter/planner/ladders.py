@@ -46,13 +46,21 @@ def exchanges(fleet: Arrangement, units: Units) -> Iterator[Arrangement]:
     """A few of its workers for as many others as cost less than those did."""
     roles = dict.fromkeys(group.role for group in fleet.groups)
     for group, unit in product(fleet.groups, (unit for role in roles for unit in units[role])):
-        price = round(group.dollars_per_hour / group.workers / unit.dollars_per_hour, 9)
+        price = group.dollars_per_hour / group.workers / unit.dollars_per_hour
         fewer = floor(round(1 / price, 6)) + 1
         if fewer <= group.workers and replace(group, workers=1) != unit:
             less, counts = fleet.with_more(group, -fewer), range(1, ceil(round(fewer * price, 6)))
             tried = (less.with_more(unit, count) for count in reversed(counts[:MAX_WORKERS]))
             if found := next(filter(is_possible, tried), None):
                 yield found
+
+
+def without(fleet: Arrangement, group: WorkerGroup, workers: int) -> Arrangement:
+    """If one side of a split goes, the other serves whole."""
+    less = fleet.with_more(group, -workers)
+    if len({each.role for each in less.groups}) > 1:
+        return less
+    return Arrangement(tuple(replace(each, role=Role.BOTH) for each in less.groups), Mode.WHOLE)
 
 
 def is_possible(fleet: Arrangement) -> bool:
