@@ -18,7 +18,7 @@ class Recorded(Struct, gc=False, omit_defaults=True):
     time: Seconds  # Of its arrival, since 1970.
     input_tokens: Tokens
     output_tokens: Tokens  # Of all its sequences.
-    cached_tokens: Tokens | None = None
+    cached_tokens: Tokens = 0  # Also where the engine does not tell.
     ttft: Seconds | None = None
     seconds: Seconds = 0.0
     outcome: str = "ok"

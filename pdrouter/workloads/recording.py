@@ -124,9 +124,8 @@ def _tell_served(lines: Sequence[Recorded], note: Note) -> None:
         for name, times in (("TTFT", ttfts), ("TPOT", tpots))
         if times
     ]
-    told = [line for line in done if line.cached_tokens is not None]
-    if tokens := sum(line.input_tokens for line in told):
-        figures.append(f"{sum(line.cached_tokens or 0 for line in told) / tokens:.1%} cache hits")
+    if cached := sum(min(line.cached_tokens, line.input_tokens) for line in done):
+        figures.append(f"{cached / sum(line.input_tokens for line in done):.1%} cache hits")
     if figures:
         note(f"When it was recorded, the traffic was served with {', '.join(figures)}.")
 
@@ -159,7 +158,7 @@ def _rows(found: Sequence[tuple[Recorded, Prefix | None]], note: Note) -> Iterat
                 line.streamed,
                 line.tenant,
                 session=line.session,
-                cached_tokens=line.cached_tokens,
+                cached_tokens=line.cached_tokens or None,
                 prefix=prompt,
             )
     if guessed or retried:
