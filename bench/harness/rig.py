@@ -176,6 +176,7 @@ async def rig_for(
     workers: int = 2,
     tune: Tuning | None = None,
     kv_events: bool = False,
+    more: Iterable[str] = (),
 ) -> AsyncIterator[Rig]:
     """A fresh router before `workers` of each role. With none, clients call a decode worker."""
     async with AsyncExitStack() as stack:
@@ -189,7 +190,7 @@ async def rig_for(
             if kv_events:
                 pools, prefill = [_pool_with_events(prefill, stack)], []
             flags = [] if router.is_peer else _pdrouter_flags(launcher, pools)
-            started = launcher.start(router, prefill, decode, *flags)
+            started = launcher.start(router, prefill, decode, *flags, *more)
             rig.router, rig.port = await stack.enter_async_context(started)
         yield rig
 

@@ -108,6 +108,9 @@ def add_arguments(parser: argparse.ArgumentParser, listens: bool = False) -> Non
         const=True,
         help="serve whoever reaches --host, even with the workers' key",
     )
+    if listens:
+        words = "write the traffic there as a trace, with no text; see also PDROUTER_RECORD_KEY"
+        parser.add_argument("--record", type=arguments.text, metavar="DIR", help=words)
     vllm_router.add_arguments(parser)
 
 
@@ -121,6 +124,9 @@ def settings_from(args: argparse.Namespace, running: Settings | None = None) -> 
     settings = vllm_router.translate(args, settings)
     changes = _given(args, PLAIN_FLAGS) | _access_changes(settings, args, api_keys)
     changes["targets"] = target_flags.laid_over(settings.targets, args)
+    if args.listens and (folder := args.record or settings.record.dir):
+        key = _key(settings.record.key, "PDROUTER_RECORD_KEY")
+        changes["record"] = replace(settings.record, dir=folder, key=key)
     if args.cors_origin:
         changes["cors_origins"] = args.cors_origin
     if args.allowed_host:

@@ -13,6 +13,7 @@ import uvloop
 from pdrouter import logs, net
 from pdrouter.cli import arguments, fleet_flags
 from pdrouter.config.access import checks_clients
+from pdrouter.config.recording import prepare
 from pdrouter.config.settings import Settings
 from pdrouter.gateway.fleet.saved_drains import SavedDrains, drains_file
 from pdrouter.gateway.replicas.peers import bind_link
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     logs.configure(args.log_level, args.log_format == "json", args.access_log)
     settings = fleet_flags.settings_from(args)
+    prepare(settings)  # Before there are several processes to fail at it.
     with net.bind(settings.host, settings.port) as listener:
         warn_if_open(settings, listener)
         if args.processes == 1:

@@ -25,8 +25,13 @@ def check_recording(recording: Recording) -> None:
         )
 
 
-def prepare_folder(folder: str) -> Path:
-    """Raises UsageError, but not for a full disk, which must not keep a gateway from starting."""
+def prepare(settings: Settings) -> tuple[Path, bytes] | None:
+    """The folder and the key, if anything is to be recorded. Raises UsageError."""
+    return (_folder(settings.record.dir), _key(settings)) if settings.record.dir else None
+
+
+def _folder(folder: str) -> Path:
+    """A full disk must not keep a gateway from starting."""
     path = Path(os.path.expanduser(folder)).absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -40,8 +45,8 @@ def prepare_folder(folder: str) -> Path:
     return path
 
 
-def recording_key(settings: Settings) -> bytes:
-    """From the one given, a secret that the replicas share, or this user's. Raises UsageError."""
+def _key(settings: Settings) -> bytes:
+    """From the one given, a secret that the replicas share, or this user's."""
     link = settings.replicas.tls if settings.replicas else None
     try:
         if settings.record.key is not None:

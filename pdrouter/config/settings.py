@@ -177,6 +177,12 @@ class Alias(Section, frozen=True):
     models: list[ModelName | AliasModel]
 
 
+class Recording(Section, frozen=True):
+    dir: Annotated[str, Meta(min_length=1)] | None = None  # Without it, nothing is recorded.
+    key: str | None = None
+    max_bytes: Annotated[int, Meta(ge=MIB)] = 1024 * MIB  # Of the folder's files together.
+
+
 class PairProbe(StrEnum):
     ON = "on"
     OFF = "off"
@@ -205,6 +211,7 @@ class Settings(Section, frozen=True):
     allowed_hosts: list[str] = []  # Names that a gateway with no key answers to, on loopback.
     targets: Targets = field(default_factory=Targets)
     limits: Limits = field(default_factory=Limits)
+    record: Recording = field(default_factory=Recording)
 
 
 class BadSetting(ValueError):

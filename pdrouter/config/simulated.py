@@ -20,4 +20,5 @@ class Simulated(Struct, frozen=True, forbid_unknown_fields=True):
     dollars_per_hour: Amount | None = None
     max_running: Size | None = None
     prefill_budget: Size | None = None  # Prompt tokens in one step.
+    samples_with_prefill: bool = True  # As vLLM does. The built-in worker takes one more step.
     topology: dict[str, str] = {}  # For workers that have no labels of their own.

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from pdrouter.config.access import check_key
 from pdrouter.config.aliases import check_aliases
+from pdrouter.config.recording import check_recording
 from pdrouter.config.replicas import check_replicas
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, PoolSettings, Settings, Tls, WorkerEntry
@@ -75,6 +76,7 @@ class ServerConfig:
 def check(settings: Settings) -> list[ServerConfig]:
     """The servers that the settings name. Raises `BadSetting` for anything wrong in them."""
     check_routing(settings)
+    check_recording(settings.record)
     check_aliases(settings.aliases)
     check_tenants(settings)
     with _at("tls"):

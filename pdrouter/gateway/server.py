@@ -11,6 +11,7 @@ from math import inf
 from msgspec.structs import asdict, replace
 
 from pdrouter import net
+from pdrouter.config.recording import prepare
 from pdrouter.config.routing import slo_of
 from pdrouter.config.settings import Settings
 from pdrouter.config.tenants import specs_of, tenants_of
@@ -39,6 +40,8 @@ from pdrouter.gateway.tasks import Tasks
 from pdrouter.gateway.telemetry.kv_metrics import KvEventMetrics
 from pdrouter.gateway.telemetry.log import Telemetry
 from pdrouter.gateway.telemetry.metrics import Metrics
+from pdrouter.gateway.telemetry.recorder import Recorder
+from pdrouter.gateway.telemetry.sizing import Sizing
 from pdrouter.gateway.telemetry.tracing import start_tracing
 from pdrouter.gateway.tenants.auth import Access
 from pdrouter.gateway.tenants.browsers import BrowserPolicy
@@ -88,6 +91,12 @@ class Gateway:
         metrics = Metrics(dispatch, registry.endpoints)
         metrics.registry.register(KvEventMetrics(locator))
         self._telemetry = telemetry = Telemetry(metrics, dispatch, settings.placement)
+        self._sizing = Sizing(dispatch, registry.endpoints, lambda: slo_of(self._settings.targets))
+        metrics.registry.register(self._sizing)
+        if recording := prepare(settings):
+            telemetry.recorder = Recorder(*recording, settings.record.max_bytes, registry)
+            metrics.registry.register(telemetry.recorder)
+            tasks.spawn(telemetry.recorder.keep_flushing())
         replies = ByteBudget(settings.limits.total_reply_bytes)
         self._tracer = tracer = start_tracing()
         context = Context(settings.limits, dispatch, registry, telemetry, tasks, replies, tracer)
@@ -198,6 +207,7 @@ class Gateway:
             if self._discovery is not None:
                 tasks.spawn(self._discovery.run())
             tasks.spawn(self._keep_time())
+            tasks.supervise(self._sizing.keep_sampling)
             await self._registry.wait_probed()  # So that the first request sees the whole fleet.
             if group is None:
                 self._pairs.start(tasks)

@@ -167,6 +167,7 @@ def _pool(pool: PoolSettings, entries: Sequence[WorkerEntry], profile: Profile) 
         link_gbit_per_s=stated.link_gbit_per_s or rated or usual.link_gbit_per_s,
         max_running=stated.max_running or usual.max_running,
         prefill_budget=stated.prefill_budget or usual.prefill_budget,
+        samples_with_prefill=stated.samples_with_prefill,
     )
     # Workers beyond those listed take their roles and labels in turn.
     listed = [entry for entry in entries or [WorkerEntry("")] for _ in range(ranks)]

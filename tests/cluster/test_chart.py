@@ -420,14 +420,41 @@ def test_a_gateways_resources_follow_its_processes(gateway, requests, limit):
     ("kind", "scaler"), [("keda", "ScaledObject"), ("hpa", "HorizontalPodAutoscaler")]
 )
 def test_autoscalers_own_the_replicas_and_read_gauges_that_the_gateway_has(kind, scaler):
-    objects = render(MIXED, decode(autoscaling={"kind": kind, "prometheusUrl": "http://p:9090"}))
+    scaling = {"kind": kind, "prometheusUrl": "http://p:9090"}
+    objects = render(MIXED, decode(autoscaling=scaling))
     deployment, spec = objects["Deployment", "mi350x"], objects[scaler, "mi350x"]["spec"]
     assert "replicas" not in deployment["spec"]
     assert spec["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
     assert (scaler, "h200") not in objects
+    assert re.findall(r"pdrouter_pool_\w+", str(spec)) == ["pdrouter_pool_workers_wanted"]
+    scaling |= {"requestsPerWorker": 32, "kvUsage": 0.8}
+    spec = render(MIXED, decode(autoscaling=scaling, dataParallel=2))[scaler, "mi350x"]["spec"]
+    assert re.findall(r"(?:threshold|[vV]alue)': '([\d.]+)'", str(spec)) == ["2", "32", "0.8"]
     gauges = re.findall(r"pdrouter_pool_\w+", str(spec))
-    with Server("serve", "--decode", f"http://127.0.0.1:{free_port()}") as gateway:
-        assert [gateway.metric(gauge, pool="decode") for gauge in gauges] == [0, 0]
+    with (
+        Server("worker", "--emulate=instant") as worker,
+        Server("serve", "--decode", worker.url, ready_path="/ready") as gateway,
+    ):
+        assert [gateway.metric(gauge, pool="decode") for gauge in gauges] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("claim", "key", "volume"),
+    [("", {}, "emptyDir"), ("shared", {"name": "mine", "key": "k"}, "persistentVolumeClaim")],
+)
+def test_gateways_record_on_a_volume_with_one_key(claim, key, volume):
+    assert "record" not in str(pod_templates(render(MIXED))["gateway"])
+    values = {"gateway": {"record": {"enabled": True, "claim": claim}}, "keys": {"record": key}}
+    objects = render(MIXED, values)
+    pod = pod_templates(objects)["gateway"]["spec"]
+    (container,) = pod["containers"]
+    (mount,) = [
+        it for it in container["volumeMounts"] if f"--record={it['mountPath']}" in container["args"]
+    ]
+    assert [volume in it for it in pod["volumes"] if it["name"] == mount["name"]] == [True]
+    (given,) = [it["valueFrom"] for it in container["env"] if it["name"] == "PDROUTER_RECORD_KEY"]
+    assert given["secretKeyRef"] == (key or {"name": "llm-record-key", "key": "key"})
+    assert (("Secret", "record-key") in objects) == (not key)
 
 
 def test_the_pages_values_render():

@@ -163,7 +163,7 @@ def test_grafana_finds_the_job(prometheus):
 
 
 def test_the_manuals_load_signals_return_one_number(prometheus):
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/autoscaling.md").read_text()
     signals = re.findall(r"`((?:max|sum)\(pdrouter_.*?\))`|query: (.*)", manual)
     assert signals
     for signal in signals:
@@ -178,7 +178,7 @@ def test_the_dashboard_and_the_autoscalers_count_each_request_once(prometheus, g
     wanted = {
         "sum(pdrouter_requests_active": 3,
         "pdrouter_worker_inflight": 3,
-        "pdrouter_pool_requests": 3,  # By pool, as the autoscalers read it.
+        "pdrouter_pool_requests": 3,  # By pool.
         "sum(max by (pool) (pdrouter_pool_workers_up": 2,
         "pdrouter_replicas_joined": 2,
         "pdrouter_leader": 1,

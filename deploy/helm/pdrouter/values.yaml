@@ -19,6 +19,9 @@ gateway:
     protocol: http/protobuf # Or grpc, usually on port 4317.
     sampleRatio: 1 # Of the requests whose clients have not decided.
     headers: {} # {name: SECRET, key: ENTRY}, which holds them as name=value,name=value.
+  # Writes the traffic as a trace, with no text. The claim must let every gateway write. With none,
+  # a pod's files are on its node's disk, and go with it.
+  record: {enabled: false, claim: ""}
   # With no keys.client: serve whoever reaches it, even with keys.worker or beyond the cluster.
   allowAnonymous: false
   service:
@@ -38,6 +41,7 @@ keys:
   admin: {} # Allows changes through /admin.
   worker: {} # What the workers require, and the gateway sends.
   generateWorker: true # With no keys.worker, the chart makes a key and keeps it across upgrades.
+  record: {} # What a recording's ids are made with. Unless given, the chart makes one and keeps it.
   huggingFace: {} # For gated models.
 
 # Pools by name. Each takes any key of poolDefaults, and maps are merged.
@@ -95,11 +99,9 @@ poolDefaults:
   drainSeconds: 120
   rollout: {maxSurge: 1, maxUnavailable: 0, minReadySeconds: 5}
   autoscaling:
-    kind: none # Or keda, or hpa.
+    kind: none # Or keda, or hpa. They follow the workers that the gateway says the pool wants.
     minReplicas: 1
     maxReplicas: 8
-    requestsPerWorker: 32
-    kvUsage: 0.8
     prometheusUrl: "" # For KEDA.
   topology: {} # Such as {leaf: rack-7}.
   extraArgs: []

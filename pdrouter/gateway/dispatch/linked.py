@@ -114,6 +114,10 @@ class LinkedDispatch(Dispatch):
         super()._tick()
 
     @property
+    def leads(self) -> bool:
+        return self._send is None
+
+    @property
     def active(self) -> int:
         return len(self._jobs)
 
@@ -132,7 +136,7 @@ class LinkedDispatch(Dispatch):
     @property
     def out_of_reach(self) -> set[str]:
         # A process that once led still has the flags of that time.
-        return self.dispatcher.out_of_reach if self._send is None else set()
+        return self.dispatcher.out_of_reach if self.leads else set()
 
     @property
     def watched(self) -> list[Leg]:

@@ -47,6 +47,10 @@ class Dispatch:
     # The rest is to be read, and not changed. The counts are of this process's requests.
 
     @property
+    def leads(self) -> bool:
+        return True
+
+    @property
     def workers(self) -> Mapping[str, Worker]:
         return self.dispatcher.workers
 

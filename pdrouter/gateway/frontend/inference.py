@@ -28,7 +28,7 @@ OK = Outcome.OK  # An enum's members are slow to look up.
 class InferenceHandler(RequestHandler):
     """It is also the `Reply` that the proxy writes to."""
 
-    __slots__ = ("_envelope", "_max_body_bytes", "_record", "_span", "_work")
+    __slots__ = ("_asked", "_envelope", "_max_body_bytes", "_record", "_span", "_work")
     encodings = tuple(DECODERS)
     methods: ClassVar[tuple[bytes, ...]] = (b"POST",)
 
@@ -42,6 +42,7 @@ class InferenceHandler(RequestHandler):
         self._envelope = envelope = read_envelope(request.headers, vetted, context.ids.request_id)
         self._record = Record(envelope.request_id, api, context.loop.time())
         self._work: Work | None = None
+        self._asked: ClientRequest | None = None  # Until it has been recorded.
         self._max_body_bytes = context.limits.body_bytes
         response.headers += b"x-request-id: %b\r\n" % envelope.request_id.encode()
         if envelope.forwarded and b"anthropic-version" in request.headers:
@@ -116,6 +117,7 @@ class InferenceHandler(RequestHandler):
             self._request.keep_alive = False
             raise out_of_sockets()
         self._work = frontend.proxy.open(request, located, self, record)
+        self._asked = request if frontend.context.telemetry.recorder else None
         self._work.start()
 
     def _check_model(self, request: ClientRequest) -> None:
@@ -190,6 +192,9 @@ class InferenceHandler(RequestHandler):
         if work is not None:
             work.abandon()  # Harmless once the answer is complete.
         context.telemetry.file(record)
+        if self._asked and (recorder := context.telemetry.recorder):
+            recorder.add(record, self._asked)
+            self._asked = None
         if self._span is not None and context.tracer is not None:
             context.tracer.end(self._span, record)
         if status == 404 or (record.faults and record.faults[0] is Fault.DECLINED):

@@ -13,6 +13,7 @@ from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.gateway.protocol.admin import RECENT_REQUESTS
 from pdrouter.gateway.telemetry.metrics import Metrics
 from pdrouter.gateway.telemetry.record import Record
+from pdrouter.gateway.telemetry.recorder import Recorder
 from pdrouter.gateway.telemetry.usage import Ledger
 from pdrouter.logs import ACCESS_LOGGER
 from pdrouter.routing.events import Billed
@@ -29,6 +30,7 @@ access_log = logging.getLogger(ACCESS_LOGGER)
 class Telemetry:
     def __init__(self, metrics: Metrics, dispatch: Dispatch, placement: Mode) -> None:
         self.metrics = metrics
+        self.recorder: Recorder | None = None
         self.recent: deque[Record] = deque(maxlen=RECENT_REQUESTS)
         self.ledger = Ledger()
         metrics.registry.register(self.ledger)

@@ -15,6 +15,7 @@ from pdrouter.engines.base import GENERATING_APIS
 from pdrouter.gateway.fleet.registry import Registry
 from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.gateway.protocol.request import ClientRequest
+from pdrouter.gateway.protocol.usage import Usage
 from pdrouter.gateway.telemetry.record import Record
 from pdrouter.gateway.telemetry.trace_files import TraceFiles, new_name
 from pdrouter.routing.prefix.approximate import PrefixHash
@@ -43,6 +44,7 @@ class Recorder(Collector):
         self._lines = bytearray()
         self._known: set[int] = set()  # The prefixes that this file has.
         self._name, self._room, self._ends = "", 0, 0.0
+        self._models: set[str] = set()  # That a worker has listed. Another name is a client's text.
         self._dropped = 0
 
     def add(self, record: Record, request: ClientRequest) -> None:
@@ -54,17 +56,20 @@ class Recorder(Collector):
             self._name, self._room, self._ends = new_name(), self._file_bytes, now + FILE_SECONDS
             self._known.clear()
         ttft, session, model = record.ttft, request.envelope.session, request.model
+        if model and model not in self._models and model in self._registry.model_cards:
+            self._models.add(model)
+        usage = record.usage or Usage(record.prompt_tokens, 0, 0, estimated=True)
         line = Recorded(
             FORMAT_VERSION,
             round(time.time() - now + record.arrived, 6),
-            record.prompt_tokens,
-            record.events,
-            record.cached_tokens,
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            usage.cached_tokens,
             ttft and round(ttft, 4),
             round(record.ended - record.arrived, 4),
             record.outcome.value,
-            model if model and model in self._registry.model_cards else "",
-            "",
+            model if model and model in self._models else "",
+            record.tenant,
             request.priority,
             request.flex,
             request.streamed,

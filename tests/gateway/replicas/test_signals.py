@@ -44,4 +44,6 @@ def test_the_leader_counts_the_backlog_towards_its_pool_but_not_flex_work(rig, c
         assert leader.metric("pool_queued", pool="both") == 2
         assert leader.metric("pool_requests", pool="both") == 3
         assert follower.metric("pool_queued", pool="both") == 0
+        wait_until(lambda: leader.metric("pool_workers_wanted", pool="both") > 1, 60)
+        assert "pdrouter_pool_workers_wanted{" not in follower.http.get("/metrics").text
     wait_until(lambda: leader.metric("pool_requests", pool="both") == 0)

@@ -59,7 +59,7 @@ def test_gateways_with_one_key_record_one_trace_with_nothing_that_a_client_wrote
         for key in (KEY, KEY, KEY.upper())
     )
     for front in (first, second, stranger):
-        front.http.headers |= {"x-api-key": "herons", "x-session-id": "herons"}
+        front.http.headers.update({"x-api-key": "herons", "x-session-id": "herons"})
     body = asking("Herons?", cache_salt="herons")
     usage = first.post(body).json()["usage"]
     assert first.post(body | {"model": "herons"}).status_code == 404

@@ -2,6 +2,7 @@
 {{- $gateway := .Values.gateway }}
 {{- $port := include "pdrouter.port" . }}
 {{- $processes := $gateway.processes | default 1 | int }}
+{{- $recordKey := include "pdrouter.recordKey" . | fromJson }}
 {{- $fleet := include "pdrouter.fleet" . }}
 {{- /* A gateway is not ready until its pools have loaded their model. */}}
 {{- $startupSeconds := add .Values.poolDefaults.startupSeconds 600 }}
@@ -55,8 +56,11 @@ spec:
             - --processes={{ $processes }}
             - --log-format=json
             - --access-log
+            {{- if $recordKey }}
+            - --record=/var/lib/pdrouter/traffic
+            {{- end }}
           {{- $keys := .Values.keys }}
-          {{- $env := include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
+          {{- $env := include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_RECORD_KEY" $recordKey "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
           {{- with print $env (include "pdrouter.tracingEnv" ($gateway.tracing | default dict)) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
@@ -91,7 +95,18 @@ spec:
             - {name: link, mountPath: {{ include "pdrouter.linkFolder" . }}, readOnly: true}
             - {name: sockets, mountPath: /tmp}
             - {name: drains, mountPath: /var/lib/pdrouter} # The image's XDG_STATE_HOME has it.
+            {{- if $recordKey }}
+            - {name: traffic, mountPath: /var/lib/pdrouter/traffic}
+            {{- end }}
       volumes:
+        {{- if $recordKey }}
+        - name: traffic
+          {{- with $gateway.record.claim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {} # Passing a sizeLimit would get the pod evicted.
+          {{- end }}
+        {{- end }}
         - name: fleet
           configMap: {name: {{ .Release.Name }}-gateway}
         - name: link
