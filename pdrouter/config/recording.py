@@ -11,6 +11,7 @@ from pathlib import Path
 from pdrouter.config.access import check_key
 from pdrouter.config.settings import BadSetting, Recording, Settings
 from pdrouter.errors import UsageError
+from pdrouter.files.state import state_folder
 
 MIN_KEY_CHARACTERS = 16
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -27,7 +28,10 @@ def check_recording(recording: Recording) -> None:
 
 def prepare(settings: Settings) -> tuple[Path, bytes] | None:
     """The folder and the key, if anything is to be recorded. Raises UsageError."""
-    return (_folder(settings.record.dir), _key(settings)) if settings.record.dir else None
+    if not settings.record.dir:
+        return None
+    folder = _folder(settings.record.dir)
+    return folder, _key(settings, folder)
 
 
 def _folder(folder: str) -> Path:
@@ -45,7 +49,7 @@ def _folder(folder: str) -> Path:
     return path
 
 
-def _key(settings: Settings) -> bytes:
+def _key(settings: Settings, folder: Path) -> bytes:
     """From the one given, a secret that the replicas share, or this user's."""
     link = settings.replicas.tls if settings.replicas else None
     try:
@@ -54,7 +58,7 @@ def _key(settings: Settings) -> bytes:
         elif link and (private := link.key_file or link.cert_file):
             secret = Path(private).read_bytes()
         else:
-            secret = _own_secret()
+            secret = _own_secret(folder)
     except OSError as error:
         raise UsageError(
             f"cannot keep the recording's key in {error.filename or 'its file'}: {error.strerror}. "
@@ -63,10 +67,11 @@ def _key(settings: Settings) -> bytes:
     return hashlib.blake2b(secret, person=b"pdrouter record").digest()
 
 
-def _own_secret() -> bytes:
+def _own_secret(folder: Path) -> bytes:
     """It is kept apart from the recording, which people copy and pass on."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    path = Path(state, "pdrouter", "record.key")
+    path = state_folder(os.environ) / "record.key"
+    if path.resolve().is_relative_to(folder.resolve()):
+        raise UsageError(f"{folder} would hold the recording's own key. Name a folder below it.")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Only its owner reads it.

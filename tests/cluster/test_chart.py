@@ -428,7 +428,8 @@ def test_autoscalers_own_the_replicas_and_read_gauges_that_the_gateway_has(kind,
     assert (scaler, "h200") not in objects
     assert re.findall(r"pdrouter_pool_\w+", str(spec)) == ["pdrouter_pool_workers_wanted"]
     scaling |= {"requestsPerWorker": 32, "kvUsage": 0.8}
-    spec = render(MIXED, decode(autoscaling=scaling, dataParallel=2))[scaler, "mi350x"]["spec"]
+    ranks = {"dataParallel": 2, "resources": {"amd.com/gpu": 2}}
+    spec = render(MIXED, decode(autoscaling=scaling, **ranks))[scaler, "mi350x"]["spec"]
     assert re.findall(r"(?:threshold|[vV]alue)': '([\d.]+)'", str(spec)) == ["2", "32", "0.8"]
     gauges = re.findall(r"pdrouter_pool_\w+", str(spec))
     with (

@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from pdrouter.errors import UsageError
+from pdrouter.files.state import state_folder
 from pdrouter.files.write import write_whole
 from pdrouter.gateway.fleet.edits import Edit, Edits
 
@@ -22,8 +23,7 @@ class _Saved(msgspec.Struct):
 
 def drains_file(host: str, port: int, environment: Mapping[str, str]) -> Path:
     """Named for the machine too, since machines often share a home folder."""
-    folder = environment.get("XDG_STATE_HOME") or Path(environment.get("HOME", "/"), ".local/state")
-    return Path(folder, "pdrouter", f"drains-{socket.gethostname()}-{host}-{port}.json")
+    return state_folder(environment) / f"drains-{socket.gethostname()}-{host}-{port}.json"
 
 
 class SavedDrains:

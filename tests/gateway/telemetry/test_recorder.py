@@ -163,6 +163,7 @@ def test_the_key_outlasts_a_restart_and_is_the_replicas_own_if_there_are_any(tmp
     [
         ("file", {}, "cannot record in .*file: it is not a folder"),
         ("file/below", {}, "cannot record in .*: Not a directory"),
+        ("state/pdrouter", {}, "would hold the recording's own key"),
         ("new", {"PDROUTER_RECORD_KEY": "short"}, "needs 16 characters"),
         ("new", {"PDROUTER_RECORD_KEY": ""}, "not empty"),
         ("new", {"XDG_STATE_HOME": "file"}, "Give one in PDROUTER_RECORD_KEY"),
