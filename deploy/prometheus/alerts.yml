@@ -48,6 +48,21 @@ groups:
         annotations:
           summary: Worker {{ $labels.worker }} keeps failing its requests.
 
+      - alert: PdrouterWorkerStalled
+        expr: max by (namespace, job, pool, worker) (pdrouter_worker_stalled) == 1
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} is frozen, or its engine takes no step.
+
+      # Other metrics count a request only once it has ended.
+      - alert: PdrouterRequestsWaiting
+        expr: max by (namespace, job, step) (pdrouter_oldest_wait_seconds) > 30
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: A request in {{ $labels.step }} has had no output for {{ $value | humanizeDuration }}.
+
       - alert: PdrouterPairsBarred
         expr: max by (namespace, job) (pdrouter_pairs_barred) > 0
         for: 1m

@@ -1,24 +1,36 @@
 """A gateway's status as plain text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 
+from pdrouter.cli.request_text import (
+    NOTHING,
+    duration,
+    ended_table,
+    joined,
+    path,
+    running_table,
+    stages,
+)
 from pdrouter.gateway.protocol.admin import (
     LEARNED,
-    Decision,
-    Explanation,
+    SEVERITY,
     Latency,
+    Problem,
     Status,
     WorkerStatus,
 )
-from pdrouter.output.columns import printable, table
+from pdrouter.output.columns import table
 
 MAX_DECISIONS = 10
-NOTHING = "-"
+MAX_NAMED_LAST = 5
 
 
 def render(status: Status, url: str) -> str:
     sections = (
         _summary(status, url),
+        _problems(status),
+        _running(status),
         _replicas(status),
         _pools(status),
         _workers(status),
@@ -26,71 +38,91 @@ def render(status: Status, url: str) -> str:
         _pairs(status),
         _flows(status),
         _latency(status),
-        _decisions(status),
+        _tenants(status),
+        ended_table(status.decisions[:MAX_DECISIONS]),
+        _reminder(status),
     )
-    return _joined(sections)
-
-
-def render_request(request: Explanation) -> str:
-    times = [
-        ("first token", _duration(request.predicted_ttft_ms), _duration(request.ttft_ms)),
-        ("per output token", _duration(request.predicted_tpot_ms), _duration(request.tpot_ms)),
-        ("in all", NOTHING, _duration(request.duration_ms)),
-    ]
-    candidates = (
-        (
-            option.worker,
-            option.phase,
-            _duration(option.predicted_ms),
-            str(option.cached_tokens),
-            "chosen" if option.chosen else (option.obstacle or "").replace("_", " "),
-        )
-        for option in request.candidates
-    )
-    failures = (
-        (str(leg.attempt), leg.worker, leg.phase, leg.fault, _duration(leg.after_ms))
-        for leg in request.failed_legs
-    )
-    sections = (
-        _request_summary(request),
-        table(("CANDIDATE", "PHASE", "PREDICTED", "CACHED TOKENS", "NOTE"), candidates),
-        table(("LATENCY", "PREDICTED", "ACTUAL"), times)
-        + _stages("Stages", request.ttft_stages_ms),
-        table(("ATTEMPT", "WORKER", "PHASE", "FAULT", "AFTER"), failures),
-    )
-    return _joined(sections)
-
-
-def _request_summary(request: Explanation) -> list[str]:
-    outcome = " ".join(
-        str(part) for part in (request.outcome, request.status, request.error) if part
-    )
-    cached = "" if request.cached_tokens is None else f", {request.cached_tokens:,} of them cached"
-    return [
-        f"Request {request.request_id} to {request.route}: {outcome}",
-        f"Prompt: about {request.prompt_tokens:,} tokens{cached}; priority {request.priority}",
-        f"Placement: {_path(request.prefill, request.decode) if request.decode else 'none'}",
-        f"Why: {request.reason}",
-    ]
-
-
-def _joined(sections: Iterable[list[str]]) -> str:
-    # Every line passes through here, so no field can be forgotten.
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return joined(sections)
 
 
 def _summary(status: Status, url: str) -> list[str]:
     traffic = status.traffic
     policies = " / ".join(dict.fromkeys((status.prefill_policy, status.decode_policy)))
     outcomes = ", ".join(f"{n} {outcome}" for outcome, n in traffic.outcomes.items() if n)
+    state = "ready" if status.ready else "NOT READY: no worker or pair can serve"
+    if status.ready and (count := len(status.problems) + status.unlisted_problems):
+        state += f", with {count:,} PROBLEM{'' if count == 1 else 'S'}"
+    is_own = status.viewer is not None and status.tenants
+    whose = [f"Traffic: that of the tenant {status.viewer} alone"] if is_own else []
     return [
-        f"{url} is {'ready' if status.ready else 'NOT READY: no worker or pair can serve'}",
+        f"{url} is {state}",
         f"Models: {', '.join(status.models) or 'none'}",
         f"Routing: placement {status.placement}, policy {policies}",
         f"Now: {status.running} running, {status.queued} queued of {status.queue_limit}",
+        *whose,
         f"Last {traffic.seconds:.3g} s: {traffic.requests_per_s:.2f} requests/s"
         + (f" ({outcomes})" if outcomes else ""),
     ]
+
+
+def _problems(status: Status) -> list[str]:
+    rows = (
+        (_subject(it), it.condition, _since(it.since_seconds), it.cause) for it in status.problems
+    )
+    lines = table(("PROBLEM", "STATE", "SINCE", "CAUSE"), rows)
+    if status.unlisted_problems:
+        lines.append(f"And {status.unlisted_problems:,} more workers, below.")
+    return lines
+
+
+def _subject(problem: Problem) -> str:
+    return (
+        problem.name
+        if problem.about in ("requests", "pairs")
+        else f"{problem.about} {problem.name}"
+    )
+
+
+def _since(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    began = datetime.now().astimezone() - timedelta(seconds=min(max(seconds, 0), 1e9))
+    if seconds >= 3600:
+        return f"{began:%Y-%m-%d %H:%M} ({seconds // 3600:.0f} h)"
+    age = f"{seconds:.0f} s" if seconds < 120 else f"{seconds // 60:.0f} min"
+    return f"{began:%H:%M:%S} ({age})"
+
+
+def _reminder(status: Status) -> list[str]:
+    """A terminal shows the end of a long text."""
+    names = [f"{_subject(it)} {it.condition}" for it in status.problems]
+    more = ", and more" if len(names) > MAX_NAMED_LAST else ""
+    return (
+        [f"Problems, listed at the top: {', '.join(names[:MAX_NAMED_LAST])}{more}."]
+        if names
+        else []
+    )
+
+
+def _running(status: Status) -> list[str]:
+    lines = running_table(status.longest_waits)
+    if lines and status.running + status.queued > len(status.longest_waits):
+        lines.append("These have waited longest. `--list running` shows more.")
+    return lines
+
+
+def _tenants(status: Status) -> list[str]:
+    rows = (
+        (
+            it.name,
+            *(f"{count:,}" for count in (it.running, it.queued, it.ended, it.unanswered)),
+            f"{it.gpu_seconds:,.1f}",
+            *map(_share, (it.ttft_within_target, it.tpot_within_target)),
+        )
+        for it in status.tenants
+    )
+    counts = ("RUNNING", "QUEUED", "ENDED", "UNANSWERED", "GPU-SECONDS")
+    return table(("TENANT", *counts, "TTFT WITHIN", "TPOT WITHIN"), rows)
 
 
 def _replicas(status: Status) -> list[str]:
@@ -111,8 +143,8 @@ def _pools(status: Status) -> list[str]:
     rows = (
         (
             pool.name,
-            ",".join(pool.roles),
-            pool.dialect,
+            ",".join(pool.roles) or NOTHING,
+            pool.dialect or NOTHING,
             ",".join(pool.kv_dtypes) or NOTHING,
             f"{pool.workers_up}/{len(pool.workers)}",
             str(pool.requests),
@@ -125,9 +157,10 @@ def _pools(status: Status) -> list[str]:
 
 def _workers(status: Status) -> list[str]:
     workers = [worker for pool in status.pools for worker in pool.workers]
+    workers.sort(key=lambda worker: SEVERITY.get(worker.condition, 0))
     titles = ("WORKER", "POOL", "ROLE", "STATE", "REQUESTS", "TOKENS DUE", "KV USE", "HIT RATE")
-    problems = [f"{w.name} at {w.url} {w.problem}" for w in workers if w.problem]
-    return table(titles, map(_worker_row, workers)) + problems
+    causes = [f"{w.name} at {w.url} {cause}" for w in workers if (cause := w.cause or w.problem)]
+    return table((*titles, "REVISION"), map(_worker_row, workers)) + causes
 
 
 def _worker_row(worker: WorkerStatus) -> Sequence[str]:
@@ -136,18 +169,19 @@ def _worker_row(worker: WorkerStatus) -> Sequence[str]:
         worker.name,
         worker.pool,
         worker.role,
-        "failing" if worker.state == "healthy" and worker.breaker_open else worker.state,
+        worker.condition or worker.state,
         f"{worker.inflight}" + (f" +{worker.other_requests}" if worker.other_requests else ""),
         str(worker.queued_tokens),
         f"{worker.kv_usage:.0%}" if reports else NOTHING,
         f"{worker.cache_hit_rate:.0%}" if reports else NOTHING,
+        worker.revision or NOTHING,
     )
 
 
 def _speeds(status: Status) -> list[str]:
     def row(worker: WorkerStatus) -> Sequence[str]:
         prefill, step, link = map(worker.learned.get, LEARNED)
-        return worker.name, _rate(prefill), _duration(step and step * 1000), _rate(link)
+        return worker.name, _rate(prefill), duration(step and step * 1000), _rate(link)
 
     timed = (w for pool in status.pools for w in pool.workers if any(w.learned.values()))
     return table(("LEARNED SPEED", "PREFILL", "STEP", "LINK"), map(row, timed))
@@ -161,7 +195,7 @@ def _pairs(status: Status) -> list[str]:
     pairs = status.pairs
     rows = (
         (
-            _path(p.prefill, p.decode) + (f" and {p.pairs - 1:,} more" if p.pairs > 1 else ""),
+            path(p.prefill, p.decode) + (f" and {p.pairs - 1:,} more" if p.pairs > 1 else ""),
             p.verdict,
             p.detail,
         )
@@ -182,7 +216,7 @@ def _flows(status: Status) -> list[str]:
     flows = status.traffic.flows
     total = max(1, sum(flow.requests for flow in flows))
     rows = (
-        (_path(flow.prefill_pool, flow.decode_pool), str(n := flow.requests), f"{n / total:.0%}")
+        (path(flow.prefill_pool, flow.decode_pool), str(n := flow.requests), f"{n / total:.0%}")
         for flow in flows
     )
     return table(("FLOW", "ANSWERED", "SHARE"), rows)
@@ -192,46 +226,21 @@ def _latency(status: Status) -> list[str]:
     rows = [_latency_row("first token", status.ttft), _latency_row("per output token", status.tpot)]
     lines = table(("LATENCY", "STREAMS", "P50", "P90", "P99", "TARGET", "WITHIN"), rows)
     lines += [
-        f"The {name} target of {_duration(it.target_ms)} is OUT OF REACH, so routing ignores it. "
+        f"The {name} target of {duration(it.target_ms)} is OUT OF REACH, so routing ignores it. "
         "Raise it, or add faster workers."
         for name, it in (("TTFT", status.ttft), ("TPOT", status.tpot))
         if it.out_of_reach
     ]
-    return lines + _stages("Mean stages", status.ttft_stages_ms)
-
-
-def _stages(title: str, stages: dict[str, float]) -> list[str]:
-    parts = (f"{stage.replace('_', ' ')} {_duration(ms)}" for stage, ms in stages.items())
-    return [f"{title}: {' + '.join(parts)}"] if stages else []
+    return lines + stages("Mean stages", status.ttft_stages_ms)
 
 
 def _latency_row(title: str, latency: Latency) -> Sequence[str]:
-    times = (latency.p50_ms, latency.p90_ms, latency.p99_ms, latency.target_ms)
-    within = NOTHING if latency.within_target is None else f"{latency.within_target:.1%}"
-    return title, str(latency.samples), *map(_duration, times), within
+    times = map(duration, (latency.p50_ms, latency.p90_ms, latency.p99_ms))
+    target = duration(latency.target_ms)
+    if latency.target_ms is not None and latency.target_ms_per_1k_tokens:
+        target += f" + {duration(latency.target_ms_per_1k_tokens)} per 1,000 tokens"
+    return title, str(latency.samples), *times, target, _share(latency.within_target)
 
 
-def _decisions(status: Status) -> list[str]:
-    rows = map(_decision_row, status.decisions[:MAX_DECISIONS])
-    return table(("AGO", "OUTCOME", "PLACEMENT", "TTFT", "WHY"), rows)
-
-
-def _decision_row(decision: Decision) -> Sequence[str]:
-    status = decision.status or 0
-    return (
-        f"{decision.seconds_ago:.0f} s",
-        f"{decision.outcome} {status}" if status >= 400 else decision.outcome,
-        _path(decision.prefill, decision.decode) if decision.decode else NOTHING,
-        _duration(decision.ttft_ms),
-        decision.reason,
-    )
-
-
-def _path(prefill: str | None, decode: str) -> str:
-    return f"{decode} whole" if prefill is None else f"{prefill} -> {decode}"
-
-
-def _duration(ms: float | None) -> str:
-    if ms is None:
-        return NOTHING
-    return f"{ms / 1000:.2f} s" if ms >= 1000 else f"{ms:.{0 if ms >= 10 else 1}f} ms"
+def _share(share: float | None) -> str:
+    return NOTHING if share is None else f"{share:.1%}"

@@ -52,6 +52,7 @@ class Limits(Section, frozen=True):
     failover_bytes: Count = MIB
     probe_interval_seconds: Seconds = 1.0
     probe_timeout_seconds: Seconds = 3.0
+    stall_seconds: Seconds = 5.0
     link_seconds: Annotated[float, Meta(ge=0.1, le=60)] = 1.0
     drain_delay_seconds: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] = 2.0
     drain_seconds: Seconds = 300.0

@@ -9,8 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from pdrouter.engines.base import Api
+from pdrouter.gateway.admin.conditions import Conditions
 from pdrouter.gateway.admin.dashboard import dashboard_routes
-from pdrouter.gateway.admin.explain import request_routes
+from pdrouter.gateway.admin.overview import Overview
+from pdrouter.gateway.admin.requests import Requests, request_routes
+from pdrouter.gateway.admin.targets import Targets
 from pdrouter.gateway.admin.usage import usage_routes
 from pdrouter.gateway.admin.workers import admin_routes
 from pdrouter.gateway.fleet.membership import Membership
@@ -29,7 +32,7 @@ def build_app(
     membership: Membership,
     is_draining: Callable[[], bool],
     reload_fleet: Callable[[], Awaitable[list[str]]],
-    pair_verdicts: Callable[[], list[Json]],
+    conditions: Conditions,
     calls: Calls,
     report: GroupReport,
 ) -> ASGIApp:
@@ -48,12 +51,12 @@ def build_app(
         admin_routes(context, frontend.locator, membership, access, calls, reload_fleet)
     )
     app.include_router(usage_routes(context.telemetry.ledger, access, calls))
-    app.include_router(request_routes(frontend.proxy, access, calls))
-    app.include_router(
-        dashboard_routes(
-            context, frontend.locator, membership, access, calls, pair_verdicts, report.replicas
-        )
+    requests = Requests(frontend.proxy, Targets(membership), calls)
+    overview = Overview(
+        context, frontend.locator, membership, conditions, requests, calls, report.replicas
     )
+    app.include_router(request_routes(requests, access))
+    app.include_router(dashboard_routes(overview, access))
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     own_document = app.openapi

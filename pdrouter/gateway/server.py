@@ -17,6 +17,8 @@ from pdrouter.config.settings import Settings
 from pdrouter.config.tenants import specs_of, tenants_of
 from pdrouter.config.tls import server_context
 from pdrouter.errors import UsageError
+from pdrouter.gateway.admin.conditions import Conditions
+from pdrouter.gateway.admin.watch import Watch
 from pdrouter.gateway.app import build_app
 from pdrouter.gateway.dispatch.linked import LinkedDispatch
 from pdrouter.gateway.dispatch.local import Dispatch
@@ -117,18 +119,21 @@ class Gateway:
         self._hurry = asyncio.Event()
         self._reloading = asyncio.Lock()
         self._frontend = Frontend(proxy, locator, Access(settings), BrowserPolicy(settings))
+        conditions = Conditions(context, self._membership, self._pairs.verdicts)
+        metrics.registry.register(watch := Watch(proxy, conditions))
         app = build_app(
             self._frontend,
             self._membership,
             self._stopping.is_set,
             self.reload,
-            self._pairs.verdicts,
+            conditions,
             calls,
             GroupReport(metrics.registry, self._group),
         )
         self._listener = Listener(self._frontend, app)
         self._tls = server_context(settings.tls)
         after_tick = [metrics.sort_samples, registry.tick, self._listener.tick, telemetry.tick]
+        after_tick.append(watch.tick)
         self._keep_time = partial(dispatch.keep_time, [proxy.tick], after_tick)
 
     @property

@@ -68,6 +68,7 @@ class Worker:
         self.has_reported = False  # Whether any health probe has ended, well or not.
         self.intent = Intent.SERVE
         self.breaker = Breaker()
+        self.last_fault: Fault | None = None  # That counted against it. None for an empty answer.
         self.prefixes = PrefixIndex()
         self.models: frozenset[str] | None = None
         self.context_tokens = inf
@@ -238,6 +239,7 @@ class Worker:
         self._last_was_empty = empty
         self.latency.note_outcome(failed=empty)
         if empty:
+            self.last_fault = None
             self.breaker.note_failure(now)
         else:
             self.breaker.note_success()
@@ -269,6 +271,7 @@ class Worker:
         elif fault not in (Fault.REJECTED, Fault.DECLINED, Fault.TOO_LONG, Fault.STALE):
             self.breaker.note_failure(now)
             self.latency.note_outcome(failed=True)
+            self.last_fault = fault
 
     def note_report(self, report: WorkerReport, now: float) -> None:
         self.has_reported, self.is_stalled = True, report.probe is Probe.STALLED
@@ -303,7 +306,7 @@ class Worker:
         if restarted or self.health is Health.DOWN:
             self.prefixes.clear()
             self._held = {leg: (None, tokens) for leg, (_, tokens) in self._held.items()}
-            self.latency.retries = 0.0
+            self.latency.retries = self.latency.failed_in_a_row = 0
             self.breaker = Breaker()
             self.whole_only_until = None
         self.report = report

@@ -28,9 +28,9 @@ from tests.support.rig import chat, pool
 def status(capsys, monkeypatch):
     monkeypatch.delenv("PDROUTER_API_KEY", raising=False)
 
-    def run(url, *flags):
+    def run(url, *flags, code=0):
         args = build_parser("status").parse_args(["status", "--url", url, *map(str, flags)])
-        assert args.run(args) == 0
+        assert args.run(args) == code
         return capsys.readouterr().out
 
     return run
@@ -42,9 +42,10 @@ def test_it_shows_the_fleet_and_its_traffic(rig, status):
     status_after(front, 1)
     prefill.health = 500
     front.wait_state("prefill-0", "down")
-    text = " ".join(status(front.url).split())
+    text = " ".join(status(front.url, code=1).split())
+    assert re.search(r"pool prefill down \d\d:\d\d:\d\d \(\d+ s\) has 0 of 1 worker up", text)
     for part in (
-        f"{front.url} is ready",
+        f"{front.url} is ready, with 2 PROBLEMS",
         "prefill prefill vllm/nixl - 0/1",
         "decode-0 decode decode healthy 0 0 0% 0%",
         f"prefill-0 at {prefill.url} answered 500",
@@ -64,6 +65,7 @@ def test_it_says_why_pairs_are_not_used(rig, status):
     assert "prefill-0 -> decode-0 barred split answers differ" in text
     assert text.count("Remedy: Give both the same weights") == 1
     assert "Pair probes: 4 wrong" in text
+    assert "4 pairs barred - prefill-0 to decode-" in text
 
 
 def test_a_follower_shows_the_replicas_and_explains_anothers_request(rig, status, tmp_path):
@@ -77,7 +79,10 @@ def test_a_follower_shows_the_replicas_and_explains_anothers_request(rig, status
             return "(not listed)" not in text and text
 
         text = wait_until(once_the_leader_has_dialled_each_address, 60)
-        rows = re.findall(r"(127\S+) (leader 1|follower 1|absent -)", text)
+        rows = re.findall(
+            r"(127\S+) (leader 1|follower 1|absent -)", text.partition("PROCESSES")[2]
+        )
+        assert f"replica {rows[3][0]} absent - does not route with the others" in text
         assert [state for _, state in rows] == ["leader 1", "follower 1", "follower 1", "absent -"]
         assert re.findall(r"(\S+) differs: `policy` is", text) == [rows[2][0]]
         request_id = third.post().headers["x-request-id"]
@@ -87,22 +92,22 @@ def test_a_follower_shows_the_replicas_and_explains_anothers_request(rig, status
 
 @pytest.mark.parametrize("form", ["{}/", "{}/v1", "{}/dashboard", " {} "])
 def test_any_of_the_gateways_addresses_will_do(rig, status, form):
-    assert "NOT READY" in status(form.format(rig.gateway().url))
+    assert "NOT READY" in status(form.format(rig.gateway().url), code=1)
 
 
-@pytest.mark.parametrize("flags", [(), ("--json",)])
+@pytest.mark.parametrize("flags", [(), ("--json",), ("--request", "r")])
 def test_names_cannot_drive_the_terminal(rig, status, flags):
     hostile = "\x1b]0;x\x07\x9b2J\r\n\u202e\x7f"
     engine = rig.engine(models=[f"m{hostile}"])
     front = rig.gateway(named_pool(f"pool{hostile}", "both", engine, "w"))
-    front.post(chat(model=f"m{hostile}"))
+    front.post(chat(model=f"m{hostile}"), headers={"x-request-id": "r"})
     status_after(front, 1)
     text = status(front.url, *flags)
     assert all(line.isprintable() for line in text.split("\n"))
-    if flags:
+    if "--json" in flags:
         assert json.loads(text)["models"] == [f"m{hostile}"]
     else:
-        assert r"Models: m\x1b]0;x\x07\x9b2J\r\n\u202e\x7f" in text
+        assert r": m\x1b]0;x\x07\x9b2J\r\n\u202e\x7f" in text
 
 
 @given(st.text())
@@ -111,8 +116,13 @@ def test_printable_changes_only_what_it_must(text):
     assert (printable(text) == text) == text.isprintable()
 
 
+def test_a_pool_whose_workers_have_all_gone_is_down(rig, status):
+    front = rig.gateway(pool("both", rig.engine()), pool("both", name="gone"))
+    assert re.search("pool gone +down .* has 0 of 0 workers up", status(front.url, code=1))
+
+
 def test_keys(rig, status, monkeypatch):
-    url = rig.gateway(api_keys=["right"]).url
+    url = rig.gateway(pool("both", rig.engine()), api_keys=["right"]).url
     with pytest.raises(UsageError, match=r"needs a key\. Pass --api-key"):
         status(url)
     monkeypatch.setenv("PDROUTER_API_KEY", "right")
@@ -126,7 +136,7 @@ def test_a_private_authority(rig, status, tmp_path):
     authority.cert_pem.write_to_path(ca_file)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(cert_file)
     url = f"https://127.0.0.1:{rig.gateway(tls=Tls(str(cert_file))).port}"
-    assert url in status(url, "--ca-file", ca_file)
+    assert url in status(url, "--ca-file", ca_file, code=1)
     with pytest.raises(UsageError, match="Name its authority with --ca-file"):
         status(url)
 
@@ -138,6 +148,7 @@ def test_a_private_authority(rig, status, tmp_path):
         ("http://me:secret@127.0.0.1", (), "--url takes a gateway's address"),
         ("{}", (), "answered 404 on /admin/status"),
         ("{}", ("--api-key", "clé"), "printable ASCII"),
+        ("{}", ("--request", "r", "--list", "slow"), "one thing at a time"),
         ("{}", ("--ca-file", "missing.pem"), "missing.pem.*Check --ca-file"),
     ],
 )

@@ -51,6 +51,8 @@ HEALTHY = {
     ("pdrouter_pool_kv_usage", 'pool="h200"'): steady(0.89),
     ("pdrouter_worker_up", ON_WORKER): steady(1),
     ("pdrouter_worker_breaker_open", ON_WORKER): steady(0),
+    ("pdrouter_worker_stalled", ON_WORKER): "0+0x19 1",  # For less than a scrape's interval.
+    ("pdrouter_oldest_wait_seconds", 'step="prefill"'): steady(30),
     **histogram("time_to_first_token", 2, slow=0.5),
     **histogram("time_per_output_token", 0.08, slow=0.5),
 }
@@ -83,6 +85,16 @@ FAULTS = {
         {("pdrouter_worker_breaker_open", ON_WORKER): steady(1)},
         WORKER,
         "Worker w keeps failing its requests.",
+    ),
+    "PdrouterWorkerStalled": (
+        {("pdrouter_worker_stalled", ON_WORKER): steady(1)},
+        WORKER,
+        "Worker w is frozen, or its engine takes no step.",
+    ),
+    "PdrouterRequestsWaiting": (
+        {("pdrouter_oldest_wait_seconds", 'step="prefill"'): "0+0x17 0 45 105"},
+        FLEET | {"step": "prefill"},
+        "A request in prefill has had no output for 1m 45s.",
     ),
     "PdrouterPairsBarred": (
         {("pdrouter_pairs_barred", ""): steady(1)},

@@ -16,7 +16,6 @@ from pdrouter.worker.emulated.language import expected_answer
 from tests.support.mock_engine import Link, MockEngine
 from tests.support.processes import metric, wait_until
 
-CRLF = "\r\n"
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Tell me about herons."}]
 
@@ -66,7 +65,7 @@ class Front:
         assert response.status_code == 200, response.text
         return events_in(response.text)
 
-    def open(self, body, path=CHAT, receive_buffer=None, key=None):
+    def open(self, body, path=CHAT, receive_buffer=None, key=None, headers=()):
         """Send a request on a bare socket, and read nothing."""
         sock = socket.socket()
         if receive_buffer:
@@ -74,8 +73,9 @@ class Front:
         sock.settimeout(60)
         sock.connect(("127.0.0.1", self.port))
         raw = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(raw)}\r\n"
-        sock.sendall(f"{head}{f'x-api-key: {key}{CRLF}' if key else ''}{CRLF}".encode() + raw)
+        lines = {"host": "localhost", "content-length": len(raw), "x-api-key": key, **dict(headers)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in lines.items() if value)
+        sock.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + raw)
         return sock
 
     def metric(self, name, **labels):

@@ -1,24 +1,16 @@
 """Why a recent request went where it did, and what came of it."""
 
 import math
-from collections.abc import Iterable
-from itertools import chain, islice
 
-import msgspec
-from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 
+from pdrouter.gateway.admin.targets import Targets
 from pdrouter.gateway.protocol import admin as s
-from pdrouter.gateway.protocol.errors import ApiError
-from pdrouter.gateway.proxy.context import Context
-from pdrouter.gateway.proxy.service import ProxyService
-from pdrouter.gateway.replicas.calls import Calls
-from pdrouter.gateway.telemetry.record import STAGES, Record
-from pdrouter.gateway.tenants.auth import Access
+from pdrouter.gateway.telemetry.record import STAGES, AttemptRecord, Record, Span
+from pdrouter.routing.events import StartLeg
 from pdrouter.routing.types import Factor, Obstacle, Option, Phase, Placement, Refusal, Why
 
-LISTED_REQUESTS = 100
-MAX_LISTED_REQUESTS = 1000
+MAX_MODEL_CHARS = 256
 
 WHY_PLACED = {
     Why.PAIR_AVAILABLE: "A matching pair had room",
@@ -56,95 +48,38 @@ WHY_UNPLACED: dict[int | str | None, str] = {
     429: "There was no room, and it could not wait.",
     503: "No worker or pair could serve it.",
     Refusal.KV_MISMATCH: "No pair has passed its probe, and no worker serves whole.",
+    "rate_limit_exceeded": "Its tenant was over a limit.",
     Refusal.LATE: "It would have missed the latency targets.",
     Refusal.DISPLACED: "A more urgent request took its place in the queue.",
 }
 
 
-def request_routes(proxy: ProxyService, access: Access, calls: Calls) -> APIRouter:
-    routes = APIRouter(prefix="/admin/requests")
-    requests = _Requests(proxy, calls)
-
-    @routes.get("")
-    async def list_requests(request: Request, limit: str = str(LISTED_REQUESTS)) -> Response:
-        access.check_viewer(dict(request.headers.raw))
-        if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LISTED_REQUESTS):
-            message = f"`limit` must be a number from 1 to {MAX_LISTED_REQUESTS}."
-            raise ApiError(400, "invalid_limit", message, "limit")
-        return fresh_json({"requests": await requests.latest.at_leader(int(limit))})
-
-    @routes.get("/{request_id}")
-    async def explain_request(request_id: str, request: Request) -> Response:
-        access.check_viewer(dict(request.headers.raw))
-        if found := await requests.explain.at_leader(request_id):
-            return fresh_json(found)
-        message = f"No request with that id is running, or among the last {s.RECENT_REQUESTS}."
-        raise ApiError(404, "unknown_request", message)
-
-    return routes
-
-
-class _Requests:
-    """Each process has the records of its own. The leader asks them all."""
-
-    def __init__(self, proxy: ProxyService, calls: Calls) -> None:
-        self._proxy, self._context = proxy, proxy.context
-        listing, finding = (int, list[s.Decision]), (str, s.Explanation | None)
-        self._own_latest = calls.offer("own_requests", self._list_own, listing)
-        self._own = calls.offer("own_request", self._explain_own, finding)
-        self.latest = calls.offer("requests", self._list, listing)
-        self.explain = calls.offer("request", self._explain, finding)
-
-    async def _list(self, limit: int) -> list[s.Decision]:
-        return newest(await self._own_latest.gather(limit), limit)
-
-    async def _list_own(self, limit: int) -> list[s.Decision]:
-        return own_decisions(self._context, limit)
-
-    async def _explain(self, request_id: str) -> s.Explanation | None:
-        found = filter(None, await self._own.gather(request_id))
-        return min(found, key=lambda it: (it.outcome != "running", it.seconds_ago), default=None)
-
-    async def _explain_own(self, request_id: str) -> s.Explanation | None:
-        running = (exchange.record for exchange in reversed(self._proxy.exchanges.values()))
-        for record in chain(running, reversed(self._context.telemetry.recent)):
-            if record.request_id == request_id:
-                return explanation(record, self._context.loop.time())
-        return None
-
-
-def own_decisions(context: Context, limit: int) -> list[s.Decision]:
-    now = context.loop.time()
-    return [decision(record, now) for record in islice(reversed(context.telemetry.recent), limit)]
-
-
-def newest(lists: Iterable[list[s.Decision]], limit: int) -> list[s.Decision]:
-    return sorted(chain.from_iterable(lists), key=lambda it: it.seconds_ago)[:limit]
-
-
-def fresh_json(value: object) -> Response:
-    headers = {"cache-control": "no-store"}
-    return Response(msgspec.json.encode(value), headers=headers, media_type="application/json")
-
-
-def decision(record: Record, now: float) -> s.Decision:
+def decision(record: Record, now: float, targets: Targets) -> s.Decision:
     choice, ended = record.choice, record.ended or now
+    step, worker = (None, None) if record.ended else record.stands_at
     return s.Decision(
         request_id=record.request_id,
         route=record.api,
-        seconds_ago=round(now - ended, 1),
+        seconds_ago=round(now - ended, 3),
         status=record.status or None,
-        outcome=record.outcome if record.ended else "running",
+        outcome=record.outcome if record.ended else s.RUNNING,
         placement=record.placement,
         prefill=choice.placement.prefill if choice else None,
         decode=choice.placement.decode if choice else None,
         reason=reason(record),
         ttft_ms=_if_known(record.ttft),
         duration_ms=milliseconds(ended - record.arrived),
+        attempts=choice.leg.attempt if choice else 0,
+        tenant=record.tenant if targets.has_tenants else "",
+        flex=record.flex,
+        slow=targets.is_slow(record, now),
+        step=step,
+        worker=worker,
+        waited_ms=None if record.ended else _if_known(record.wait(now)),
     )
 
 
-def explanation(record: Record, now: float) -> s.Explanation:
+def explanation(record: Record, now: float, targets: Targets) -> s.Explanation:
     choice = record.choice
     forecast = choice.forecast if choice else None
     candidates, ttft = [], None
@@ -155,7 +90,7 @@ def explanation(record: Record, now: float) -> s.Explanation:
         if forecast.ttft is not None and last.first_output == record.first_output:
             ttft = last.started - record.arrived + forecast.ttft
     return s.Explanation(
-        **asdict(decision(record, now)),
+        **asdict(decision(record, now, targets)),
         version=s.STATUS_VERSION,
         why=choice.placement.why if choice else None,
         decided_by=forecast.factor if forecast else None,
@@ -164,7 +99,11 @@ def explanation(record: Record, now: float) -> s.Explanation:
         priority=record.priority,
         prompt_tokens=record.prompt_tokens,
         cached_tokens=record.cached_tokens,
-        attempts=choice.leg.attempt if choice else 0,
+        # Until a worker takes it, the name is only a client's text.
+        model=record.model[:MAX_MODEL_CHARS] if choice and record.model else None,
+        usage=record.usage,
+        gpu_seconds_by_pool=record.gpu_seconds,
+        timeline=[_attempt(*part, record.arrived) for part in record.timeline(now)],
         failed_legs=[
             s.FailedLeg(
                 leg.attempt, leg.phase, leg.worker, fault, milliseconds(at - record.arrived)
@@ -179,6 +118,23 @@ def explanation(record: Record, now: float) -> s.Explanation:
         tpot_ms=_if_known(record.tpot),
         ttft_stages_ms=dict(zip(STAGES, map(milliseconds, record.stages() or ()), strict=False)),
     )
+
+
+def _attempt(attempt: AttemptRecord | None, spans: list[Span], arrived: float) -> s.Attempt:
+    shown = [
+        s.Span(
+            it.step,
+            it.worker,
+            milliseconds(it.start - arrived),
+            milliseconds(it.end - it.start),
+            it.fault,
+        )
+        for it in spans
+    ]
+    if attempt is None:
+        return s.Attempt(None, None, None, None, shown)
+    choice, placement = attempt.choice, attempt.choice.placement
+    return s.Attempt(choice.leg.attempt, placement.prefill, placement.decode, _why(choice), shown)
 
 
 def _candidate(option: Option, placement: Placement) -> s.Candidate:
@@ -203,21 +159,24 @@ def reason(record: Record) -> str:
             return "It is waiting for a worker."
         usual = WHY_UNPLACED.get(record.status, "It ended before a worker was chosen.")
         return WHY_UNPLACED.get(record.error, usual)
+    again = f" This was attempt {choice.leg.attempt}." if choice.leg.attempt > 1 else ""
+    return _why(choice) + again
+
+
+def _why(choice: StartLeg) -> str:
     why = choice.placement.why
-    text = f"{WHY_PLACED.get(why, why)}; {_counted(choice.ahead, 'request')} ahead"
+    text = f"{WHY_PLACED.get(why, why)}; {counted(choice.ahead, 'request')} ahead"
     if choice.uncached_tokens:
-        text += f", about {_counted(choice.uncached_tokens, 'token')} uncached"
+        text += f", about {counted(choice.uncached_tokens, 'token')} uncached"
     if choice.forecast and choice.forecast.factor in WHY_THAT_WORKER:
         first = choice.placement.prefill or choice.placement.decode
         text += f". The prompt went to {first} as {WHY_THAT_WORKER[choice.forecast.factor]}"
     if choice.waited_for:
         text += f". It waited for {WAITED_FOR[choice.waited_for]}"
-    if choice.leg.attempt > 1:
-        text += f". This was attempt {choice.leg.attempt}"
     return f"{text}."
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

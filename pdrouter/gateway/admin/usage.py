@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from pdrouter.gateway.admin.explain import fresh_json
+from pdrouter.gateway.admin.requests import fresh_json
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.streams import Json
 from pdrouter.gateway.replicas.calls import GATHER_SECONDS, Calls

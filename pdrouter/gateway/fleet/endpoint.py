@@ -16,6 +16,11 @@ from pdrouter.routing.types import Phase
 EWMA_DECAY = 0.9
 
 
+class Stall(msgspec.Struct, frozen=True):
+    cause: str
+    since: float
+
+
 class Server:
     """One engine endpoint."""
 
@@ -28,6 +33,7 @@ class Server:
         self.model_cards: list[Card] = []
         self.models_in_doubt = True  # If so, the next probe lists them again.
         self.problem: str | None = None  # Why its last probe failed.
+        self.stall: Stall | None = None  # While it answers nothing, or computes nothing.
         self.started: float | None = None  # When its process did, if it tells.
         self.losses = 0  # Times that the network was found to have lost its connections.
         self.endpoints = [

@@ -12,8 +12,8 @@ from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
 from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, context_tokens, read_cards
 from pdrouter.engines.version import MAX_VERSION_BYTES, read_version
-from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
-from pdrouter.gateway.fleet.stall import StallWatch
+from pdrouter.gateway.fleet.endpoint import Server, Stall, WorkerEndpoint
+from pdrouter.gateway.fleet.stall import StallWatch, Work
 from pdrouter.http.client import Fetched, Pool
 from pdrouter.http.errors import Failure, FetchFailed
 from pdrouter.routing.events import Probe, WorkerReport
@@ -45,10 +45,9 @@ class Monitor:
         server: Server,
         limits: Limits,
         tell: Callable[[WorkerReport], None],
-        has_work: Callable[[Server], bool] = lambda server: False,
+        work_on: Callable[[Server], Work] = lambda server: Work(),
     ) -> None:
-        """`has_work` says whether the fleet has sent it requests that have not ended."""
-        self._has_work = has_work
+        self._work_on = work_on
         self._stalls = StallWatch(server, limits)
         self._output_tokens = 0.0
         self._version = ""
@@ -87,7 +86,7 @@ class Monitor:
         else:
             await self._drop_dead_connections()
             loads = await self._read_loads()
-            if stall := self._stalls.check(loads.values(), self._has_work(server)):
+            if stall := self._stalls.check(loads.values(), self._work_on(server)):
                 self._report(Probe.STALLED, stall)
                 return
             self._report(Probe.HEALTHY, None, loads, await self._identify(loads))
@@ -208,6 +207,7 @@ class Monitor:
     ) -> None:
         server = self._server
         server.problem = problem
+        self._note_stall(probe, problem)
         if probe is not self._last:
             level = logging.INFO if problem is None else logging.WARNING
             name, url = server.config.name, server.config.url
@@ -224,6 +224,19 @@ class Monitor:
                 endpoint.name, probe, models, context_tokens=context, revision=revision
             )
             self._tell(_summarize(endpoint, report, shares))
+
+    def _note_stall(self, probe: Probe, problem: str | None) -> None:
+        server, stall = self._server, self._stalls.stall
+        if probe is Probe.SILENT and problem:
+            began = server.pool.loop.time() - self._limits.probe_timeout_seconds
+            stall = Stall(problem, server.stall.since if server.stall else began)
+        elif probe in (Probe.REFUSED, Probe.UNHEALTHY):
+            stall = None
+        elif probe is self._last is Probe.HEALTHY and bool(stall) != bool(server.stall):
+            level, config = logging.WARNING if stall else logging.INFO, server.config
+            words = stall.cause if stall else "takes steps again"
+            log.log(level, "worker %r at %s %s", config.name, config.url, words)
+        server.stall = stall
 
 
 def _summarize(endpoint: WorkerEndpoint, report: WorkerReport, loads: list[Load]) -> WorkerReport:

@@ -13,6 +13,7 @@ from pdrouter.gateway.dispatch.local import Dispatch
 from pdrouter.gateway.fleet.aliases import Aliases
 from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
 from pdrouter.gateway.fleet.health import Monitor
+from pdrouter.gateway.fleet.stall import Work, work_of
 from pdrouter.gateway.tasks import Tasks
 from pdrouter.http.client import IDLE_SECONDS
 from pdrouter.routing.events import IntentChanged, Probe, WorkerListed, WorkerReport
@@ -105,9 +106,11 @@ class Registry:
         for server in self.servers.values():
             server.pool.close_idle(0)
 
-    def _has_work(self, server: Server) -> bool:
-        workers = self._dispatch.workers
-        return any(workers[each.name].legs for each in server.endpoints if each.name in workers)
+    def _work_on(self, server: Server) -> Work:
+        workers, pool = self._dispatch.workers, server.config.pool.name
+        ranks = [workers[each.name] for each in server.endpoints if each.name in workers]
+        peers = (it for name, it in workers.items() if self.endpoints[name].pool_name == pool)
+        return work_of(ranks, peers)
 
     def _report(self, report: WorkerReport) -> None:
         worker = self._dispatch.workers.get(report.worker)
@@ -120,7 +123,7 @@ class Registry:
             hearer(report)
 
     def _poll(self, server: Server) -> None:
-        monitor = Monitor(server, self._limits, self._report, self._has_work)
+        monitor = Monitor(server, self._limits, self._report, self._work_on)
         self._monitors[server.config.name] = self._tasks.supervise(monitor.run)
 
     def _shared(self, spec: WorkerSpec) -> WorkerSpec:

@@ -34,7 +34,8 @@ class Exchange:
     head_sent = False
     failed_ways: frozenset[str] = frozenset()  # To continue its stream from where it now stands.
     _quiet_since: float | None = None
-    _events_seen = 0
+    _events_seen = 0  # Of those sent to the client.
+    _output_seen = 0
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Exchange:
         self.replies = context.replies
         self.record = record
         record.priority, record.prompt_tokens = job.priority, job.tokens
-        record.streamed = job.streamed
+        record.streamed, record.flex = job.streamed, job.flex
         self.meter = Meter()
         self._counts_prompt = counts_prompt
         self.paused = False
@@ -101,8 +102,17 @@ class Exchange:
         for leg_call in list(self._calls.values()):
             if leg_call.leg in self._calls:
                 leg_call.check_time(now)
+        self.note_output()
         if self.request.streamed and self.request.api.generates and not (self._over or self.paused):
             self._keep_alive(now)
+
+    def note_output(self) -> None:
+        """Tokens pass with no look at the clock, so `record.last_output` is kept from here."""
+        for call in self._calls.values():
+            if isinstance(call, AnswerCall) and self.streaming:
+                seen, self._output_seen = self._output_seen, call.output
+                if self._output_seen > seen or self.paused:
+                    self.record.last_output = self._context.loop.time()
 
     def _keep_alive(self, now: float) -> None:
         """Load balancers close a connection that stays silent."""
@@ -264,7 +274,7 @@ class Exchange:
 
     def on_first_output(self, leg_call: AnswerCall) -> None:
         assert self.attempt is not None
-        now = self.attempt.record.first_output = self._context.loop.time()
+        now = self.attempt.record.first_output = self.record.last_output = self._context.loop.time()
         if not self.streaming:
             self.streaming = True
             self.record.first_output = self.record.first_output or now

@@ -162,6 +162,11 @@ class AnswerCall(LegCall):
             return None
         return -(-tokens // (self._exchange.request.sequences or 1))
 
+    @property
+    def output(self) -> int:
+        """Rises whenever its stream brings some."""
+        return self.relay.events if self.relay else 0
+
     def _streamed_tokens(self, relay: Relay) -> int:
         """Speculation puts several in one event."""
         if (told := relay.tokens) is not None:

@@ -18,6 +18,11 @@ JSON = b"application/json"
 
 class PassedCall(AnswerCall):
     _splitter: EventSplitter | None = None  # If the answer is a stream.
+    _events = 0
+
+    @property
+    def output(self) -> int:
+        return self._events
 
     def send(self, message: Message, reply: Reply) -> None:
         request, server = self._exchange.request, self.endpoint.server
@@ -44,6 +49,7 @@ class PassedCall(AnswerCall):
             self.on_fault(Fault.ERROR, f"sent an event of over {MAX_EVENT_BYTES} bytes")
             return
         if events:
+            self._events += len(events)
             if not self._exchange.streaming:
                 self.on_first_output()
             self._reply.write(b"\n\n".join([*events, b""]))

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pdrouter.engines.models import Card
-from pdrouter.gateway.fleet.endpoint import Server, WorkerEndpoint
+from pdrouter.gateway.fleet.endpoint import Server, Stall, WorkerEndpoint
 from pdrouter.gateway.replicas.parts import Parts
 from pdrouter.gateway.replicas.wire import ServerState, State, WorkerState
 from pdrouter.routing.events import PairsChanged, Probe, WorkerReport
@@ -37,6 +37,7 @@ def state_of(
         server.problem,
         server.started,
         msgspec.json.encode(server.model_cards) if with_cards else None,
+        server.stall.cause if server.stall else None,
     )
 
 
@@ -121,6 +122,8 @@ class Mirror:
     def _copy_server(self, server: Server, theirs: ServerState) -> None:
         dispatch, url = self._parts.dispatch, server.config.url
         server.problem, server.started = theirs.problem, theirs.started
+        since = server.stall.since if server.stall else asyncio.get_running_loop().time()
+        server.stall = Stall(theirs.stall, since) if theirs.stall else None
         server.model_cards = self._cards.get(url, [])
         server.note_discovery({rank: it.discovered for rank, it in enumerate(theirs.workers)})
         for endpoint, state in zip(server.endpoints, theirs.workers, strict=True):

@@ -99,6 +99,7 @@ class ServerState(Struct, frozen=True):
     problem: str | None
     started: float | None  # As the worker tells it. It is only compared with itself.
     cards: bytes | None = None  # As JSON, if they have changed.
+    stall: str | None = None  # Its cause.
 
 
 class State(Message, frozen=True):

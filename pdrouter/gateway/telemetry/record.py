@@ -25,6 +25,9 @@ class Step(StrEnum):
     WHOLE = "whole"  # An unstreamed answer from one worker shows no parts.
 
 
+SILENT_STEPS = (Step.DECODE, Step.WHOLE)
+
+
 class Span(Struct, frozen=True, gc=False):
     step: Step
     start: float
@@ -48,26 +51,28 @@ class AttemptRecord(Struct, gc=False):
     def spans(self, streamed: bool, until: float) -> Iterator[Span]:
         """From its wait in the queue to its end, or to `until`, with no gap."""
         prefill, decode = self.choice.placement.prefill, self.choice.placement.decode
-        marks: list[tuple[Step, float | None, str | None]] = [(Step.QUEUE, self.queued, None)]
-        if prefill is None:
-            marks.append((Step.PREFILL if streamed else Step.WHOLE, self.started, decode))
-        else:
-            marks.append((Step.PREFILL, self.started, prefill))
-            marks.append((Step.HANDOFF if streamed else Step.DECODE, self._prefill_end, decode))
-        marks.append((Step.DECODE, self.first_output, decode))
-        *done, (step, start, worker) = [(s, at, w) for s, at, w in marks if at is not None]
-        for mark, end in zip(done, [*(at for _, at, _ in done[1:]), start], strict=True):
-            yield Span(mark[0], mark[1], end, mark[2])
-        end = max(start, min(self.ended or until, until))
-        if self.failure is None:
-            yield Span(step, start, end, worker)
-        else:  # Legs that run together can fail in either order.
-            yield Span(step, start, end, self.failure[0].worker, self.failure[1])
+        yield Span(Step.QUEUE, self.queued, self.started)
+        start, output = self.started, self.first_output
+        # Where legs run together, the prefill's reply can come after the first output.
+        if prefilled := min(filter(None, (self.prefilled, output)), default=None):
+            yield Span(Step.PREFILL, start, prefilled, prefill or decode)
+            start = output or prefilled
+            if prefill and output:
+                yield Span(Step.HANDOFF, prefilled, output, decode)
+        (step, worker), end = self.stands_at(streamed), max(start, min(self.ended or until, until))
+        leg, fault = self.failure or (None, None)
+        yield Span(step, start, end, leg.worker if leg else worker, fault)
 
-    @property
-    def _prefill_end(self) -> float | None:
-        """Where legs run together, the prefill's reply can come after the first output."""
-        return min(filter(None, (self.prefilled, self.first_output)), default=None)
+    def stands_at(self, streamed: bool) -> tuple[Step, str]:
+        """Its last step so far, and that step's worker."""
+        prefill, decode = self.choice.placement.prefill, self.choice.placement.decode
+        if self.first_output is not None:
+            return Step.DECODE, decode
+        if prefill is None:
+            return Step.PREFILL if streamed else Step.WHOLE, decode
+        if self.prefilled is None:
+            return Step.PREFILL, prefill
+        return Step.HANDOFF if streamed else Step.DECODE, decode
 
 
 class Record(Struct, gc=False):
@@ -80,9 +85,11 @@ class Record(Struct, gc=False):
     model: str | None = None  # As the client wrote it, unless that was an alias.
     alias: str | None = None
     streamed: bool = False
+    flex: bool = False
     # In the order that they began. Several sequences that are served apart each have their own.
     attempts: tuple[AttemptRecord, ...] = ()
     first_output: float | None = None  # Known for streams only.
+    last_output: float | None = None  # When more was last seen, which can be seconds late.
     events: int = 0
     ended: float = 0.0
     outcome: Outcome = Outcome.ABANDONED
@@ -124,6 +131,26 @@ class Record(Struct, gc=False):
         if self.first_output is None or self.events < 2 or self.outcome is not Outcome.OK:
             return None
         return (self.ended - self.first_output) / (self.events - 1)
+
+    @property
+    def stands_at(self) -> tuple[Step, str | None]:
+        if not self.attempts or self.attempts[-1].ended:
+            return Step.QUEUE, None
+        return self.attempts[-1].stands_at(self.streamed)
+
+    def wait(self, now: float) -> float | None:
+        """For how long it has had no output. None if none is due, as in an unstreamed answer."""
+        if self.outcome is Outcome.OK or (not self.streamed and self.stands_at[0] in SILENT_STEPS):
+            return None
+        return (self.ended or now) - (self.last_output or self.arrived)
+
+    def least_ttft(self, now: float) -> float:
+        """What is known of the time to its first token, whether or not that has been seen."""
+        if self.first_output is not None:
+            return self.first_output - self.arrived
+        if (wait := self.wait(now)) is not None or not self.attempts:
+            return wait or 0.0
+        return (self.attempts[-1].prefilled or self.attempts[-1].started) - self.arrived
 
     def stages(self) -> tuple[float, float, float, float, float] | None:
         """The time to first token, in the parts that `STAGES` names."""

@@ -29,6 +29,7 @@ class LatencyModel:
         self.answer_tokens = 1.0  # Of a usual answer, as is the next.
         self.answer_seconds = 0.0
         self.retries = 0.0  # Of its recent legs, those that failed or were empty for each other.
+        self.failed_in_a_row = 0
         # What prompts have cost its answers, as of the last `settle`.
         self.behind = 0.0  # Seconds behind their pace.
         self.stall_per_token = 0.0  # Over a usual answer.
@@ -141,6 +142,7 @@ class LatencyModel:
         self.prompts.unseen_seconds = unseen * self.prompts.usual_seconds
 
     def note_outcome(self, failed: bool) -> None:
+        self.failed_in_a_row = self.failed_in_a_row + 1 if failed else 0
         self.retries = (
             self.retries + (1 + self.retries) * tuning.NOISE
             if failed

@@ -51,6 +51,8 @@ def test_status_counts_running_and_queued_requests(rig):
         wait_until(lambda: front.metric("requests_queued") == 2)
         status = status_after(front, 0)
     assert (status["running"], status["queued"], status["pools"][0]["requests"]) == (1, 2, 1)
+    waits = [(it["step"], it["worker"]) for it in status["longest_waits"]]
+    assert waits == [("queue", None), ("queue", None), ("whole", "both-0")]
     assert status["pools"][0]["workers"][0]["queued_tokens"] > 0
 
 
@@ -94,12 +96,26 @@ def test_window(ends, started, count, seconds):
     [
         ([], None, Latency(0, None, None, None, None, None)),
         ([], 2, Latency(0, None, None, None, 2000, None)),
-        ([2], 2, Latency(1, 2000, 2000, 2000, 2000, 1)),
-        ([i / 1000 for i in range(100, 0, -1)], 0.075, Latency(100, 50, 90, 99, 75, 0.75)),
+        ([2], 2, Latency(1, 2000, 2000, 2000, 2000, None)),
+        ([i / 1000 for i in range(100, 0, -1)], 0.075, Latency(100, 50, 90, 99, 75, None)),
     ],
 )
 def test_latency(seconds, target, want):
     assert overview.latency(seconds, target) == want
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "late", "want"),
+    [
+        pytest.param([], 0, None, id="no-samples"),
+        pytest.param([None], 0, None, id="no-target"),
+        pytest.param([True, True, True, False, None], 0, 0.75, id="a-share-of-those-judged"),
+        pytest.param([True], 3, 0.25, id="streams-that-still-wait-have-missed"),
+    ],
+)
+def test_within_target(verdicts, late, want):
+    samples = [overview.Sample(0, ttft_met=verdict) for verdict in verdicts]
+    assert overview.within(samples, late) == (want, None)
 
 
 @given(st.lists(st.integers(0, 1000), min_size=1))

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 from contextlib import ExitStack
 
@@ -10,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pdrouter.config.settings import Targets
-from tests.gateway.admin.browser import chromium, find_chromium
+from tests.gateway.admin.browser import assert_nothing_is_cut_off, send
 from tests.gateway.admin.fleets import named_pool
 from tests.pair_probe.gateways import probing, wait_for
 from tests.pair_probe.support import spoil
@@ -18,37 +17,8 @@ from tests.support.mock_engine import chunk
 from tests.support.processes import Server, wait_until
 from tests.support.rig import CHAT, answer, chat
 
-pytestmark = pytest.mark.skipif(
-    not find_chromium() and not os.environ.get("REQUIRE_BROWSER"), reason="no chromium is on PATH"
-)
-
 # A worker's name cannot hold a slash.
 MARKUP = '"><img src=x onerror=document.title=1><u>&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """Any script error or breach of the security policy fails the test."""
-    page = browser.new_context().new_page()
-    errors = []
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("console", lambda line: errors.append(line.text))
-    yield page
-    page.context.close()
-    assert [error for error in errors if not error.startswith("Failed to load resource")] == []
-
-
-def send(page, prompt="Hello"):
-    page.get_by_label("Prompt", exact=True).fill(prompt)
-    page.get_by_label("Max tokens").fill("8")
-    page.get_by_role("button", name="Send").click()
 
 
 def test_a_prompt_is_split_over_built_in_workers_and_shows_everywhere(page):
@@ -63,13 +33,16 @@ def test_a_prompt_is_split_over_built_in_workers_and_shows_everywhere(page):
         assert page.locator("#answer").text_content() == answer()
         shown = page.locator("#placement dd").all_text_contents()
         assert shown[:3] == ["split", "prefill-0", "decode-0"]
-        decision = page.locator("#decisions tbody tr")
-        expect(decision).to_contain_text("prefill-0 → decode-0")
-        expect(decision).to_contain_text("A matching pair had room")
-        assert shown[3] in decision.locator("[title]").get_attribute("title")
+        request = page.locator("#request-list tbody tr")
+        expect(request).to_contain_text("prefill-0 → decode-0")
+        expect(request).to_contain_text(shown[3])
         expect(page.locator("#flow .legend")).to_have_text("prefill → decode 100%")
         expect(page.locator("#flow path")).to_have_count(1)
         expect(page.locator("#latency .legend li")).to_have_count(5)
+        page.locator("#placement").get_by_role("button").click()
+        expect(page.locator(".attempt")).to_contain_text("A matching pair had room")
+        steps = [re.compile(f"^{step}") for step in ("queue", "prefill", "handoff", "decode")]
+        expect(page.locator(".attempt li")).to_have_text(steps)
         assert all(url.startswith(f"{gateway.url}/") for url in requested)
     expect(page.locator("#trouble")).to_contain_text("The gateway is unreachable.")
 
@@ -103,14 +76,21 @@ def test_markup_stays_text_and_fits_a_phone(rig, page, stack):
         "#model": model,
         "#pools": receiver,
         "#flow": f"P{MARKUP}",
-        "#decisions": f"{sender} → {receiver}",
+        "#request-list": f"{sender} → {receiver}",
+        "#problems": f"{liar} in spoilingfailing",
         "#pairs tbody": f"{liar} → {receiver}barred",
     }.items():
         expect(page.locator(place)).to_contain_text(text)
         expect(page.locator(place)).to_be_visible()
-    expect(page.locator("main img, body script, u")).to_have_count(0)
+    expect(page.locator("#filters")).to_contain_text(receiver)
+    page.locator("#request-list tbody tr").click()
+    expect(page.locator("#detail")).to_contain_text(f"Model{model}")
+    expect(page.locator("#detail")).to_contain_text(f"handoff on {receiver}")
+    expect(page.locator("main img, dialog img, body script, u")).to_have_count(0)
     assert page.title() == "pdrouter"
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    for width in (360, 820, 1280):
+        page.set_viewport_size({"width": width, "height": 740})
+        assert_nothing_is_cut_off(page)
     with pytest.raises(Exception, match="TrustedHTML"):
         page.context.new_page().goto(page.url).frame.evaluate("document.body.innerHTML = '<u>'")
 
@@ -126,13 +106,13 @@ def test_a_key_is_asked_for_and_the_keyboard_is_enough(rig, page):
     expect(page.locator("#state")).to_have_text("Ready")
     page.reload()
     expect(page.locator("#state")).to_have_text("Ready")
-    for _ in range(10):
+    for _ in range(20):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.id") == "prompt":
             break
     page.keyboard.press("Control+Enter")
     expect(page.locator("#result")).to_contain_text("done in")
-    expect(page.locator("#decisions tbody tr")).to_have_count(1)
+    expect(page.locator("#request-list tbody tr")).to_have_count(1)
     expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
     assert "right" not in page.url
 
@@ -161,12 +141,13 @@ def test_trouble_is_told(rig, page):
         engine.health = 500
     page.goto(f"{front.url}/dashboard")
     expect(page.locator("#state")).to_have_text("Not ready")
-    expect(page.locator("#pools")).to_contain_text(re.compile("down.*prefill-0 at .* answered 500"))
-    missed = re.compile("^(0% within 0.1 ms|Target 0.1 ms is out of reach)$")  # After a tick.
-    expect(page.locator("#latency .badge")).to_have_text([missed, "100% within 100 s"])
+    expect(page.locator("#pools")).to_contain_text(re.compile("prefill-0http.* answered 500.*down"))
+    missed = re.compile("^(0% within target|Target 0.1 ms is out of reach)$")  # After a tick.
+    expect(page.locator("#latency .badge")).to_have_text([missed, "100% within target"])
     send(page)
     expect(page.locator("#result")).to_contain_text("503: No healthy worker")
-    expect(page.locator("#decisions")).to_contain_text("refused 503 No worker or pair could serve")
+    page.locator("#request-list").get_by_text("refused 503").click()
+    expect(page.locator("#detail")).to_contain_text("No worker or pair could serve")
 
 
 async def _slowly(call):
@@ -190,8 +171,18 @@ def test_learned_speeds_are_shown(rig, page, monkeypatch):
     speeds = {"prefill_tokens_per_s": 12_000.4, "step_seconds": 0.02, "link_tokens_per_s": None}
     monkeypatch.setattr("pdrouter.routing.worker.Worker.learned", lambda _: speeds)
     page.goto(f"{rig.pair()[2].url}/dashboard")
-    cells = page.get_by_role("region", name="Learned speeds of decode").locator("td")
-    expect(cells).to_have_text(["decode-0", "12,000 tokens/s", "20 ms", "\N{EN DASH}"])
+    cells = page.get_by_role("table", name="Workers of decode").locator("td")
+    expect(cells).to_contain_text(["decode-0", "12,000 tokens/s", "20 ms"])
+
+
+def test_the_admin_key_is_not_passed_on_to_a_worker(rig, page):
+    _, decode, front = rig.pair(admin_key="root")
+    page.goto(f"{front.url}/dashboard")
+    page.get_by_label("Key", exact=True).fill("root")
+    page.keyboard.press("Enter")
+    send(page)
+    expect(page.locator("#result")).to_contain_text("done in")
+    assert "root" not in str(decode.served[0].headers)
 
 
 def test_a_page_of_another_origin_cannot_run_a_prompt(rig, browser):

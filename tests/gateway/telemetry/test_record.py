@@ -3,6 +3,7 @@
 import pytest
 
 from pdrouter.engines.base import Api
+from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.gateway.telemetry.record import STAGES, AttemptRecord, Record
 from pdrouter.routing.events import StartLeg
 from pdrouter.routing.types import Fault, Leg, Phase, Placement, Why
@@ -68,6 +69,26 @@ def test_a_timeline_has_no_gap(request_, want):
     words = ((it.step, it.worker, it.fault, str(it.end)) for it in spans)
     assert ", ".join(" ".join(filter(None, each)) for each in words) == want
     assert [span.start for span in spans] == [100, *(span.end for span in spans[:-1])]
+
+
+PREFILLED = attempt("p", "d", 100, 101, prefilled=102)
+ANSWERING = attempt(None, "w", 100, 101, first_output=102)
+
+
+@pytest.mark.parametrize(
+    ("request_", "wait", "least_ttft"),
+    [
+        pytest.param(record(), 100, 100, id="queued"),
+        pytest.param(record(HUNG, streamed=False), 100, 100, id="queued-again"),
+        pytest.param(record(PREFILLED), 100, 100, id="handed-off"),
+        pytest.param(record(PREFILLED, streamed=False), None, 2, id="unstreamed-is-silent"),
+        pytest.param(record(ANSWERING, last_output=190), 10, 2, id="since-its-last-output"),
+        pytest.param(record(PREFILLED, ended=130), 30, 30, id="its-client-gave-up"),
+        pytest.param(record(ANSWERING, ended=130, outcome=Outcome.OK), None, 2, id="answered"),
+    ],
+)
+def test_how_long_it_has_waited(request_, wait, least_ttft):
+    assert (request_.wait(NOW), request_.least_ttft(NOW)) == (wait, least_ttft)
 
 
 def test_time_on_a_hung_worker_is_not_queueing():

@@ -1,19 +1,12 @@
 """The dashboard: a static page, and the status that it polls."""
 
-from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from pdrouter.gateway.admin.explain import fresh_json
-from pdrouter.gateway.admin.overview import Recent, overview, own_recent
-from pdrouter.gateway.fleet.membership import Membership
-from pdrouter.gateway.kv_events.locator import Locator
-from pdrouter.gateway.protocol.admin import ReplicaStatus, Status
-from pdrouter.gateway.protocol.streams import Json
-from pdrouter.gateway.proxy.context import Context
-from pdrouter.gateway.replicas.calls import Calls
+from pdrouter.gateway.admin.overview import Overview
+from pdrouter.gateway.admin.requests import fresh_json
 from pdrouter.gateway.tenants.auth import Access
 
 MEDIA_TYPES = {
@@ -36,34 +29,13 @@ PAGE_HEADERS = {
 }
 
 
-def dashboard_routes(
-    context: Context,
-    locator: Locator,
-    membership: Membership,
-    access: Access,
-    calls: Calls,
-    pair_verdicts: Callable[[], Sequence[Json]],
-    replicas: Callable[[], list[ReplicaStatus]],
-) -> APIRouter:
+def dashboard_routes(overview: Overview, access: Access) -> APIRouter:
     routes = APIRouter()
-    started = context.loop.time()
     assets = {
         file.name: (file.read_bytes(), media_type)
         for file in (files(__name__) / "static").iterdir()
         if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
     }
-
-    async def own(_: None) -> Recent:
-        return own_recent(context, started)
-
-    async def whole(_: None) -> Status:
-        recents = await recent.gather(None)
-        status = overview(context, locator, membership.settings, pair_verdicts(), recents)
-        status.replicas = replicas()
-        return status
-
-    recent = calls.offer("recent", own, (None, Recent))
-    fleet_status = calls.offer("status", whole, (None, Status))
 
     def respond(asset: tuple[bytes, str] | None) -> Response:
         if asset is None:
@@ -72,8 +44,8 @@ def dashboard_routes(
 
     @routes.get("/admin/status")
     async def status(request: Request) -> Response:
-        access.check_viewer(dict(request.headers.raw))
-        return fresh_json(await fleet_status.at_leader(None))
+        viewer = access.check_viewer(dict(request.headers.raw))
+        return fresh_json(await overview.status.at_leader(viewer))
 
     # These files say nothing about the fleet, so they need no key.
     index = assets.pop("index.html")

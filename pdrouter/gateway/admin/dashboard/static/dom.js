@@ -10,13 +10,18 @@ export const svg = (tag, attributes, ...children) =>
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children.flat(Infinity).filter((child) => child !== null && child !== false));
+  element.append(...children.flat(Infinity).filter((child) => child !== null && child !== undefined && child !== false));
   return element;
 }
 
 // Changes only what differs, so focus, selected text and scroll positions survive a refresh.
 export function show(parent, ...children) {
   reconcile(parent, html("div", {}, children));
+}
+
+export function showCard(id, content) {
+  byId(id).hidden = !content;
+  show(byId(id), content);
 }
 
 function reconcile(parent, model) {

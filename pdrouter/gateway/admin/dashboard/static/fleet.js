@@ -1,20 +1,9 @@
-// The fleet as it is now: settings, headline figures, pools and barred pairs.
+// The fleet as it is now: settings, headline figures and barred pairs.
 
 import { html, svg } from "./dom.js";
-import { badge, bar, count, duration, empty, heading, note, path, percent, rate, segment, sum, table } from "./parts.js";
+import { badge, count, duration, heading, note, path, rate, sum, table } from "./parts.js";
 
 export const HISTORY_POINTS = 40;
-const NEARLY_FULL = 0.9;
-const STATE_KINDS = { healthy: "good", starting: "warn", draining: "warn", down: "bad" };
-const WORKER_COLUMNS = [
-  ["Worker", "name"],
-  ["State"],
-  ["Requests", "number"],
-  ["Tokens due", "number minor"],
-  ["KV use", "gauge"],
-  ["Hit rate", "gauge"],
-];
-const SPEED_COLUMNS = [["Learned speed", "name"], ["Prefill", "number"], ["Step", "number"], ["Link", "number"]];
 
 export function settings(status) {
   const policies = new Set([status.prefill_policy, status.decode_policy]);
@@ -24,15 +13,17 @@ export function settings(status) {
     others >= 0 && item("model", status.models[0] + (others ? ` and ${others} more` : "")),
     item("placement", status.placement),
     item("policy", [...policies].join(" / ")),
+    status.viewer !== null && status.tenants.length > 0 && item("traffic of", status.viewer),
   ];
 }
 
 // What the tiles plot. The gateway keeps no history, so the page gathers its own.
-export function figures({ traffic, running, queued, pools }) {
+export function figures({ traffic, running, queued, pools, longest_waits: [longest] }) {
   return {
     perSecond: traffic.requests_per_s,
     running,
     queued,
+    wait: (!longest?.flex && longest?.waited_ms) || 0,
     lost: traffic.outcomes.failed + traffic.outcomes.refused,
     up: sum(pools.map((pool) => pool.workers_up)),
   };
@@ -53,6 +44,7 @@ export function tiles(status, history) {
     tile("perSecond", "Throughput", rate(now.perSecond), "requests/s"),
     tile("running", "Running", count(now.running), "requests"),
     tile("queued", "Queued", count(now.queued), `of ${count(status.queue_limit)}`, now.queued > status.queue_limit / 2 ? "warn" : ""),
+    tile("wait", "Longest wait", duration(now.wait), "for output", now.wait && status.longest_waits[0].slow ? "warn" : ""),
     tile("lost", "Failed or refused", count(now.lost), `of ${count(ended)}`, now.lost ? "bad" : ""),
     tile("up", "Workers up", count(now.up), `of ${count(workers)}`, now.up < workers ? "warn" : ""),
   ];
@@ -72,62 +64,6 @@ function sparkline(values) {
   );
 }
 
-export function pools(status) {
-  if (!status.pools.length) return html("div", { class: "card" }, empty("The fleet has no workers."));
-  return status.pools.map((pool) =>
-    html(
-      "section",
-      { class: "card pool", "aria-label": `Pool ${pool.name}` },
-      heading(
-        pool.name,
-        pool.roles.map((role) => badge(role, role)),
-        note([pool.dialect, ...pool.kv_dtypes, `${pool.workers_up} of ${pool.workers.length} up`].join(" · ")),
-      ),
-      table(`Workers of ${pool.name}`, WORKER_COLUMNS, pool.workers.map((w) => workerRow(w, pool))),
-      speeds(pool),
-      html("ul", { class: "problems" }, pool.workers.map(problem)),
-    ),
-  );
-}
-
-const isFailing = (worker) => worker.state === "healthy" && worker.breaker_open;
-
-function problem(worker) {
-  const text = worker.problem ?? (isFailing(worker) && "keeps failing requests, so they go elsewhere");
-  return text && html("li", { class: "note" }, html("b", { class: "bad" }, worker.name), ` at ${worker.url} ${text}`);
-}
-
-function speeds(pool) {
-  const perSecond = (tokens) => (tokens ? `${count(Math.round(tokens))} tokens/s` : "–");
-  const rows = pool.workers
-    .filter(({ learned }) => Object.values(learned).some(Boolean))
-    .map(({ name, learned }) => [
-      html("b", {}, name),
-      perSecond(learned.prefill_tokens_per_s),
-      duration(learned.step_seconds && learned.step_seconds * 1000),
-      perSecond(learned.link_tokens_per_s),
-    ]);
-  return rows.length > 0 && table(`Learned speeds of ${pool.name}`, SPEED_COLUMNS, rows);
-}
-
-function workerRow(worker, pool) {
-  const failing = isFailing(worker);
-  const reports = worker.state === "healthy" || worker.state === "draining";
-  const gauge = (kind, share) =>
-    reports ? html("div", {}, bar(segment(kind, share)), html("span", {}, percent(share))) : "–";
-  return [
-    [
-      html("b", { title: worker.url }, worker.name),
-      pool.roles.length > 1 && badge(worker.role, worker.role),
-    ],
-    badge(`dot ${failing ? "bad" : STATE_KINDS[worker.state]}`, failing ? "failing" : worker.state),
-    [count(worker.inflight), worker.other_requests > 0 && note(` +${count(worker.other_requests)}`)],
-    count(worker.queued_tokens),
-    gauge(worker.kv_usage >= NEARLY_FULL ? "bad" : worker.role, worker.kv_usage),
-    gauge("neutral", worker.cache_hit_rate),
-  ];
-}
-
 export function flaggedPairs({ flagged, flagged_count: total, barred_count: barred }) {
   const row = ({ prefill, decode, verdict, detail, remedy, pairs }) => [
     [path(prefill, decode), pairs > 1 && note(` and ${count(pairs - 1)} more`)],
@@ -141,7 +77,7 @@ export function flaggedPairs({ flagged, flagged_count: total, barred_count: barr
       barred > 0 && badge("bad", `${count(barred)} barred`),
       note("No request is split over a pair until it passes its probe"),
     ),
-    table("Pairs", [["Pair", "name"], ["Verdict"], ["Why", "prose"]], flagged.map(row)),
+    table("Pairs", [["Pair", "name"], ["Verdict", "plain"], ["Why", "prose"]], flagged.map(row)),
     unlisted > 0 && note(`And ${count(unlisted)} more.`),
   ];
 }

@@ -1,19 +1,30 @@
 // Polls the gateway's status and keeps the page in step with it.
 
-import { byId, show } from "./dom.js";
+import { read } from "./api.js";
+import { RequestDetail } from "./detail.js";
+import { byId, show, showCard } from "./dom.js";
 import * as fleet from "./fleet.js";
 import { flow } from "./flow.js";
 import { KeyForm } from "./key.js";
+import { latency } from "./latency.js";
+import { count } from "./parts.js";
+import { pools } from "./pools.js";
+import { problems } from "./problems.js";
 import { PromptBox } from "./prompt.js";
-import { decisions, latency } from "./requests.js";
+import { RequestList } from "./requests.js";
+import { tenants, UsageCard } from "./tenants.js";
 
 const POLL_MS = 1000;
-const TIMEOUT_MS = 5000;
 
 class Dashboard {
   #main = document.querySelector("main");
   #keys = new KeyForm(() => this.#resume());
   #prompt = new PromptBox(this.#keys);
+  #requests = new RequestList(this.#keys);
+  #detail = new RequestDetail(this.#keys);
+  #usage = new UsageCard(this.#keys);
+  #openPools = new Set(); // Those that show all their workers.
+  #status = null;
   #history = [];
   #lastHeard = null;
   #paused = false;
@@ -22,7 +33,22 @@ class Dashboard {
 
   constructor() {
     byId("pause").addEventListener("click", () => (this.#paused ? this.#resume() : this.#pause()));
+    this.#main.addEventListener("click", (event) => this.#follow(event.target));
     this.#resume();
+  }
+
+  #follow(target) {
+    const pool = target.closest("[data-pool]")?.dataset.pool;
+    if (pool !== undefined) {
+      if (!this.#openPools.delete(pool)) this.#openPools.add(pool);
+      show(byId("pools"), pools(this.#status, this.#openPools));
+    }
+    // A request's whole row opens it, unless its text is being selected.
+    const row = getSelection().isCollapsed ? target.closest("#request-list tr") : null;
+    const link = target.closest("[data-goal]") ?? row?.querySelector("[data-goal]");
+    const goal = link && JSON.parse(link.dataset.goal);
+    if (goal?.request) this.#detail.open(goal.request);
+    else if (goal) this.#requests.filter(goal);
   }
 
   #pause() {
@@ -45,29 +71,39 @@ class Dashboard {
 
   async #poll() {
     const round = this.#cancelPoll();
-    const reply = document.hidden ? {} : await fetchStatus(this.#keys.headers);
+    const reply = document.hidden ? {} : await read("status", this.#keys.headers);
     if (round !== this.#round) return;
-    this.#timer = setTimeout(() => this.#poll(), POLL_MS);
-    if (reply.status) this.#draw(reply.status);
-    else if (reply.locked) this.#lock();
-    else if (reply.trouble) this.#warn(reply.trouble);
+    if (reply.status === 401) return this.#lock();
+    try {
+      if (reply.trouble) this.#warn(reply.trouble);
+      if (reply.body) {
+        this.#draw(reply.body);
+        await Promise.all([this.#requests.refresh(), this.#detail.refresh(), this.#usage.refresh()]);
+      }
+    } finally {
+      if (round === this.#round) this.#timer = setTimeout(() => this.#poll(), POLL_MS);
+    }
   }
 
   #draw(status) {
+    this.#status = status;
     this.#lastHeard = new Date();
     this.#history = [...this.#history, fleet.figures(status)].slice(-fleet.HISTORY_POINTS);
-    if (status.ready) setState("good", "Ready");
-    else setState("bad", "Not ready");
+    const found = status.problems.length + status.unlisted_problems;
+    if (!status.ready) setState("bad", "Not ready");
+    else if (found) setState("warn", `Ready, with ${count(found)} ${found === 1 ? "problem" : "problems"}`);
+    else setState("good", "Ready");
     setTrouble(status.ready ? "" : "No worker or pair of workers can serve a request.");
     show(byId("settings"), fleet.settings(status));
+    showCard("problems", found > 0 && problems(status));
     show(byId("tiles"), fleet.tiles(status, this.#history));
-    show(byId("pairs"), fleet.flaggedPairs(status.pairs));
-    byId("pairs").hidden = status.pairs.flagged_count === 0;
+    showCard("pairs", status.pairs.flagged_count > 0 && fleet.flaggedPairs(status.pairs));
     show(byId("flow"), flow(status));
     show(byId("latency"), latency(status));
-    show(byId("pools"), fleet.pools(status));
-    show(byId("decisions"), decisions(status));
-    this.#prompt.offer(status.models);
+    showCard("tenants", status.tenants.length > 0 && tenants(status));
+    show(byId("pools"), pools(status, this.#openPools));
+    this.#requests.offer(status);
+    this.#prompt.offer(status);
     this.#main.hidden = false;
     this.#main.classList.remove("stale");
   }
@@ -75,6 +111,9 @@ class Dashboard {
   #lock() {
     this.#cancelPoll();
     this.#main.hidden = true;
+    this.#detail.close();
+    this.#requests.clear();
+    this.#usage.clear();
     show(byId("settings"));
     setState("warn", "Locked");
     setTrouble("");
@@ -86,17 +125,6 @@ class Dashboard {
     this.#main.classList.add("stale");
     setState("bad", "Unreachable");
     setTrouble(`${trouble}${since} Trying again.`);
-  }
-}
-
-async function fetchStatus(headers) {
-  try {
-    const response = await fetch("admin/status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (response.status === 401) return { locked: true };
-    if (!response.ok) return { trouble: `The gateway, or a proxy before it, answered ${response.status}.` };
-    return { status: await response.json() };
-  } catch {
-    return { trouble: "The gateway is unreachable." };
   }
 }
 

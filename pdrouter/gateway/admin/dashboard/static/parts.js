@@ -2,7 +2,8 @@
 
 import { html, svg } from "./dom.js";
 
-const NOTHING = "–";
+export const NOTHING = "–";
+const TONES = { healthy: "good", draining: "neutral", starting: "warn", suspect: "warn", waiting: "warn", differs: "warn" };
 
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const count = (value) => value.toLocaleString("en-US");
@@ -20,11 +21,24 @@ export function age(seconds) {
   return seconds < 3600 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;
 }
 
+export function since(seconds) {
+  if (seconds === null) return NOTHING;
+  const began = new Date(Date.now() - seconds * 1000);
+  const clock = began.toLocaleString([], { hour: "numeric", minute: "2-digit", ...(seconds > 43200 && { month: "short", day: "numeric" }) });
+  return [`${clock} `, note(`(${age(seconds).replace(" ", "\u00a0")})`)];
+}
+
+export const toneOf = (condition) => TONES[condition] ?? "bad";
+export const condition = (name) => badge(`dot ${toneOf(name)}`, name);
 export const badge = (kind, text) => html("span", { class: `badge ${kind}` }, text);
 export const note = (...text) => html("span", { class: "note" }, text);
 export const empty = (text) => html("p", { class: "empty" }, text);
 export const heading = (title, ...beside) =>
   html("div", { class: "heading" }, html("h2", {}, title), beside);
+
+// It opens a request, or sets the list's filters. `main.js` hears the click.
+export const link = (goal, text, title = text) =>
+  html("button", { type: "button", class: "link", "data-goal": JSON.stringify(goal), title }, text);
 
 export function path(prefill, decode) {
   const worker = (role, name) => html("b", { class: role }, name);
@@ -38,18 +52,22 @@ export const bar = (...shapes) => svg("svg", { class: "bar", "aria-hidden": "tru
 export const segment = (kind, share, start = 0) =>
   svg("rect", { class: kind, x: along(start), width: along(share), height: "100%" });
 
-// A column is a [title, class] pair. The region takes focus so that a keyboard can scroll it.
+// A column is a [title, class] pair, and one with nothing in it is left out. Where there is no
+// room for the columns, each row becomes a block, and each cell shows its own title.
 export function table(label, columns, rows) {
-  const cells = (tag, values) =>
-    values.map((value, index) => html(tag, { class: columns[index][1] ?? "" }, value));
+  const used = columns
+    .map(([title, kind = ""], index) => ({ title, kind, index }))
+    .filter(({ index }) => rows.some((row) => row[index] !== NOTHING));
+  const cell = (tag, { title, kind }, value) =>
+    html(tag, { class: value === NOTHING ? `${kind} nothing` : kind, "data-title": title }, value);
   return html(
     "div",
-    { class: "scroll", role: "region", "aria-label": label, tabindex: 0 },
+    { class: "table" },
     html(
       "table",
-      {},
-      html("thead", {}, html("tr", {}, cells("th", columns.map(([title]) => title)))),
-      html("tbody", {}, rows.map((row) => html("tr", {}, cells("td", row)))),
+      { "aria-label": label },
+      html("thead", {}, html("tr", {}, used.map((column) => cell("th", column, column.title)))),
+      html("tbody", {}, rows.map((row) => html("tr", {}, used.map((column) => cell("td", column, row[column.index]))))),
     ),
   );
 }

@@ -1,13 +1,16 @@
 // The box that sends a prompt through the gateway and streams its answer.
 
 import { byId, html, show } from "./dom.js";
-import { duration } from "./parts.js";
+import { duration, link } from "./parts.js";
 
 const HEADERS = ["x-pdrouter-placement", "x-pdrouter-prefill", "x-pdrouter-decode", "x-request-id"];
+const DRAW_MS = 100; // Laying the answer out anew for each token would freeze the page.
 
 export class PromptBox {
   #running = null;
   #keys;
+  #viewsAsTenant = false;
+  #undrawn = "";
 
   constructor(keys) {
     this.#keys = keys;
@@ -25,7 +28,8 @@ export class PromptBox {
     });
   }
 
-  offer(models) {
+  offer({ models, viewer }) {
+    this.#viewsAsTenant = viewer !== null;
     const chosen = byId("model").value;
     show(byId("model"), models.map((model) => html("option", { value: model }, model)));
     if (models.includes(chosen) && byId("model").value !== chosen) byId("model").value = chosen;
@@ -38,22 +42,50 @@ export class PromptBox {
     byId("answer").textContent = "";
     byId("answer").hidden = true;
     report("note", "Waiting for the first token…");
+    const drawing = setInterval(() => this.#drawAnswer(), DRAW_MS);
     try {
       report("note", await this.#stream());
     } catch (error) {
       if (this.#running.signal.aborted) report("note", "Stopped.");
       else report("bad", error instanceof TypeError ? "The connection to the gateway failed." : error.message);
     } finally {
+      clearInterval(drawing);
+      this.#drawAnswer();
       this.#running = null;
       byId("send").textContent = "Send";
     }
+  }
+
+  // The admin key runs no prompt, and a gateway with no API keys would pass it on to a worker.
+  get #authorization() {
+    const own = byId("prompt-key").value.trim();
+    return own ? { authorization: `Bearer ${own}` } : this.#viewsAsTenant ? this.#keys.headers : {};
+  }
+
+  #askForKey() {
+    const wasSent = "authorization" in this.#authorization;
+    byId("prompt-key-row").hidden = false;
+    byId("prompt-key").focus();
+    if (wasSent) return "That API key was refused.";
+    const viewsAsAdmin = "authorization" in this.#keys.headers;
+    return `${viewsAsAdmin ? "The admin key shows the fleet, but runs no prompt. " : ""}Enter an API key, and send again.`;
+  }
+
+  #drawAnswer() {
+    if (!this.#undrawn) return;
+    const answer = byId("answer");
+    const atEnd = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 8;
+    answer.hidden = false;
+    answer.append(this.#undrawn);
+    this.#undrawn = "";
+    if (atEnd) answer.scrollTop = answer.scrollHeight;
   }
 
   async #stream() {
     const sent = performance.now();
     const response = await fetch("v1/chat/completions", {
       method: "POST",
-      headers: { "content-type": "application/json", ...this.#keys.headers },
+      headers: { "content-type": "application/json", ...this.#authorization },
       body: JSON.stringify({
         model: byId("model").value || undefined,
         messages: [{ role: "user", content: byId("prompt").value }],
@@ -63,7 +95,7 @@ export class PromptBox {
       signal: this.#running.signal,
     });
     showPlacement(response.headers);
-    if (response.status === 401) this.#keys.ask();
+    if (response.status === 401) throw new Error(this.#askForKey());
     if (!response.ok) throw new Error(await refusal(response));
     let first = null;
     for await (const data of events(response.body)) {
@@ -73,7 +105,7 @@ export class PromptBox {
       if (!text) continue;
       if (first === null) report("note", "Answering…");
       first ??= elapsed;
-      appendToAnswer(text);
+      this.#undrawn += text;
     }
     throw new Error("The answer was cut off.");
   }
@@ -84,17 +116,11 @@ function report(kind, text) {
   byId("result").textContent = text;
 }
 
-function appendToAnswer(text) {
-  const answer = byId("answer");
-  answer.hidden = false;
-  answer.append(text);
-  answer.scrollTop = answer.scrollHeight;
-}
-
 function showPlacement(headers) {
   const present = HEADERS.filter((name) => headers.has(name));
   // Worker names are percent-encoded in headers.
-  const row = (name) => [html("dt", {}, name), html("dd", {}, decodeURIComponent(headers.get(name)))];
+  const value = (name) => (name === "x-request-id" ? link({ request: headers.get(name) }, headers.get(name)) : decodeURIComponent(headers.get(name)));
+  const row = (name) => [html("dt", {}, name), html("dd", {}, value(name))];
   show(byId("placement"), present.map(row));
 }
 

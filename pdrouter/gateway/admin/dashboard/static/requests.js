@@ -1,85 +1,104 @@
-// Recent requests: how long they took, and why each went where it did.
+// The list of running and recent requests, and its filters.
 
-import { html, svg } from "./dom.js";
-import { age, along, badge, bar, count, duration, empty, heading, note, path, segment, sum, table } from "./parts.js";
+import { read } from "./api.js";
+import { byId, html, show } from "./dom.js";
+import { age, badge, count, duration, empty, link, note, NOTHING, path, table } from "./parts.js";
 
-const OUTCOME_KINDS = { rejected: "warn", refused: "bad", failed: "bad", abandoned: "" };
-const DECISION_COLUMNS = [
-  ["Ago", "number"],
-  ["Placement", "name"],
-  ["Why", "prose"],
+const FEW = 8;
+const MANY = 100;
+const HOLD_MS = 2000; // Rows stay where they are while someone is choosing one.
+const OUTCOME_TONES = { ok: "good", rejected: "warn", refused: "bad", failed: "bad", abandoned: "" };
+const COLUMNS = [
+  ["Request", "name id"],
+  ["State", "plain"],
+  ["Tenant"],
+  ["Placement"],
+  ["No output for", "number"],
   ["TTFT", "number"],
   ["Total", "number"],
+  ["Ended", "number"],
 ];
 
-export function latency({ ttft, tpot, ttft_stages_ms: stagesMs }) {
+export class RequestList {
+  #form = byId("filters");
+  #keys;
+  #limit = FEW;
+  #heldUntil = 0;
+  #round = 0; // An answer to earlier filters is dropped.
+
+  constructor(keys) {
+    this.#keys = keys;
+    this.#form.addEventListener("change", () => this.#load());
+    byId("more").addEventListener("click", () => {
+      this.#limit = this.#limit === FEW ? MANY : FEW;
+      this.#load();
+    });
+    for (const event of ["pointermove", "focusin"]) {
+      byId("request-list").addEventListener(event, () => (this.#heldUntil = performance.now() + HOLD_MS));
+    }
+  }
+
+  offer({ pools, tenants, viewer }) {
+    const { worker, tenant } = this.#form.elements;
+    offer(worker, pools.flatMap((pool) => pool.workers.map((it) => it.name)));
+    offer(tenant, tenants.map((it) => it.name));
+    tenant.hidden = viewer !== null || tenant.length < 2;
+  }
+
+  filter({ only = "all", worker = "", tenant = "" }) {
+    for (const [name, value] of Object.entries({ only, worker, tenant })) this.#form.elements[name].value = value;
+    byId("requests").scrollIntoView({ block: "nearest" });
+    this.#load();
+  }
+
+  clear() {
+    this.#form.reset();
+    show(byId("request-list"));
+  }
+
+  refresh() {
+    return performance.now() < this.#heldUntil || this.#load();
+  }
+
+  async #load() {
+    const round = ++this.#round;
+    const query = new URLSearchParams([...new FormData(this.#form), ["limit", this.#limit]]);
+    const { body, trouble } = await read(`requests?${query}`, this.#keys.headers);
+    if (round !== this.#round) return;
+    const { requests, total } = body ?? { requests: [], total: 0 };
+    const none = trouble ?? "No running or recent request fits.";
+    show(byId("request-list"), requests.length ? table("Requests", COLUMNS, requests.map(row)) : empty(none));
+    show(byId("listed"), total ? `${count(requests.length)} of ${count(total)}; longest wait first, then the latest to end` : "");
+    show(byId("more"), this.#limit === FEW ? "Show more" : "Show fewer");
+    byId("more").hidden = total <= FEW;
+  }
+}
+
+// What is chosen stays on offer, though it may have left the fleet. An open menu is left alone.
+function offer(select, names) {
+  if (document.activeElement === select) return;
+  const chosen = select.value;
+  const sorted = [...new Set([...names, chosen])].filter(Boolean).sort(new Intl.Collator("en", { numeric: true }).compare);
+  show(select, select.options[0].cloneNode(true), sorted.map((name) => html("option", { value: name }, name)));
+  select.value = chosen;
+}
+
+function row(request) {
+  const running = request.outcome === "running";
   return [
-    heading("Latency", note(`${count(ttft.samples)} recent ${ttft.samples === 1 ? "stream" : "streams"}`)),
-    html("div", { class: "measures" }, measure("Time to first token", ttft), measure("Time per output token", tpot)),
-    ttft.samples ? stages(Object.entries(stagesMs)) : note("Only streamed answers show when their tokens come."),
+    link({ request: request.request_id }, request.request_id),
+    state(request),
+    request.tenant || NOTHING,
+    request.decode === null ? NOTHING : [path(request.prefill, request.decode), request.attempts > 1 && note(` attempt ${request.attempts}`)],
+    duration(request.waited_ms),
+    duration(request.ttft_ms),
+    duration(request.duration_ms),
+    running ? NOTHING : `${age(request.seconds_ago)} ago`,
   ];
 }
 
-function measure(title, figures) {
-  const target = figures.target_ms;
-  const end = Math.max(figures.p99_ms ?? 0, target ?? 0) * 1.08 || 1;
-  const mark = () => target !== null && svg("line", { x1: along(target / end), x2: along(target / end), y2: "100%" });
-  const row = (name) => {
-    const ms = figures[`${name}_ms`];
-    const kind = target === null ? "neutral" : ms > target ? "bad" : "good";
-    return [note(name), bar(segment(kind, ms / end), mark()), html("b", {}, duration(ms))];
-  };
-  return html(
-    "div",
-    {},
-    html("h3", {}, title),
-    html("div", { class: "percentiles" }, ["p50", "p90", "p99"].map(row)),
-    verdict(figures),
-  );
-}
-
-function verdict({ target_ms: target, within_target: share, out_of_reach: outOfReach }) {
-  if (target === null) return note("No target is set");
-  if (outOfReach) return badge("bad", `Target ${duration(target)} is out of reach`);
-  if (share === null) return note(`Target ${duration(target)}`);
-  // Rounded down, so that 100% means every one.
-  const text = `${Math.floor(share * 1000) / 10}% within ${duration(target)}`;
-  return badge(share >= 0.99 ? "good" : share >= 0.9 ? "warn" : "bad", text);
-}
-
-function stages(entries) {
-  const times = entries.map(([, ms]) => ms);
-  const total = sum(times) || 1;
-  return html(
-    "div",
-    { class: "stages" },
-    html("h3", {}, `Stages of the mean first token, ${duration(sum(times))}`),
-    bar(entries.map(([stage, ms], i) => segment(stage, ms / total, sum(times.slice(0, i)) / total))),
-    html("ul", { class: "legend" }, entries.map(([stage, ms]) =>
-      html("li", {}, html("i", { class: stage }), `${stage.replace("_", " ")} `, html("b", {}, duration(ms))))),
-  );
-}
-
-export function decisions(status) {
-  const rows = status.decisions.map((decision) => [
-    note(age(decision.seconds_ago)),
-    placement(decision),
-    [outcome(decision), decision.reason],
-    duration(decision.ttft_ms),
-    duration(decision.duration_ms),
-  ]);
-  return [
-    heading("Recent decisions", note("newest first")),
-    rows.length ? table("Decisions", DECISION_COLUMNS, rows) : empty("No request has ended yet. Try a prompt."),
-  ];
-}
-
-function placement({ prefill, decode, request_id: id, route }) {
-  const workers = decode === null ? note("none") : path(prefill, decode);
-  return html("span", { title: `${route}, request ${id}` }, workers);
-}
-
-function outcome({ outcome, status }) {
+export function state({ outcome, status, step, slow, flex }) {
   // A stream that broke had already been given a 200.
-  return outcome !== "ok" && [badge(OUTCOME_KINDS[outcome], status >= 400 ? `${outcome} ${status}` : outcome), " "];
+  const words = outcome === "running" ? (step === "queue" ? "queued" : `running: ${step}`) : status >= 400 ? `${outcome} ${status}` : outcome;
+  return [badge(OUTCOME_TONES[outcome] ?? "prefill", words), slow && badge("warn", "slow"), flex && badge("", "flex")];
 }
