@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-fast lint test-compiled test-vllm test-cluster test-monitoring bench-peer
 
@@ -9,7 +13,7 @@ run: $(VENV)/.run-installed
 	exec $(BIN)/pdrouter up $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 # Quick tests that together touch every package.
 FAST := $(addprefix tests/, \
@@ -27,7 +31,7 @@ FAST := $(addprefix tests/, \
 
 test-fast: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet $(FAST) $(ARGS)
+	$(BIN)/$(PYTEST) --quiet $(FAST) $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
@@ -39,7 +43,7 @@ lint: $(VENV)/.dev-installed
 test-compiled: $(VENV)/.dev-installed
 	rm -rf dist/compiled
 	$(BIN)/python -m bench.harness.compiled dist/compiled
-	cd dist/compiled && PYTHONPATH=$$PWD $(abspath $(BIN))/pytest --numprocesses 2 --dist loadfile \
+	cd dist/compiled && PYTHONPATH=$$PWD $(abspath $(BIN))/$(PYTEST) \
 		tests/http tests/fuzz tests/gateway --deselect tests/http/test_compiled.py $(ARGS)
 
 test-vllm: $(VENV)/.dev-installed

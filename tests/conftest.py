@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -15,6 +16,15 @@ def state_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the processes of a parallel run end together."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks torch and transformers, with every thread stopped.
 
 
 @pytest.fixture

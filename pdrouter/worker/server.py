@@ -57,9 +57,12 @@ def serve(settings: WorkerSettings) -> None:
         # System V segments are open to the user's group. NIXL's options can leave out only TCP.
         os.environ.setdefault("UCX_TLS", "^tcp,sysv")
     with net.bind(settings.host, settings.port) as sock:
+        gc.disable()  # Loading makes millions of objects, and nearly all of them stay.
         model = _load(settings)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        gc.collect()
         gc.freeze()  # Or each full collection walks the model's objects between two tokens.
+        gc.enable()
         try:
             uvloop.run(_serve(settings, model, sock))
         finally:

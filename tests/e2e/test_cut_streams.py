@@ -6,13 +6,15 @@ import re
 import pytest
 
 from pdrouter.config.settings import PoolSettings
+from tests.support.forked import Forked
 from tests.support.processes import MODEL, Server
 from tests.support.rig import text_in
 
 
 @pytest.fixture(scope="module")
 def worker():
-    with Server("worker", "--kv-dtype=float32", "--transport=tcp", "--threads=1") as server:
+    flags = "--device=cpu", "--kv-dtype=float32", "--transport=tcp", "--threads=1"
+    with Server("worker", *flags, popen=Forked) as server:
         yield server
 
 

@@ -5,16 +5,21 @@ import contextlib
 import json
 import random
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import httpx
 import openai
-import psutil
 import pytest
 from jsonschema import validate
 
+from pdrouter.cli.up import LIMITS
+from pdrouter.worker.settings import socket_endpoints
+from tests.support.forked import Forked
 from tests.support.processes import MODEL, Server, metric, wait_until
+from tests.worker.support import workers as start_workers
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -25,17 +30,40 @@ def wait_for_pairs(up):
     """Requests are served whole until the pair probe, if there is one, has passed."""
 
     def verdicts():
-        return httpx.get(f"{up.url}/admin/status").json()["pairs"]["verdicts"].keys()
+        return httpx.get(f"{up.url}/admin/status", verify=False).json()["pairs"]["verdicts"].keys()
 
     wait_until(lambda: "pending" not in verdicts(), 600, "the pair probe")
     assert verdicts() <= {"ok"}
 
 
+@contextlib.contextmanager
+def fleet(size, *flags):
+    """A gateway and the last decode worker, as `up` would start them but with one load of the
+    model. The walk-through's test runs `up` itself."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        flags = "--device=cpu", "--threads=1", f"--kv-events-folder={folder}", *flags
+        live, replay = socket_endpoints(folder, "{port}")
+        events, pools = {"endpoint": live, "replay_endpoint": replay}, []
+        for role in "prefill", "decode":
+            own = [(f"--role={role}", *flags)] * size
+            started = stack.enter_context(start_workers(*own, popen=Forked))
+            urls = [worker.url for worker in started]
+            pools.append({"name": role, "role": role, "workers": urls, "kv_events": events})
+        limits = {"drain_delay_seconds": 0, "first_token_seconds": LIMITS.first_token_seconds}
+        config = Path(folder, "fleet.yaml")
+        config.write_text(
+            json.dumps({"version": 1, "placement": "split", "pools": pools, "limits": limits})
+        )
+        gateway = stack.enter_context(Server("serve", "--config", config, ready_path="/ready"))
+        wait_for_pairs(gateway)
+        yield gateway, started[-1]
+
+
 @pytest.fixture(scope="module")
 def up():
-    with Server("up", "--prefill=2", "--decode=2", ready_path="/ready") as server:
-        wait_for_pairs(server)
-        yield server
+    with fleet(2) as (gateway, _):
+        yield gateway
 
 
 @pytest.fixture
@@ -148,12 +176,9 @@ async def test_200_requests_half_abandoned_leave_nothing_behind(up):
 def test_an_answer_outlives_its_decode_worker():
     story = [{"role": "user", "content": "Tell a short story about a lighthouse keeper."}]
     options = {"max_tokens": 60, "stream": True, "stream_options": {"include_usage": True}}
-    with Server("up", "--kv-dtype=float32", ready_path="/ready") as up:
-        wait_for_pairs(up)
+    with fleet(1, "--kv-dtype=float32") as (up, decode):
         client = openai.OpenAI(base_url=f"{up.url}/v1", api_key="none", max_retries=0)
         calm = list(ask(client, story, **options).parse())
-        children = psutil.Process(up.process.pid).children()
-        [decode] = [child for child in children if "--role=decode" in child.cmdline()]
         disturbed = []
         for piece in ask(client, story, **options).parse():
             disturbed.append(piece)

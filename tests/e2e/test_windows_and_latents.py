@@ -10,6 +10,7 @@ import pytest
 from pdrouter.config.settings import PoolSettings
 from pdrouter.routing.types import Mode, Role
 from tests.pair_probe.support import doctor, fleet_flags
+from tests.support.forked import Forked
 from tests.support.rig import Front, Rig
 from tests.worker.support import COMPLETIONS, Worker, through_proxy, uncached, workers, zeroed
 from tests.worker.tiny_models import SUPPORTED, save_model
@@ -60,7 +61,7 @@ def fleet(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     save_model(folder, request.param, SUPPORTED[request.param] | SIZES)
     flags = "--model", folder, "--device=cpu", "--threads=1", "--transport=tcp"
-    with workers(flags, flags) as (prefill, decode), closing(Rig()) as rig:
+    with workers(flags, flags, popen=Forked) as (prefill, decode), closing(Rig()) as rig:
         pools = (
             PoolSettings(role, [worker.url], role)
             for role, worker in ((Role.PREFILL, prefill), (Role.DECODE, decode))

@@ -16,10 +16,10 @@ from tests.support.processes import PDROUTER, Server
 LIES = {"encoding": ("--kv-dtype", "fp8_e4m3fnuz"), "scales": ()}
 
 
-def worker(*flags, lie=None, port=None):
+def worker(*flags, lie=None, **options):
     if lie is None:
-        return Server("worker", *flags, port=port)
-    return Server("worker", *flags, *LIES[lie], port=port, command=lying_worker.command(lie))
+        return Server("worker", *flags, **options)
+    return Server("worker", *flags, *LIES[lie], command=lying_worker.command(lie), **options)
 
 
 def emulated(*flags, **options):

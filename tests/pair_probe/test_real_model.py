@@ -1,5 +1,7 @@
 """The probe against the real model. bench/probe_accuracy.py repeats it a hundred times."""
 
+from functools import partial
+
 import pytest
 
 from tests.pair_probe.support import (
@@ -11,6 +13,7 @@ from tests.pair_probe.support import (
     verdicts,
     worker,
 )
+from tests.support.forked import Forked
 from tests.support.processes import Server, wait_until
 
 pytestmark = pytest.mark.timeout(900)
@@ -21,11 +24,12 @@ SMALL = ("--device", "cpu", "--threads", 1, "--transport", "tcp", "--lease-secon
 @pytest.fixture(scope="module")
 def fleet():
     """One honest prefill worker, two that lie, and a decode worker in another format."""
+    real = partial(worker, *SMALL, popen=Forked)
     with running(
-        worker(*SMALL, "--kv-dtype", "fp8_e4m3fn", "--block-size", 16, "--kv-layout", "NHD"),
-        worker(*SMALL, lie="encoding"),
-        worker(*SMALL, "--kv-dtype", "fp8_e4m3fnuz", lie="scales"),
-        worker(*SMALL, "--kv-dtype", "fp8_e4m3fnuz", "--block-size", 64, "--kv-layout", "HND"),
+        real("--kv-dtype", "fp8_e4m3fn", "--block-size", 16, "--kv-layout", "NHD"),
+        real(lie="encoding"),
+        real("--kv-dtype", "fp8_e4m3fnuz", lie="scales"),
+        real("--kv-dtype", "fp8_e4m3fnuz", "--block-size", 64, "--kv-layout", "HND"),
     ) as servers:
         yield servers
 

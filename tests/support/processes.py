@@ -18,19 +18,21 @@ PDROUTER = (sys.executable, "-m", "pdrouter")
 
 
 def wait_until(condition, seconds=20, what=None):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.002
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.03)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.03)
     return value
 
 
 def metric(url, name, **labels):
     """The sum of the samples of `name` at `url` that carry these labels."""
     text = httpx.get(f"{url}/metrics", timeout=30, verify=False).text
+    lines = (line for line in text.split("\n") if line.startswith(name))  # Parsing is slow.
     samples = [
         sample
-        for family in text_string_to_metric_families(text)
+        for family in text_string_to_metric_families("\n".join(lines))
         for sample in family.samples
         if sample.name == name
     ]
@@ -41,12 +43,20 @@ def metric(url, name, **labels):
 class Server:
     """`pdrouter ARGS --port N`. As a context manager, it waits for `ready_path` and cleans up."""
 
-    def __init__(self, *args, port=None, ready_path="/health", env=None, command=PDROUTER):
+    def __init__(
+        self,
+        *args,
+        port=None,
+        ready_path="/health",
+        env=None,
+        command=PDROUTER,
+        popen=subprocess.Popen,
+    ):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.ready_path = ready_path
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.process = subprocess.Popen(
+        self.process = popen(
             [*command, *map(str, args), "--port", str(self.port)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -65,7 +75,7 @@ class Server:
         assert self.process.poll() is None, f"exited with {self.process.returncode}:\n{self.log}"
         try:
             socket.create_connection(("127.0.0.1", self.port), timeout=5).close()
-            return httpx.get(self.url + self.ready_path, timeout=5).is_success
+            return httpx.get(self.url + self.ready_path, timeout=5, verify=False).is_success
         except (OSError, httpx.TransportError):
             return False
 

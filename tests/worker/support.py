@@ -8,7 +8,6 @@ import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 from xxhash import xxh3_128_digest
 
 from kvtransfer import messages
@@ -62,14 +61,6 @@ class Worker(Server):
         sock.sendall(head.encode() + data)
         return sock
 
-    def metric(self, name, **labels):
-        """As the base class's, without the cost of a new client and of parsing every line."""
-        lines = [line for line in self.http.get("/metrics").iter_lines() if line.startswith(name)]
-        families = text_string_to_metric_families("\n".join(lines))
-        samples = [sample for each in families for sample in each.samples if sample.name == name]
-        assert samples, f"{self.url} has no metric {name}"
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
     def prompt_tokens(self, source):
         return self.metric("vllm:prompt_tokens_by_source_total", source=source)
 
@@ -82,10 +73,10 @@ class Worker(Server):
 
 
 @contextmanager
-def workers(*flag_lists):
+def workers(*flag_lists, **options):
     """Starts them all at once."""
     with ExitStack() as stack:
-        started = [stack.push(Worker(*flags)) for flags in flag_lists]
+        started = [stack.push(Worker(*flags, **options)) for flags in flag_lists]
         yield [worker.wait_ready() for worker in started]
 
 

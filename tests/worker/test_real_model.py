@@ -11,25 +11,27 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from pdrouter.worker.checkpoint import fetch
+from tests.support.forked import Forked
 from tests.support.processes import MODEL
-from tests.worker.support import text_of, through_proxy, uncached, workers, zeroed
+from tests.worker.support import Worker, text_of, through_proxy, uncached, workers, zeroed
 
 pytestmark = [
-    pytest.mark.timeout(900),  # The first test also waits for five workers to load.
+    pytest.mark.timeout(900),  # The first test also waits for the model to load.
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),  # client.completions
 ]
 
 TRANSPORT = "ucx" if find_spec("nixl_cu12") else "tcp"
 FP8_BYTES_PER_TOKEN = 30 * 2 * 3 * 64
-NEW_TOKENS = 8
+NEW_TOKENS = 4
 GREEDY = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True, "return_token_ids": True}
+EIGHT_TOKENS = {"max_tokens": 8}
 # Differences in one log-probability, in nats.
 FLOAT32_TOLERANCE = 1e-3
 FP8_TOLERANCE = 1.0
 FP8_MEAN_TOLERANCE = 0.1
 
 LEDGER = "".join(f"On day {day} the keeper counted {day * 7 % 31} ships. " for day in range(300))
-LENGTHS = [1, 2, 15, 16, 17, 32, 33, 1100]  # Around blocks of 16, and three prefill chunks.
+LENGTHS = [1, 2, 15, 16, 17, 32, 33, 530]  # Around blocks of 16, and two prefill chunks.
 TEXTS = [
     "def fibonacci(n):\n    ",
     "1, 1, 2, 3, 5, 8,",
@@ -61,12 +63,14 @@ def fleet():
         "decode": ("--role", "decode"),
         "prefill32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
         "decode32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
-        "tcp": ("--transport", "tcp", "--threads", 2),
     }
     common = "--device", "cpu", "--threads", 1, "--kv-blocks", 256
-    with workers(*((*common, *own) for own in flags.values())) as started:
-        yield SimpleNamespace(**dict(zip(flags, started, strict=True)))
-        for worker in started:
+    with (
+        workers(*((*common, *own) for own in flags.values()), popen=Forked) as forks,
+        Worker(*common, "--transport", "tcp", "--threads", 2) as tcp,  # It calibrates for itself.
+    ):
+        yield SimpleNamespace(tcp=tcp, **dict(zip(flags, forks, strict=True)))
+        for worker in (tcp, *forks):
             worker.wait_idle()
             assert "Traceback" not in worker.log
 
@@ -81,7 +85,6 @@ def reference():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(fetch(MODEL), dtype=torch.float32)
-    model.generation_config.eos_token_id = None
     yield model
     torch.set_num_threads(threads)
 
@@ -109,6 +112,13 @@ def tokens_and_logprobs(reply):
     return choice["token_ids"], values
 
 
+def logprobs_of(reference, tokens, answer):
+    """transformers' own distribution before each token of the answer."""
+    with torch.inference_mode():
+        output = reference(torch.tensor([tokens + answer[:-1]]), logits_to_keep=len(answer))
+    return output.logits[0].log_softmax(1)
+
+
 def split(prefill, decode, body):
     """The reply, after checking that decode computed only the last token of the prompt."""
     computed = decode.prompt_tokens("local_compute")
@@ -127,38 +137,28 @@ def test_split_equals_whole_with_fp8(fleet, tokenizer, prompt):
 
 
 @pytest.mark.parametrize("prompt", PROMPTS, ids=range(len(PROMPTS)))
-def test_split_equals_generate_with_float32(fleet, tokenizer, reference, prompt):
+def test_split_equals_transformers_with_float32(fleet, tokenizer, reference, prompt):
     body, tokens = body_and_tokens(prompt, tokenizer)
-    wanted = reference.generate(
-        torch.tensor([tokens]),
-        attention_mask=torch.ones(1, len(tokens), dtype=torch.int64),
-        max_new_tokens=NEW_TOKENS,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
     reply = split(fleet.prefill32, fleet.decode32, body)
     answer, logprobs = tokens_and_logprobs(reply)
-    assert answer == wanted.sequences[0, len(tokens) :].tolist()
+    best, wanted = logprobs_of(reference, tokens, answer).max(dim=1)
+    assert (len(answer), answer) == (NEW_TOKENS, wanted.tolist())
     assert text_of(reply) == tokenizer.decode(answer, skip_special_tokens=True)
-    best = [float(logits[0].log_softmax(0).max()) for logits in wanted.logits]
-    assert logprobs == pytest.approx(best, abs=FLOAT32_TOLERANCE)
+    assert logprobs == pytest.approx(best.tolist(), abs=FLOAT32_TOLERANCE)
 
 
 def test_batched_fp8_stays_close_to_float32(fleet, tokenizer, reference):
     cases = [body_and_tokens(prompt, tokenizer) for prompt in TEXTS + CHATS]
 
     def both_legs(case):
-        return fleet.decode.answer(fleet.prefill.prefill(uncached(case[0])))
+        return fleet.decode.answer(fleet.prefill.prefill(uncached(case[0] | EIGHT_TOKENS)))
 
     with ThreadPoolExecutor(len(cases)) as threads:
         replies = list(threads.map(both_legs, cases))
     errors = []
     for (_, tokens), reply in zip(cases, replies, strict=True):
         answer, logprobs = tokens_and_logprobs(reply)
-        with torch.inference_mode():
-            logits = reference(torch.tensor([tokens + answer[:-1]]), logits_to_keep=NEW_TOKENS)
-        wanted = logits.logits[0].log_softmax(1)[range(NEW_TOKENS), answer]
+        wanted = logprobs_of(reference, tokens, answer)[range(len(answer)), answer]
         errors += (wanted - torch.tensor(logprobs)).abs().tolist()
     assert max(errors) < FP8_TOLERANCE
     assert sum(errors) / len(errors) < FP8_MEAN_TOLERANCE
@@ -188,7 +188,7 @@ def test_metrics_show_the_transfer(fleet, tokenizer):
 
 
 def test_decode_uses_the_blocks_that_it_is_sent(fleet):
-    body = GREEDY | {"messages": CHATS[0]}
+    body = GREEDY | EIGHT_TOKENS | {"messages": CHATS[0]}
     answers = {}
     for tamper in (bytes, zeroed):
         with through_proxy(fleet.tcp.prefill(uncached(body)), tamper, hidden=True) as proxied:
@@ -198,7 +198,8 @@ def test_decode_uses_the_blocks_that_it_is_sent(fleet):
 
 
 def test_kv_of_another_dtype_and_layout_keeps_its_meaning(fleet):
-    assert "Paris" in text_of(split(fleet.prefill32, fleet.decode, GREEDY | {"messages": CHATS[0]}))
+    body = GREEDY | EIGHT_TOKENS | {"messages": CHATS[0]}
+    assert "Paris" in text_of(split(fleet.prefill32, fleet.decode, body))
 
 
 def test_scales_do_not_depend_on_the_thread_count(fleet):

@@ -33,15 +33,10 @@ GPU_POOL_SHARE = 0.25  # Of free memory, since several workers may share the dev
 def load_real(settings: WorkerSettings, folder: Path) -> Model:
     device = _device(settings.device)
     threads = settings.threads or torch.get_num_threads()
-    # Calibration then gives the same scales whatever --threads is. It also leaves the step thread
-    # with the only OpenMP team: with two, their threads sleep between operations.
-    torch.set_num_threads(1)
     # cuDNN plans its attention anew for each length, and every step has a new one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     log.info("Loading %s on %s, %d CPU thread(s)", settings.model, device, threads)
-    model, tokenizer = _read(settings, folder, device)
-    log.info("Checking the paged attention and calibrating KV scales")
-    network, magnitudes = _adapt(settings.model, model, tokenizer)
+    tokenizer, network, magnitudes = prepare(settings.model, folder, settings.dtype, device)
     unscaled = network.geometry.formats(
         identity(settings.model, folder), settings.block_size, settings.kv_layout, settings.kv_dtype
     )
@@ -51,7 +46,7 @@ def load_real(settings: WorkerSettings, folder: Path) -> Model:
     ]
     block_bytes = sum(kv_format.block_bytes for kv_format in formats)
     blocks = settings.pool_blocks(_default_pool_tokens(block_bytes // settings.block_size, device))
-    max_length = settings.context_length(_context_limit(model.config), blocks)
+    max_length = settings.context_length(_context_limit(network.config), blocks)
     mebibytes = blocks * block_bytes >> 20
     log.info("KV pool: %d blocks of %d tokens, %d MiB", blocks, settings.block_size, mebibytes)
     try:
@@ -75,6 +70,18 @@ def load_real(settings: WorkerSettings, folder: Path) -> Model:
     )
 
 
+def prepare(
+    name: str, folder: Path, dtype: str, device: torch.device
+) -> tuple[CheckpointTokenizer, Network, list[list[float]]]:
+    """All that does not depend on the KV pool. The numbers are `calibration.calibrate`'s."""
+    # Calibration then gives the same scales whatever --threads is. It also leaves the step thread
+    # with the only OpenMP team: with two, their threads sleep between operations.
+    torch.set_num_threads(1)
+    model, tokenizer = _read(name, folder, dtype, device)
+    log.info("Checking the paged attention and calibrating KV scales")
+    return tokenizer, *_adapt(name, model, tokenizer)
+
+
 def _device(name: str) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not gpus):
@@ -90,16 +97,16 @@ def _device(name: str) -> torch.device:
 
 
 def _read(
-    settings: WorkerSettings, folder: Path, device: torch.device
+    name: str, folder: Path, dtype: str, device: torch.device
 ) -> tuple[Any, CheckpointTokenizer]:
     library: Any = transformers
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
-    on_cpu_by_default = settings.dtype == "auto" and device.type == "cpu"
+    on_cpu_by_default = dtype == "auto" and device.type == "cpu"
     try:
         model, report = library.AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype="float32" if on_cpu_by_default else settings.dtype,
+            dtype="float32" if on_cpu_by_default else dtype,
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
@@ -110,7 +117,7 @@ def _read(
         return model.to(device).eval(), CheckpointTokenizer(tokenizer, model)
     except Exception as error:  # Three libraries read the files, each with errors of its own.
         raise UsageError(
-            f"cannot load the model {settings.model!r}: {_summary(error)}. Check --model."
+            f"cannot load the model {name!r}: {_summary(error)}. Check --model."
         ) from None
 
 

@@ -46,6 +46,7 @@ class Network:
     def __init__(self, model: Any) -> None:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        self.config = model.config
         self.stopping = Event()
         self._model = model
         self._attend: Attend
@@ -105,7 +106,7 @@ class Network:
 
     def _masked_window(self, layer: int) -> int | None:
         """The window of a model that states it only through its masks, which we do not get."""
-        config = self._model.config
+        config = self.config
         kinds = getattr(config, "layer_types", None)
         declared = hasattr(type(config), "sliding_window")  # Not a stray key in config.json.
         if not declared or (kinds and kinds[layer % len(kinds)] != "sliding_attention"):
