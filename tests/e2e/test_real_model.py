@@ -136,7 +136,8 @@ def test_both_sdks_complete_a_forced_tool_call(up, client):
 def test_a_second_turn_goes_to_the_prefill_worker_that_holds_the_first(client):
     topics = ["lighthouses", "volcanoes", "honey bees"]
     # The template's own system text would be a cached start that they all share.
-    talks = [[{"role": "system", "content": f"Write one sentence about {t}. " * 8}] for t in topics]
+    # They are long, or a busy machine could make another worker seem faster than the cache.
+    talks = [[{"role": "system", "content": f"Write a sentence about {t}. " * 56}] for t in topics]
     with ThreadPoolExecutor() as together:  # So they spread, whichever worker seems the faster.
         firsts = list(together.map(lambda talk: ask(client, talk, max_tokens=6), talks))
     assert len({raw.headers["x-pdrouter-prefill"] for raw in firsts}) == 2
