@@ -47,15 +47,18 @@ def test_a_pair_that_fails_its_probe_is_named_before_the_announcement(tmp_path):
         "    real = KvAgent.pull\n"
         "    async def pull(self, *args, **options):\n"
         "        transfer = await real(self, *args, **options)\n"
-        "        for block in args[1]:\n"
-        "            self._pool.view[block * self.format.block_bytes] ^= 0x80\n"
+        "        for block in args[1][0]:\n"
+        "            self._pool.memory.view[block * self.format.block_bytes] ^= 0x80\n"
         "        return transfer\n"
         "    KvAgent.pull = pull\n"
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
     with Server(*EMULATED, env={"PYTHONPATH": path}) as up:
         wait_until(lambda: "/dashboard" in up.log, 120)
-        assert "prefill-0 to decode-0 did not pass" in up.log.partition("is ready")[0]
+        assert (
+            "prefill-0 to decode-0 did not pass its probe (barred)"
+            in up.log.partition("is ready")[0]
+        )
         response = httpx.post(f"{up.url}/v1/completions", json={"prompt": "a"})
     assert response.json()["choices"][0]["text"] == expected_answer("a", 16)
 

@@ -27,5 +27,5 @@ if __name__ == "__main__":
 
     lie = {"encoding": misstate_encoding, "scales": misstate_scales}[sys.argv[1]]
     honest = KvAgent.__init__
-    KvAgent.__init__ = lambda self, true, *a, **k: honest(self, lie(true), *a, **k)
+    KvAgent.__init__ = lambda self, true, *a, **k: honest(self, [*map(lie, true)], *a, **k)
     main(sys.argv[2:])

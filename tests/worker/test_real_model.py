@@ -63,14 +63,15 @@ def fleet():
         "decode": ("--role", "decode"),
         "prefill32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
         "decode32": ("--kv-dtype", "float32", "--kv-layout", "NHD", "--transport", TRANSPORT),
+        "tcp": ("--transport", "tcp"),
     }
     common = "--device", "cpu", "--threads", 1, "--kv-blocks", 256
     with (
         workers(*((*common, *own) for own in flags.values()), popen=Forked) as forks,
-        Worker(*common, "--transport", "tcp", "--threads", 2) as tcp,  # It calibrates for itself.
+        Worker(*common, "--transport", "tcp", "--threads", 2) as apart,  # It is no fork.
     ):
-        yield SimpleNamespace(tcp=tcp, **dict(zip(flags, forks, strict=True)))
-        for worker in (tcp, *forks):
+        yield SimpleNamespace(two_threads=apart, **dict(zip(flags, forks, strict=True)))
+        for worker in (apart, *forks):
             worker.wait_idle()
             assert "Traceback" not in worker.log
 
@@ -207,7 +208,7 @@ def test_scales_do_not_depend_on_the_thread_count(fleet):
         families = text_string_to_metric_families(worker.http.get("/metrics").text)
         return next(f.samples[0].labels for f in families if f.name == "kvtransfer_format_info")
 
-    assert labels(fleet.tcp) == labels(fleet.decode)
+    assert labels(fleet.two_threads) == labels(fleet.decode)
     assert labels(fleet.tcp)["scales_digest"] != labels(fleet.prefill32)["scales_digest"]
 
 
