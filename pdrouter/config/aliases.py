@@ -15,7 +15,7 @@ def pattern_of(*names: str) -> re.Pattern[str]:
 
 
 def models_of(alias: Alias) -> list[AliasModel]:
-    return [AliasModel(item) if isinstance(item, str) else item for item in alias.models]
+    return [AliasModel(item, 1.0) if isinstance(item, str) else item for item in alias.models]
 
 
 def check_aliases(aliases: list[Alias]) -> None:
@@ -29,14 +29,17 @@ def check_aliases(aliases: list[Alias]) -> None:
         if alias.name in seen:
             raise BadSetting(("aliases", index, "name"), f"two aliases are named {alias.name!r}")
         seen.add(alias.name)
-        if problem := _problem_in(models_of(alias), unreal):
+        if problem := _problem_in(alias, unreal):
             raise BadSetting(("aliases", index, "models"), problem)
 
 
-def _problem_in(models: list[AliasModel], aliases: set[str]) -> str | None:
+def _problem_in(alias: Alias, aliases: set[str]) -> str | None:
+    models = models_of(alias)
     names = [model.name for model in models]
     if not 1 <= len(models) <= MAX_ALIAS_MODELS:
         return f"list 1 to {MAX_ALIAS_MODELS} models"
+    if len(set(map(type, alias.models))) > 1:  # Beside a canary's 5, a silent 1 would be the least.
+        return "give every model a weight, or none"
     if not any(model.weight for model in models):
         return "give some model a weight above 0"
     for name in names:

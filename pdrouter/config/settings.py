@@ -170,7 +170,7 @@ class TenantSettings(Section, frozen=True):
 
 class AliasModel(Section, frozen=True):
     name: ModelName
-    weight: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    weight: Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Alias(Section, frozen=True):

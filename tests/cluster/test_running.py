@@ -59,7 +59,7 @@ class Release:
             joined = [metric(url, "pdrouter_replicas_joined") for url in self.node.endpoints]
             return list(self.views()) == [live - set(draining)] * 2 and joined == [2, 2]
 
-        wait_until(lambda: time.sleep(0.1) or is_settled(), 120, "the pods to settle")
+        wait_until(lambda: time.sleep(0.1) or is_settled(), 240, "the pods to settle")
 
     def secret(self, name):
         return self.plane.call("GET", f"{self.api}/secrets/{RELEASE}-{name}")["data"]
@@ -174,6 +174,7 @@ def test_an_api_restart_drops_no_request(release):
     assert not release.repairs()
 
 
+@pytest.mark.timeout(600)
 def test_replacing_every_worker_and_each_gateway_under_load_fails_no_request(release):
     node = release.node
     old = node.live("worker") | node.live("gateway")

@@ -224,8 +224,8 @@ def load(tmp_path, aliases):
 
 
 def test_names_are_read_as_they_are_written(tmp_path):
-    written = "[{name: GPT-4.1, models: Org/M-8B}, {name: 4, models: [4, {name: b, weight: 0.5}]}]"
-    wanted = [Alias("GPT-4.1", ["Org/M-8B"]), Alias("4", ["4", AliasModel("b", 0.5)])]
+    written = "[{name: GPT-4.1, models: Org/M-8B}, {name: 4, models: {name: 5, weight: .5}}]"
+    wanted = [Alias("GPT-4.1", ["Org/M-8B"]), Alias("4", [AliasModel("5", 0.5)])]
     assert load(tmp_path, written) == wanted
 
 
@@ -238,6 +238,8 @@ def test_names_are_read_as_they_are_written(tmp_path):
         (f"[{{name: a, models: {list(range(17))}}}]", "list 1 to 16 models"),
         (str([{"name": n, "models": "m"} for n in range(257)]), "may be 256 aliases"),
         ("[{name: a, models: m}, {name: a, models: n}]", "two aliases are named 'a'"),
+        ("[{name: a, models: [m, {name: n, weight: 5}]}]", "every model a weight, or none"),
+        ("[{name: a, models: [{name: m}, {name: n, weight: 5}]}]", "`weight` is missing"),
         ("[{name: a, models: [m, m]}]", "'m' is listed twice"),
         ("[{name: a, models: [{name: m, weight: 0}]}]", "a weight above 0"),
         ("[{name: a, models: [{name: m, weight: -1}]}]", "must be at least 0"),
