@@ -116,6 +116,8 @@ class LatencyModel:
         seq = batch.sequences.get(leg)
         if seq is None or seq.seen_at < 0 or tokens <= seq.seen_tokens:
             return
+        if batch.streaming and leg not in batch.streaming:  # A stream's spans are far shorter.
+            return
         # Answers overlap, so a short span that was just timed by another tells nothing new.
         if now - batch.speed.timed_at < tuning.LOOKAHEAD_SECONDS:
             return
