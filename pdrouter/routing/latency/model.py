@@ -13,6 +13,7 @@ from pdrouter.routing.types import PREFILL, Job, Leg, Speeds
 # Seconds for a token's KV until a link is timed: on one node, leaf or zone, and between zones.
 FIRST_LINK_SECONDS: Final[tuple[float, ...]] = (0.5e-6, 1e-6, 2e-6, 10e-6)
 FIRST_HANDOFF_SECONDS: Final = 0.01
+SEEN_PACE_SECONDS: Final = 1.0
 STEPS_PER_HANDOFF: Final = 2.0  # Half a step to be admitted, half to join, and one to sample.
 # With fewer, a late handoff is taken to have a cause of its own, and not to be in a queue.
 FEWEST_WAITING: Final = 4
@@ -33,9 +34,15 @@ class LatencyModel:
         # What prompts have cost its answers, as of the last `settle`.
         self.behind = 0.0  # Seconds behind their pace.
         self.stall_per_token = 0.0  # Over a usual answer.
+        self._seen = (0.0, 1.0)  # Seconds, and the tokens of one stream in them.
         self._busy = 0.0  # A running total of the time for which it has had prompts.
         self._worked = self._settled = 0.0
         self._queued_at = -inf  # When it last reported a queue that was not known of.
+
+    @property
+    def seen_pace(self) -> float:
+        """The time per token that its streams have had lately, stalls included."""
+        return self._seen[0] / self._seen[1]
 
     def admission_delay(self, now: float) -> float:
         """For how long an answer would wait. Engines limit their sequences, and do not say so."""
@@ -132,6 +139,9 @@ class LatencyModel:
             speed.learn(x, y, (seconds - prefill) / steps, (clear / seconds) ** 2, now)
         if leg not in batch.streaming and speed.timed and self._queued_at < seq.seen_at:
             self.prompts.note_span(seq.seen_ended, seconds - steps * speed.at(x, y), seconds, now)
+        if leg in batch.streaming:
+            kept = exp(-seconds / SEEN_PACE_SECONDS)
+            self._seen = self._seen[0] * kept + seconds, self._seen[1] * kept + steps
         batch.update()
         self._mark(seq, tokens, now)
 

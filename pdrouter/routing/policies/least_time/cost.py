@@ -93,12 +93,16 @@ class Search:
         free: list[Candidate] = []
         busy: list[Candidate] = []
         newest = self.most_cached = 0
+        spare = self.guards_steps and self.job.is_spare
         keeps_roles = not self.traffic.overrules_roles
         for candidate in subset.members:
             worker, prompts = candidate.worker, candidate.prompts
             candidate.cached, candidate.cost = -1, inf
             backlog = prompts.backlog(now) if prompts.line else prompts.unseen_seconds
             usable = len(worker.legs) < worker.spec.max_inflight and candidate.name not in skip
+            # Steps are cheaper beside prompts than alone, so estimates lag when the mix changes.
+            if spare and candidate.batch.paced and candidate.latency.seen_pace > self.pace_limit:
+                usable = False
             candidate.backlog, candidate.usable = backlog, usable
             if worker.last_pick > newest:
                 newest = worker.last_pick
