@@ -13,6 +13,7 @@ from pdrouter.cli.bench import report, scenario_flags
 from pdrouter.config import fleet_file
 from pdrouter.config.routing import check_routing
 from pdrouter.config.settings import BadSetting, Settings
+from pdrouter.config.tenants import DEFAULT_TENANT, targets_of
 from pdrouter.errors import UsageError
 from pdrouter.measure.results import setup
 from pdrouter.measure.results.schema import (
@@ -35,6 +36,8 @@ from pdrouter.simulate.fleet import SimulatedFleet, build_fleet
 from pdrouter.simulate.run import MAX_SECONDS
 from pdrouter.simulate.setup import Setup
 from pdrouter.workloads import shaping
+from pdrouter.workloads.columns import listed
+from pdrouter.workloads.request import Request
 
 MAX_CONCURRENCY = 65_536
 PUBLISHED_LENGTH_RATIO = 0.8
@@ -88,7 +91,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     out = report.folder_from(args)
-    fleets = _fleets(args)
+    config = fleet_file.load(args.config)
+    config = replace(config, targets=target_flags.laid_over(config.targets, args))
+    fleets = _fleets(config, args)
     fleet = fleets[0]
     limits = simulation.limits_of(fleet.setup.targets)
     _check(args, len(fleets), limits)
@@ -108,6 +113,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if cut := sum(new is not old for new, old in zip(requests, workload.requests, strict=True)):
         notes.append(f"{cut:,} prompts were cut to fit a context of {fleet.context_tokens:,}.")
+    requests = _of_tenants(requests, config, notes)
     models = (machine.profile.model for machine in fleet.setup.machines)
     facts = simulation.fleet_facts(fleet) | report.facts_from(args)
     if args.concurrency:
@@ -125,8 +131,9 @@ def run(args: argparse.Namespace) -> int:
     scenario = scenario_for(requests, bool(args.trace))
     cost = Cost(fleet.watts, fleet.dollars_per_hour)
     settings = RunSettings(scenario, requests, limits, args.duration, args.seed, cost=cost)
+    own = {it.name: simulation.limits_of(targets_of(it, config.targets)) for it in config.tenants}
     settings = dataclasses.replace(
-        settings, precision=SIMULATED_PRECISION, count_all=args.count_all
+        settings, precision=SIMULATED_PRECISION, count_all=args.count_all, tenant_limits=own
     )
     result: Result
     if args.concurrency:
@@ -148,10 +155,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fleets(args: argparse.Namespace) -> list[SimulatedFleet]:
+def _of_tenants(requests: list[Request], config: Settings, notes: list[str]) -> list[Request]:
+    """A request that names no tenant is the default one's, as it would be at a gateway."""
+    named = {request.tenant for request in requests}
+    known = {"", DEFAULT_TENANT, *(tenant.name for tenant in config.tenants)}
+    if unknown := sorted(named - known):
+        notes.append(f"Tenants that the fleet file lacks have a weight of 1: {listed(unknown)}.")
+    if "" not in named or (len(named) == 1 and not config.tenants):
+        return requests
+    return [
+        request if request.tenant else replace(request, tenant=DEFAULT_TENANT)
+        for request in requests
+    ]
+
+
+def _fleets(settings: Settings, args: argparse.Namespace) -> list[SimulatedFleet]:
     """The same machines, under each policy and placement that is asked for."""
-    settings = fleet_file.load(args.config)
-    settings = replace(settings, targets=target_flags.laid_over(settings.targets, args))
     try:
         for policy in args.policy or [settings.policy]:
             check_routing(Settings(policy=policy, targets=settings.targets))

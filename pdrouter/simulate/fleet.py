@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pdrouter.config.settings import PoolSettings, Settings, WorkerEntry
 from pdrouter.config.simulated import MAX_WORKERS, Simulated
+from pdrouter.config.tenants import specs_of
 from pdrouter.config.workers import members_of
 from pdrouter.errors import UsageError
 from pdrouter.hardware import files
@@ -98,6 +99,7 @@ def build_fleet(
         placement=settings.placement,
         targets=settings.targets,
         limits=settings.limits,
+        tenants=specs_of(settings),
         kv_events=all(pool.kv_events for pool in settings.pools),
     )
     return SimulatedFleet(setup, pools, assumed)

@@ -199,7 +199,10 @@ class Simulation:
     def _add(self, requests: Many[Request]) -> None:
         first = len(self.requests)
         self.requests += numbered_from(requests, first)
-        self.timings += [Timing(inf, r.input_tokens, error=UNFINISHED) for r in requests]
+        self.timings += [
+            Timing(inf, r.input_tokens, error=UNFINISHED, tenant=r.tenant, flex=r.flex)
+            for r in requests
+        ]
         self._left += len(requests)
         openers, followers = sessions_of(requests)
         if self._concurrency is None:

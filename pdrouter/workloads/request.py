@@ -67,6 +67,8 @@ class Timing(Struct):
     decode: str = ""
     hidden_tokens: int = 0  # Of `output_tokens`: reasoning that came, unseen, before the first.
     gpu_seconds: float = 0.0  # Billed to its tenant, in a simulation.
+    tenant: str = ""  # Likewise.
+    flex: bool = False  # No latency limit applies to it.
 
     @property
     def ttft(self) -> float | None:

@@ -100,7 +100,9 @@ class Sender:
 
     def schedule(self, number: int, due: float) -> None:
         request = self._requests[number % len(self._requests)]
-        self._timings[number] = Timing(due, request.input_tokens, error=UNFINISHED)
+        self._timings[number] = Timing(
+            due, request.input_tokens, error=UNFINISHED, flex=request.flex
+        )
         heapq.heappush(self._due, (due, number))
         if self._due[0][1] == number:
             self._wake()

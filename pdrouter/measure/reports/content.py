@@ -175,6 +175,7 @@ def _simulation(result: SimulationResult) -> Body:
         findings.append(" ".join([f"{label}: {text}.", *timeline.misses(point.timeline)]))
         whose = label if len(points) > 1 else ""
         timelines.append(timeline.table(point.timeline, whose))
+        timelines.append(tables.tenants(run.tenants, whose))
         over_time += timeline.charts(point.timeline, whose)
         shares += [(label, p.name, percent(p.prefill), percent(p.decode)) for p in run.pools]
     charts: list[Chart] = [BarChart("Goodput", "Requests/s", goodputs)]

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
-from pdrouter.measure.results.schema import Basis, Point, Result, Run, Sweep, VsSum
+from pdrouter.measure.results.schema import Basis, Point, Result, Run, Sweep, TenantFigures, VsSum
 from pdrouter.output.document import NOTHING, Table, number, percent
 
 STATISTICS = ("min", "mean", "P50", "P90", "P95", "P99", "P99.9", "max")
 LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "Latency": "latency_ms"}
+TIMES = ("TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99")
 VERDICTS = {True: "yes", False: "no", None: NOTHING}
 
 Labelled = Sequence[tuple[str, Point]]
@@ -91,6 +92,26 @@ def _figures(point: Point, field: str) -> list[str]:
 def failures(key: str, points: Labelled) -> Table:
     rows = [(label, error, number(n)) for label, p in points for error, n in p.errors.items()]
     return Table("Failures", (key, "Cause", "Requests"), rows, text_columns=2)
+
+
+def tenants(figures: Sequence[TenantFigures], of: str = "") -> Table:
+    rows = [
+        (
+            it.name,
+            *map(number, (it.requests, it.failed)),
+            percent(it.within_limits),
+            *map(number, (it.ttft_ms.p50, it.ttft_ms.p99, it.tpot_ms.p50, it.tpot_ms.p99)),
+            number(it.gpu_seconds),
+            percent(it.gpu_share),
+        )
+        for it in figures
+    ]
+    columns = ("Tenant", "Requests", "Failed", "In its limits", *TIMES, "GPU s", "Share")
+    return Table(titled("Tenants, with times in ms", of), columns, rows)
+
+
+def titled(title: str, of: str) -> str:
+    return f"{title}: {of}" if of else title
 
 
 def setup(result: Result) -> list[Table]:

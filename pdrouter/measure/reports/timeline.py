@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from pdrouter.measure.reports.tables import TIMES, titled
 from pdrouter.measure.results.mlperf_rules import LATE_SHARE
 from pdrouter.measure.results.schema import Interval
 from pdrouter.output.document import LineChart, Series, Table, listed, number, percent
@@ -10,7 +11,6 @@ from pdrouter.output.document import LineChart, Series, Table, listed, number, p
 MOST_NAMED = 3  # Stretches, in a sentence.
 UNITS = (("Hours", 3600), ("Minutes", 60), ("Seconds", 1))
 COLUMNS = ("From", "Requests/s", "Failed", "In limits", "Cached")
-TIMES = ("TTFT P50", "TTFT P99", "TPOT P50", "TPOT P99")
 
 Reading = Callable[[Interval], float | None]
 
@@ -27,7 +27,7 @@ def table(timeline: Sequence[Interval], of: str = "") -> Table:
         )
         for it in timeline
     ]
-    return Table(_titled("Timeline, with times in ms", of), (*COLUMNS, *TIMES), rows)
+    return Table(titled("Timeline, with times in ms", of), (*COLUMNS, *TIMES), rows)
 
 
 def charts(timeline: Sequence[Interval], of: str = "") -> list[LineChart]:
@@ -42,7 +42,7 @@ def charts(timeline: Sequence[Interval], of: str = "") -> list[LineChart]:
             pairs = (((it.start + it.seconds / 2) / size, read(it)) for it in timeline)
             points = [(x, y) for x, y in pairs if y is not None]
             series.append(Series(name if len(readings) > 1 else "", points))
-        return LineChart(_titled(title, of), unit, y_label, series)
+        return LineChart(titled(title, of), unit, y_label, series)
 
     return [
         chart("Load", "Requests/s", rate=_rate),
@@ -89,7 +89,3 @@ def _rate(it: Interval) -> float | None:
 
 def _late(it: Interval) -> float:
     return it.requests * (1 - (it.within_limits or 0.0))
-
-
-def _titled(title: str, of: str) -> str:
-    return f"{title}: {of}" if of else title

@@ -204,12 +204,28 @@ class PoolShare(Struct, frozen=True):
     decode: float
 
 
+class TenantFigures(Struct, frozen=True, kw_only=True):
+    """Of all of a tenant's requests in a run."""
+
+    name: str
+    limits: LatencyLimits  # Its own.
+    requests: int
+    failed: int
+    errors: dict[str, int]
+    within_limits: float | None
+    ttft_ms: Percentiles
+    tpot_ms: Percentiles
+    gpu_seconds: float
+    gpu_share: float | None
+
+
 class PolicyRun(Struct, frozen=True, kw_only=True):
     policy: str
     placement: str
     point: Point
     goodput_per_s: float | None = None  # After a search, the rate of `point`. 0 if none passed.
     pools: list[PoolShare] = []
+    tenants: list[TenantFigures] = []  # Where the workload has several.
 
 
 class SimulationResult(ResultHeader, frozen=True, kw_only=True, tag="simulation"):

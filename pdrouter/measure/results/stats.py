@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from statistics import variance
+from statistics import fmean, variance
 
 from msgspec.structs import replace
 
@@ -44,7 +44,7 @@ def summarize(
     limits, cost = limits or LatencyLimits(), cost or Cost()
     all_of_it = whole(timings)
     part = window or all_of_it
-    counted, seconds = part.timed(timings), part.end - part.start
+    counted, seconds = foreground(part.timed(timings)), part.end - part.start
     done = [timing for timing in timings if not timing.error]
     timed = [timing for timing in counted if not timing.error]
     answers, tokens = delivered(done, part, paced=concurrency is not None)
@@ -111,14 +111,25 @@ def restated(result: Result, cost: Cost, fleet_facts: Mapping[str, str]) -> Resu
     return result
 
 
+def foreground(timings: Sequence[Timing]) -> Sequence[Timing]:
+    """Those whose latencies count. Background work's do only where there is nothing else."""
+    return [timing for timing in timings if not timing.flex] or timings
+
+
+def share_within(timings: Sequence[Timing], limits: LatencyLimits) -> float | None:
+    if not timings or limits == LatencyLimits():
+        return None
+    return fmean(meets(timing, limits) for timing in foreground(timings))
+
+
 def meets(timing: Timing, limits: LatencyLimits) -> bool:
     return not any(misses(timing, limits))
 
 
 def misses(timing: Timing, limits: LatencyLimits) -> tuple[bool, bool]:
     """The limit on TTFT, and that on TPOT. A failure misses both."""
-    if timing.error:
-        return True, True
+    if timing.error or timing.flex:
+        return bool(timing.error), bool(timing.error)
     return (
         _charged_ttft(timing, limits) * 1000 > (limits.ttft_ms or math.inf),
         (timing.tpot or 0.0) * 1000 > (limits.tpot_ms or math.inf),
@@ -133,6 +144,8 @@ def _broken_limits(timings: Sequence[Timing], limits: LatencyLimits) -> list[str
     """A request that failed counts as one that took for ever."""
     if not timings:
         return ["no request was sent"]
+    if timings[0].flex:
+        return []
     ttfts = sorted(math.inf if t.error else _charged_ttft(t, limits) for t in timings)
     tpots = sorted(math.inf if t.error else t.tpot or 0.0 for t in timings)
     if percentile(ttfts, 0.99) == math.inf:

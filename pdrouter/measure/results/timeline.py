@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pdrouter.measure.results.schema import Interval, LatencyLimits
-from pdrouter.measure.results.stats import meets
+from pdrouter.measure.results.stats import foreground, share_within
 from pdrouter.workloads.percentiles import in_milliseconds
 from pdrouter.workloads.request import Timing
 
@@ -41,9 +41,8 @@ def _interval(
     timings: Sequence[Timing], start: float, seconds: float, limits: LatencyLimits
 ) -> Interval:
     done = [timing for timing in timings if not timing.error]
-    ttft = in_milliseconds(timing.ttft for timing in done)
-    tpot = in_milliseconds(timing.tpot for timing in done)
-    is_judged = timings and limits != LatencyLimits()
+    ttft = in_milliseconds(timing.ttft for timing in foreground(done))
+    tpot = in_milliseconds(timing.tpot for timing in foreground(done))
     return Interval(
         start=start,
         seconds=round(seconds, 3),
@@ -52,7 +51,7 @@ def _interval(
         input_tokens=sum(timing.input_tokens for timing in done),
         output_tokens=sum(timing.output_tokens for timing in done),
         cached_tokens=sum(timing.cached_tokens for timing in done),
-        within_limits=sum(meets(t, limits) for t in timings) / len(timings) if is_judged else None,
+        within_limits=share_within(timings, limits),
         ttft_p50_ms=ttft.p50,
         ttft_p99_ms=ttft.p99,
         tpot_p50_ms=tpot.p50,

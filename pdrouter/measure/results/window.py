@@ -78,7 +78,9 @@ def under_load(
     ended = [t for t in timings if t.error != UNFINISHED and start < t.ended <= end]
     if len(ended) < FEWEST_ENDS:
         return Window(*_span(timings), end - first, lifetime, is_whole=True)
-    done = sorted((timing for timing in ended if not timing.error), key=lambda t: t.ended)
+    done = sorted(
+        (timing for timing in ended if not (timing.error or timing.flex)), key=lambda t: t.ended
+    )
     # At one length for all, since the spread of lengths would hide a trend.
     tokens = fmean(timing.output_tokens for timing in done) if done else 0.0
     ends = [timing.ended for timing in done]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ class RunSettings:
     cost: Cost = field(default_factory=Cost)
     until_steady: bool = False
     count_all: bool = False  # The ramp and the drain too.
+    tenant_limits: Mapping[str, LatencyLimits] = field(default_factory=dict)
 
     @property
     def fewest_queries(self) -> int:

@@ -46,6 +46,7 @@ def policy_run(fleet: SimulatedFleet, trial: Trial, searched: bool) -> PolicyRun
         placement=setup.placement.value,
         point=point,
         goodput_per_s=(point.rate if point.valid else 0.0) if searched else None,
+        tenants=trial.tenants,
         pools=[
             PoolShare(pool.name, share(trial.prefills, pool), share(trial.decodes, pool))
             for pool in (fleet.pools if done else ())

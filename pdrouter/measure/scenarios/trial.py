@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from pdrouter.measure.client.sender import Outcome
 from pdrouter.measure.results import mlperf_rules
-from pdrouter.measure.results.schema import Point
+from pdrouter.measure.results.schema import Point, TenantFigures
 from pdrouter.measure.results.stats import TOO_MANY_FAILED, misses, summarize
+from pdrouter.measure.results.tenants import by_tenant
 from pdrouter.measure.results.timeline import timeline_of
 from pdrouter.measure.results.window import Window, under_backlog, under_load
 from pdrouter.measure.scenarios.presets import Scenario
@@ -46,6 +47,7 @@ class Trial(Struct, frozen=True):
     emulated: bool
     prefills: dict[str, int] = {}  # Of complete answers, by worker.
     decodes: dict[str, int] = {}
+    tenants: list[TenantFigures] = []
 
 
 def attempt(
@@ -89,7 +91,8 @@ def attempt(
                 "Lengthen --duration, or lower the rate if some were late."
             )
     point = replace(point, valid=not reasons, reasons=reasons, loadgen_verdict=outcome.verdict)
-    return _trial(point, warnings, outcome, step)
+    tenants = by_tenant(timings, settings.limits, settings.tenant_limits)
+    return replace(_trial(point, warnings, outcome, step), tenants=tenants)
 
 
 def at_concurrency(driver: Driver, settings: RunSettings, users: int, step: str = "") -> Trial:

@@ -186,3 +186,32 @@ def test_a_search_too_short_for_its_sessions_says_so(simulate):
 )
 def test_refusals(simulate, fleet, line, cause):
     assert cause in simulate(fleet, line, fail=True)
+
+
+def test_tenants_get_their_weights_limits_and_targets(simulate, pdrouter):
+    """Two ask for twice what the worker serves, and a third for more than its limit."""
+    tenants = """targets: {ttft_seconds: 1}
+tenants:
+  - {name: heavy, keys: [a], weight: 3}
+  - {name: light, keys: [b], targets: {ttft_seconds: 600}}
+  - {name: capped, keys: [c], limits: {requests_per_minute: 2}}
+"""
+    rows = [f"{n},1000,1,{name}" for n in range(40) for name in ("heavy", "light")]
+    rows += [f"{n},10,1,{name}" for n in range(5) for name in ("capped", "")]
+    Path("trace.csv").write_text("\n".join(["t,in,out,tenant", *rows]))
+    (run,) = simulate(ONE_AT_A_TIME + tenants, "--trace trace.csv --out out")["runs"]
+    found = {each["name"]: each for each in run["tenants"]}
+    assert found.keys() == {"heavy", "light", "capped", "default"}
+    assert found["heavy"]["ttft_ms"]["p50"] < found["light"]["ttft_ms"]["p50"] / 2
+    assert found["heavy"]["within_limits"] < 0.5 < found["light"]["within_limits"]
+    assert found["capped"]["errors"] == {"rate_limited": 3}
+    assert found["heavy"]["gpu_seconds"] == pytest.approx(40, rel=0.25)
+    assert sum(each["gpu_share"] for each in found.values()) == pytest.approx(1)
+    assert "In its limits" in pdrouter("bench", "report", "out")
+
+
+def test_flex_requests_are_held_to_no_limit(simulate):
+    rows = [*(f"{n},100,1," for n in range(30)), *["10,100,1,flex"] * 100]
+    Path("trace.csv").write_text("\n".join(["t,in,out,service_tier", *rows]))
+    point = simulate(ONE_AT_A_TIME, "--trace trace.csv --ttft-seconds 5")["runs"][0]["point"]
+    assert (point["requests"], point["counted"], point["valid"]) == (130, 30, True)
