@@ -10,6 +10,7 @@ from kvtransfer.transports.lanes import has_rdma_device
 from kvtransfer.transports.nixl import NixlTransport
 from kvtransfer.transports.tcp import TcpTransport
 from kvtransfer.transports.ucxx import UcxxTransport
+from kvtransfer.transports.verbs import why_unusable
 
 log = logging.getLogger("kvtransfer")
 
@@ -31,17 +32,21 @@ async def start_transports(
     if name == "tcp":
         return [tcp]
     best: Transport
+    # Keeping UCX to the loopback interface would also hide the RDMA devices from it.
+    loopback = loopback and not require_rdma
     if name == "ucxx":
         best = UcxxTransport(pool, executor, require_rdma=require_rdma)
     else:
-        # Keeping UCX to the loopback interface would also hide the RDMA devices from it.
-        loopback = loopback and not require_rdma
         # UCX's TCP port checks no token, so it is opened only for those who name `ucx`.
         named = name != "auto"
         best = NixlTransport(name if named else "ucx", pool, executor, loopback=loopback, tcp=named)
     may_fall_back = name == "auto" and not require_rdma
     try:
         await best.start()
+        if not loopback and (cause := why_unusable()):
+            if require_rdma:
+                raise TransportUnavailable(f"RDMA is required, but {cause}")
+            log.warning("KV cannot go over RDMA: %s", cause)
     except BaseException as error:
         await best.close()
         if not (may_fall_back and isinstance(error, TransportUnavailable)):

@@ -27,6 +27,7 @@ from kvtransfer.errors import KvTransferError, TransferFailed, TransportUnavaila
 from kvtransfer.memory import Memory, Span, cut
 from kvtransfer.messages import Fetch, Ok
 from kvtransfer.threads import run_to_end
+from kvtransfer.transports import verbs
 from kvtransfer.transports.base import Lane, NoLane, Read, Transport, is_loopback
 from kvtransfer.transports.nixl_agent import (
     NixlAddress,
@@ -80,8 +81,9 @@ class NixlTransport(Transport):
         except TransportUnavailable:
             raise
         except Exception as error:  # NIXL's errors share no narrower base.
+            cause = verbs.why_unusable() or error
             raise TransportUnavailable(
-                f"NIXL could not start {self.name} on this pool: {error}. "
+                f"NIXL could not start {self.name} on this pool: {cause}. "
                 "Check the UCX_* settings and `ulimit -l`, or use the transport tcp"
             ) from error
 
@@ -199,6 +201,8 @@ class NixlTransport(Transport):
             await run_to_end(self._executor, self._peers.pop(idle).link.close)
 
     def _new_agent(self, *, serves: bool, loopback: bool) -> NixlAgent:
+        on_host = Region.of(self._pool).device is None
+        verbs.require_lockable(self._pool.size if on_host else 0, loopback)
         return NixlAgent(
             load_bindings(), self.name.upper(), serves=serves, loopback=loopback, tcp=self._tcp
         )
