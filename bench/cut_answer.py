@@ -45,6 +45,7 @@ async def measure(transport: str, far_end: str) -> bool:
         "--kv-dtype=float32",
         "--kv-blocks=512",
         "--threads=1",
+        "--kv-load-failure-policy=recompute",
         f"--transport={transport}",
     )
     # A probe's KV would be counted as the request's.

@@ -73,7 +73,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> list[argparse.Actio
     add("--lease-seconds", "how long unread KV is held", type=positive_float, default=30.0)
     add(
         "--kv-load-failure-policy",
-        "what a stale or mismatched KV handle leads to",
+        "what KV that cannot be loaded leads to",
         type=str.lower,
         choices=["fail", "recompute"],
         default="fail",

@@ -12,7 +12,6 @@ from kvtransfer import (
     KvTransferError,
     LeaseEnd,
     StaleHandle,
-    TransferFailed,
 )
 from kvtransfer.renewal import RENEWALS_PER_LEASE
 from pdrouter.worker.engine.handoff import FIELD, IncomingKv, prompt_digest
@@ -27,12 +26,12 @@ RELEASE_GRACE_SECONDS = 0.5
 
 class KvConnector:
     def __init__(
-        self, agent: KvAgent, metrics: Metrics, always_recompute: bool, engine_version: str | None
+        self, agent: KvAgent, metrics: Metrics, recomputes: bool, engine_version: str | None
     ) -> None:
         self.engine_version = engine_version
         self._agent = agent
         self._metrics = metrics
-        self._always_recompute = always_recompute
+        self._recomputes = recomputes
         self._releases: set[asyncio.Task[None]] = set()
 
     def offer(self, sequence: Sequence, on_end: Callable[[], None]) -> Handle:
@@ -89,7 +88,7 @@ class KvConnector:
     def judge(self, error: BaseException) -> ApiError | None:
         """The error that a failed load gives its client, or None to compute the prompt here."""
         self._metrics.failed_transfers.inc()
-        if self._always_recompute or isinstance(error, TransferFailed):
+        if self._recomputes:
             log.warning("Computing a prompt here, as its KV did not arrive: %s", error)
             self._metrics.recomputed_prompts.inc()
             return None

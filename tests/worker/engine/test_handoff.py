@@ -184,23 +184,30 @@ def test_a_handle_works_once(prefill, decode, stream):
     assert "StaleHandle" in reply.json()["error"]["message"]
 
 
-def test_an_expired_handle_fails_or_is_recomputed(decode):
-    recompute = (*INSTANT, "--kv-load-failure-policy", "recompute")
-    with workers((*INSTANT, "--lease-seconds", 0.1), recompute) as (prefill, forgiving):
+@pytest.fixture(scope="module")
+def forgiving():
+    with Worker(*INSTANT, "--kv-load-failure-policy", "recompute") as worker:
+        yield worker
+
+
+def test_an_expired_handle_fails_or_is_recomputed(decode, forgiving):
+    recomputed = forgiving.metric("kvtransfer_recomputed_prompts_total")
+    with Worker(*INSTANT, "--lease-seconds", 0.1) as prefill:
         body = prefill.prefill(request())
         prefill.wait_idle()
         assert prefill.metric("vllm:nixl_num_kv_expired_reqs_total") == 1
         assert "expired" in decode.post(body).json()["error"]["message"]
         assert text_of(forgiving.answer(body)) == ANSWER
-        assert forgiving.metric("kvtransfer_recomputed_prompts_total") == 1
+        assert forgiving.metric("kvtransfer_recomputed_prompts_total") == recomputed + 1
 
 
-def test_a_dead_prefill_worker_is_recomputed(decode):
+def test_a_dead_prefill_workers_handle_fails_or_is_recomputed(decode, forgiving):
     with Worker(*INSTANT) as prefill:
         body = prefill.prefill(request())
         prefill.kill()
         failures = decode.metric("vllm:nixl_num_failed_transfers_total")
-        assert text_of(decode.answer(body)) == ANSWER
+        assert "TransferFailed" in decode.post(body).json()["error"]["message"]
+        assert text_of(forgiving.answer(body)) == ANSWER
     assert decode.metric("vllm:nixl_num_failed_transfers_total") == failures + 1
 
 
@@ -213,11 +220,13 @@ def test_wrong_kv_gives_wrong_text(prefill, decode):
 
 
 @pytest.mark.parametrize("tamper", [zeroed, one_bit_flipped])
-def test_damage_on_the_link_is_recomputed(prefill, decode, tamper):
-    computed = decode.prompt_tokens("local_compute")
+def test_damage_on_the_link_fails_or_is_recomputed(prefill, decode, forgiving, tamper):
     with through_proxy(prefill.prefill(request()), tamper) as body:
-        assert text_of(decode.answer(body)) == ANSWER
-    assert decode.prompt_tokens("local_compute") - computed == TOKENS
+        assert "checksum" in decode.post(body).json()["error"]["message"]
+    computed = forgiving.prompt_tokens("local_compute")
+    with through_proxy(prefill.prefill(request()), tamper) as body:
+        assert text_of(forgiving.answer(body)) == ANSWER
+    assert forgiving.prompt_tokens("local_compute") - computed == TOKENS
 
 
 def test_a_pull_leaves_cached_blocks_alone(prefill, decode):
