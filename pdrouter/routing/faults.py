@@ -9,6 +9,7 @@ from pdrouter.routing.fleet import Fleet
 from pdrouter.routing.retry_budget import RetryBudget
 from pdrouter.routing.types import (
     DECODE,
+    PREFILL,
     Fault,
     Leg,
     Refusal,
@@ -36,24 +37,21 @@ class Faults:
             silent = fault is Fault.TIMEOUT and not worker.is_stalled
             self._add_strikes(request, request.running if event.blames and not silent else [])
         self._attempts.close(request, leg, hung=fault is Fault.TIMEOUT)
-        # An engine that cannot read the KV gives a bare 500, or nothing.
-        may_be_link = (
-            fault in (Fault.ERROR, Fault.TIMEOUT)
-            and leg.phase is DECODE
-            and not request.answering
-            and worker.spec.serves_whole
-            and worker.health is Health.HEALTHY
+        may_be_link = _may_be_link(request, worker, event)
+        whole = replace(request.job, split_by=frozenset())
+        goes_whole = may_be_link and self._fleet.placer.can_serve(
+            whole, self.workers.values(), request.declined
         )
-        if event.blames and not is_own and not (may_be_link and fault is Fault.ERROR):
+        if event.blames and not is_own and not (goes_whole and fault is Fault.ERROR):
             before = worker.eligibility
             worker.note_fault(fault, self._attempts.now)
             self._fleet.review(worker, before, self._attempts.now)
-        if may_be_link and event.blames and not is_own:
-            assert request.placement is not None
-            self._fleet.rest_pair(request.placement, self._attempts.now)
-        if may_be_link and event.can_retry:
-            request.job, request.handoff_failed = replace(request.job, split_by=frozenset()), True
-            request.avoid.add(worker.name)
+        if may_be_link and (placement := request.placement) and placement.prefill:
+            if event.blames and not is_own:
+                self._fleet.rest_pair(placement, request.job, self._attempts.now)
+            request.avoid |= {worker.name} if goes_whole else {placement.prefill, placement.decode}
+        if goes_whole and event.can_retry:
+            request.job, request.handoff_failed = whole, True
             self._attempts.try_again(request)
         elif fault in (Fault.DECLINED, Fault.TOO_LONG) and event.can_retry:
             self._ask_another(request, worker, fault)
@@ -111,3 +109,14 @@ class Faults:
         # A lost worker's requests all move at once; only those that a worker turned away can storm.
         storms = fault in (Fault.ERROR, Fault.BUSY) and not request.answering
         return not storms or self.budget.spend()
+
+
+def _may_be_link(request: Request, worker: Worker, event: m.Failed) -> bool:
+    """An engine that cannot move the KV gives a bare 500, or nothing."""
+    phase = event.leg.phase
+    return (
+        event.fault in (Fault.ERROR, Fault.TIMEOUT)
+        and (phase is DECODE or (phase is PREFILL and worker.spec.legs_together))
+        and not request.answering
+        and worker.health is Health.HEALTHY
+    )

@@ -5,10 +5,11 @@ from collections.abc import Callable, Set
 from pdrouter.routing import events as m
 from pdrouter.routing.crashes import Crashes
 from pdrouter.routing.pairs import Pairs
-from pdrouter.routing.placement import Placer
+from pdrouter.routing.placement import NOBODY, Placer
 from pdrouter.routing.suitability import Suitability
 from pdrouter.routing.types import (
     Intent,
+    Job,
     Placement,
 )
 from pdrouter.routing.worker import DOWN, Worker
@@ -46,11 +47,16 @@ class Fleet:
         elif not worker.is_trusted(now):
             self.placer.suspect(worker)
 
-    def rest_pair(self, placement: Placement, now: float) -> None:
+    def rest_pair(self, placement: Placement, job: Job, now: float) -> None:
+        """Unless nothing else could serve such a job, since the fault may be the job's own."""
         pairs, names = self.placer.pairs, (placement.prefill or "", placement.decode)
-        if pairs.allows(*names):
-            self.set_pairs(pairs.with_resting(pairs.resting | {names}))
+        if not pairs.allows(*names):
+            return
+        self.set_pairs(pairs.with_resting(pairs.resting | {names}))
+        if self.placer.can_serve(job, self.workers.values(), NOBODY):
             self._rest_ends = now + REST_SECONDS
+        else:
+            self.set_pairs(pairs)
 
     def set_pairs(self, pairs: Pairs) -> None:
         self.placer.pairs = pairs

@@ -24,6 +24,8 @@ class Link:
     rooms: dict = field(default_factory=dict)
     stale_reads: int = 0
     is_broken: bool = False  # If so, a decode leg fails as vLLM's does when it cannot read the KV.
+    blocked_ports: set = field(default_factory=set)  # SGLang's bootstrap ports.
+    fails_first: str = "decode"  # The leg that gives up on such a port. The other waits.
 
 
 def sse(payload):
@@ -150,6 +152,11 @@ class Call:
             return self.prompts()
         if "bootstrap_room" not in self.body:
             self.error(400, "A request without a bootstrap room.")
+            return None
+        if self.body["bootstrap_port"] in link.blocked_ports:
+            if role != link.fails_first:
+                await self.cut("hang")
+            self.error(500, f"{role} transfer failed")
             return None
         room = link.rooms.setdefault(self.body["bootstrap_room"], asyncio.Future())
         if role == "prefill":

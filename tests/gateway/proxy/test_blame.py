@@ -127,6 +127,30 @@ def test_a_broken_kv_link_costs_no_request_and_rests_until_a_probe_passes(rig):
     front.assert_idle()
 
 
+@pytest.mark.parametrize("fails_first", ["prefill", "decode"])
+@pytest.mark.parametrize("other", ["pair", "whole"])
+def test_sglang_goes_round_a_broken_link(rig, fails_first, other):
+    def prefill(port):
+        engine = rig.engine(sglang_role="prefill")
+        return pool("prefill", engine, name=f"p{port}", options={"bootstrap_port": port})
+
+    decodes = pool("decode", *(rig.engine(sglang_role="decode") for _ in range(6)))
+    way_out = prefill(2) if other == "pair" else pool("both", rig.engine(), engine="sglang")
+    front = rig.gateway(prefill(1), way_out, decodes, placement="split", policy="round-robin")
+    rig.link.blocked_ports, rig.link.fails_first = {1}, fails_first
+    for _ in range(30):
+        assert content(front.post()) == answer()
+    assert 1 <= front.metric("leg_faults_total") == front.metric("pairs_barred") <= 6
+    rig.link.blocked_ports = set()
+    wait_until(lambda: front.metric("pairs_barred") == 0, 60)
+
+
+def test_one_failed_request_does_not_rest_the_only_pair(rig):
+    _, decode, front = rig.pair(sglang=True)
+    decode.once(lambda call: call.error(500, "Internal server error"))
+    assert [front.post().status_code for _ in range(2)] == [502, 200]
+
+
 def sleep(engine, asleep):
     state = 'vllm:engine_sleep_state{{engine="0",sleep_state="{}"}} {:d}\n'.format
     engine.metrics = IDLE + state("awake", not asleep) + state("discard_all", asleep)
