@@ -120,9 +120,9 @@ class WaitingQueue:
         self.by_job[job] = entry
         if start_by < inf:
             flow.in_time[job] = entry
+        account.note_waiting(1)
         if flow.entries[0] is entry:
             flow.relist()
-        account.note_waiting(1)
         self._first_end = min(self._first_end, ends)
 
     def discard(self, job: int) -> None:

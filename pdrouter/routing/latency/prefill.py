@@ -15,6 +15,11 @@ FIRST_GUESS: Terms = (0.005, 20e-6, 4e-10)
 STEP_TOKENS: Final = 8192  # What engines take in one step, by default.
 
 
+def prefill_seconds(speed: Linear, tokens: int, cached: int) -> float:
+    """The work on a prompt of so many tokens, without the fixed delay."""
+    return (tokens - cached) * (speed.b + speed.c * (tokens + cached) / 2)
+
+
 class Prompt:
     def __init__(self, tokens: int, cached: int, heard: bool, sent: float) -> None:
         self.length = tokens

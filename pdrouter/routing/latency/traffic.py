@@ -86,10 +86,6 @@ class Traffic:
             self.top_priority, self._top_at = priority, now
         return priority > self.top_priority or priority == FLEX
 
-    def prefill_seconds(self, tokens: int, cached: int) -> float:
-        """Of work, on the best worker."""
-        return (tokens - cached) * (self.prefill.b + self.prefill.c * (tokens + cached) / 2)
-
     def note_start(self, job: Job, cached: int, handoff: float) -> None:
         self.handoff += (handoff - self.handoff) * tuning.NOISE
         # The first timings change what is expected of every other worker, which cannot wait a tick.
@@ -98,7 +94,9 @@ class Traffic:
         if not job.is_spare:
             self._started += 1
             self._prompt_tokens += job.tokens
-            self._idle_seconds += self.prefill.a + self.prefill_seconds(job.tokens, cached)
+            self._idle_seconds += self.prefill.a + prefill.prefill_seconds(
+                self.prefill, job.tokens, cached
+            )
 
     def note_waiting(self, jobs: int, urgent: int, seconds: float) -> None:
         self._waited += jobs * seconds

@@ -12,6 +12,7 @@ from typing import Final
 
 from pdrouter.routing import tuning
 from pdrouter.routing.latency.model import STEPS_PER_HANDOFF
+from pdrouter.routing.latency.prefill import prefill_seconds
 from pdrouter.routing.latency.traffic import Traffic
 from pdrouter.routing.policies.least_time.subsets import Candidate, Subset
 from pdrouter.routing.types import Job, Obstacle
@@ -108,16 +109,11 @@ class Search:
                 newest = worker.last_pick
             if not (usable and candidate.computes):
                 continue
+            has_line = prompts.unseen_seconds or prompts.due_tokens > LEAST_LINE_TOKENS
             # One that may not be given the prompt yet would only let it into others' lines.
-            if (keeps_roles and candidate.meant_to_decode and not candidate.lends) or (
-                backlog > lookahead
-                and (prompts.unseen_seconds or prompts.due_tokens > LEAST_LINE_TOKENS)
-            ):
-                candidate.is_free = False
-                busy.append(candidate)
-            else:
-                candidate.is_free = True
-                free.append(candidate)
+            is_kept = keeps_roles and candidate.meant_to_decode and not candidate.lends
+            candidate.is_free = not (is_kept or (has_line and backlog > lookahead))
+            (free if candidate.is_free else busy).append(candidate)
         self._newest, self._among = newest, len(subset.members)
         return free, busy
 
@@ -132,7 +128,7 @@ class Search:
                 cached = worker.cached_tokens(job)
                 if cached > self.most_cached:
                     self.most_cached = cached
-            seconds = (tokens - cached) * (speed.b + speed.c * (tokens + cached) / 2)
+            seconds = prefill_seconds(speed, tokens, cached)
             candidate.cached, candidate.seconds = cached, seconds
             candidate.least_cost = candidate.ready = candidate.backlog + speed.a + seconds
             candidate.is_judged, candidate.obstacle = False, None
@@ -228,8 +224,8 @@ class Search:
         extra = (1 + tuning.RECOMPUTE_WEIGHT * traffic.busy_share) / copies - 1
         extra = -1.0 if self._is_hot else extra
         for each in candidates:
-            speed, cached = traffic.prefill if extra > 0 else each.prompts.speed, each.cached
-            each.least_cost += (most - cached) * (speed.b + speed.c * (most + cached) / 2) * extra
+            speed = traffic.prefill if extra > 0 else each.prompts.speed
+            each.least_cost += prefill_seconds(speed, most, each.cached) * extra
 
     def _rank_decoders(self, subset: Subset) -> list[Candidate]:
         """By the answer's steps, and what it adds to those of the others there."""

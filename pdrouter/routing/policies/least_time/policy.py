@@ -12,6 +12,7 @@ from typing import Final
 
 from pdrouter.routing import tuning
 from pdrouter.routing.candidates import Candidates
+from pdrouter.routing.latency.prefill import prefill_seconds
 from pdrouter.routing.latency.traffic import FLEX, Traffic
 from pdrouter.routing.policies.base import Decision, Policy, Wait
 from pdrouter.routing.policies.least_time.cost import Search, sharers, turn_of
@@ -130,9 +131,8 @@ class LeastTime(Policy):
             prompts, batch = worker.latency.prompts, worker.latency.batch
             total, cached = 0.0, worker.cached_tokens(job)
             if phase is not DECODE:
-                speed, tokens = prompts.speed, job.tokens - cached
-                work = tokens * (speed.b + speed.c * (job.tokens + cached) / 2)
-                total += prompts.backlog(now) + speed.a + work / copies
+                work = prefill_seconds(prompts.speed, job.tokens, cached)
+                total += prompts.backlog(now) + prompts.speed.a + work / copies
             if phase is not PREFILL:
                 others = batch.others
                 total += traffic.answer_tokens * (batch.next_step + others * batch.next_added)
@@ -146,7 +146,7 @@ class LeastTime(Policy):
         traffic, subsets = self._refreshed(job, candidates.workers, now), _subsets_of(candidates)
         members = self._sample(job, subsets)[0].members if subsets.all else []
         cached = max([c.worker.cached_tokens(job) for c in members if c.computes], default=0)
-        work = traffic.prefill_seconds(job.tokens, cached)
+        work = prefill_seconds(traffic.prefill, job.tokens, cached)
         start_by = self._time_for_prefill(job, traffic) - tuning.LOOKAHEAD_SECONDS
         if traffic.prefill.timed:  # No job is late on a guess.
             start_by -= traffic.prefill.a + work
