@@ -48,7 +48,7 @@ class Engine:
         limit = f"--max-num-queued-reqs is {self._max_queued}"
         if sequences > self._max_queued:
             raise ApiError(400, f"{sequences} choices can never wait here: {limit}.", "n")
-        if len(self._scheduler.waiting) + self._reserved + sequences > self._max_queued:
+        if self._scheduler.queued + self._reserved + sequences > self._max_queued:
             self._metrics.rejections.inc()
             raise ApiError(
                 503, f"the queue is full ({limit}). Try again later, or on another worker."

@@ -96,10 +96,13 @@ class Metrics(Collector):
 
     def _gauges(self) -> Iterator[Metric]:
         scheduler, allocator = self._scheduler, self._scheduler.allocator
-        waiting = len(scheduler.waiting) + len(scheduler.receiving)
         for name, text, value in (
-            ("vllm:num_requests_running", "Sequences in the batch.", len(scheduler.running)),
-            ("vllm:num_requests_waiting", "Sequences waiting for room or for KV.", waiting),
+            ("vllm:num_requests_running", "Sequences in the batch.", scheduler.batched),
+            (
+                "vllm:num_requests_waiting",
+                "Sequences waiting for room or for KV.",
+                scheduler.queued,
+            ),
             (
                 "vllm:kv_cache_usage_perc",
                 "Blocks in use, 0 to 1.",

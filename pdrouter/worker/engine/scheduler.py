@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 from typing import Protocol
 
 from pdrouter.worker.engine.blocks import BlockAllocator, chain_hash, root_hash
@@ -113,9 +114,18 @@ class Scheduler:
         self.totals = Totals()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.receiving: set[Sequence] = set()
-        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.running: dict[Sequence, None] = {}  # Oldest first. The first are the batch.
         self._max_running = max_running
         self._prefill_budget = prefill_budget
+
+    @property
+    def batched(self) -> int:
+        """Transfers take no place in the batch, so more may have ended than it has room for."""
+        return min(len(self.running), self._max_running)
+
+    @property
+    def queued(self) -> int:
+        return len(self.waiting) + len(self.receiving) + len(self.running) - self.batched
 
     def add(self, sequence: Sequence) -> None:
         """The caller ends every sequence before it outgrows the whole pool."""
@@ -125,7 +135,7 @@ class Scheduler:
         plan = SchedulerOutput()
         self._grow_running()
         budget = self._prefill_budget
-        for sequence in self.running:
+        for sequence in islice(self.running, self._max_running):
             budget -= self._add_chunk(plan, sequence, budget)
         self._admit_waiting(plan, budget)
         return plan
@@ -201,7 +211,7 @@ class Scheduler:
 
     def _admit_waiting(self, plan: SchedulerOutput, budget: int) -> None:
         room = ADMISSION_TOKENS
-        while self.waiting and len(self.running) + len(self.receiving) < self._max_running:
+        while self.waiting and len(self.running) < self._max_running:
             sequence = next(iter(self.waiting))
             if room <= 0 or not (budget or sequence.expects_kv) or not self._reserve(sequence):
                 return

@@ -77,6 +77,7 @@ class Engine(RuleBasedStateMachine):
     def begin_step(self):
         self.step = self.scheduler.plan().chunks
         assert sum(c.end - c.start for c in self.step if not c.samples) <= self.budget
+        assert len(self.step) <= MAX_RUNNING
         for chunk in self.step:
             assert chunk.samples == (chunk.end == len(chunk.sequence.tokens))
             assert not chunk.samples or chunk.end - chunk.start == 1
@@ -121,7 +122,8 @@ class Engine(RuleBasedStateMachine):
         allocator = self.scheduler.allocator
         owned = {block for sequence in self.final_length for block in sequence.blocks}
         assert allocator.used == len(owned) == BLOCKS - allocator.available
-        assert len(self.in_phase(Phase.RUNNING, Phase.RECEIVING)) <= MAX_RUNNING
+        unfinished = self.in_phase(Phase.WAITING, Phase.RECEIVING, Phase.RUNNING)
+        assert self.scheduler.queued + self.scheduler.batched == len(unfinished)
 
     @invariant()
     def held_kv_stays_intact(self):
@@ -206,6 +208,19 @@ def test_computed_blocks_replace_partial_ones_in_the_cache():
     run_prompt(scheduler, list(range(12)), expects_kv=True)
     assert [run_prompt(scheduler, list(range(7)))[0][0] for _ in range(2)] == [0, 6]
     assert scheduler.allocator.available == 16
+
+
+def test_transfers_from_a_frozen_sender_keep_nobody_out_of_the_batch():
+    scheduler = Scheduler(16, 4, max_running=1, prefill_budget=5)
+    *frozen, first, second = (Sequence([token, 0], expects_kv=True) for token in range(5))
+    for sequence in *frozen, first, second:
+        scheduler.add(sequence)
+    scheduler.plan()
+    scheduler.received(first)
+    scheduler.received(second)
+    for sequence in first, second:
+        assert [chunk.sequence for chunk in scheduler.plan().chunks] == [sequence]
+        scheduler.finish(sequence)
 
 
 def test_the_newest_sequence_is_preempted():
