@@ -50,7 +50,7 @@ class Monitor:
         self._work_on = work_on
         self._stalls = StallWatch(server, limits)
         self._output_tokens = 0.0
-        self._version = ""
+        self._version, self._version_in_doubt = "", True
         self._server = server
         self._limits = limits
         self._tell = tell
@@ -158,9 +158,10 @@ class Monitor:
         was_away = has_restarted or self._last is not Probe.HEALTHY
         is_due = self._probes_since_models >= PROBES_PER_MODEL_LIST
         # Seldom, since SGLang's answer waits for its scheduler.
-        if was_away or (is_due and not self._version):
+        if was_away or (is_due and self._version_in_doubt):
             reply = await self._get_optional(server.dialect.version_path, MAX_VERSION_BYTES)
-            self._version = read_version(reply) or self._version
+            told = read_version(reply)
+            self._version, self._version_in_doubt = told or self._version, not told
         return await self._read_models() if was_away or is_due or server.models_in_doubt else None
 
     async def _read_models(self) -> frozenset[str] | None:

@@ -74,6 +74,19 @@ def test_a_workers_label_comes_before_its_pools_and_that_before_its_version(rig)
     assert front.metric("revision_workers_up", pool="a", model="m", revision="x") == 1
 
 
+def test_a_version_that_could_not_be_read_after_an_outage_is_asked_for_again(rig):
+    front = rig.gateway(pool("both", engine := run_as(rig.engine(), "old")))
+    engine.health = 503
+    front.wait_state("both-0", "down")
+
+    def fail_once(call):
+        run_as(engine, "new")
+        call.error(503, "Starting.")
+
+    engine.routes["/version"], engine.health = fail_once, 200
+    wait_until(lambda: front.workers()["both-0"]["revision"] == "new")
+
+
 @pytest.mark.parametrize("probe", PairProbe)
 def test_two_revisions_that_cannot_hand_off_each_keep_to_their_own(rig, probe):
     links = {"old": Link(), "new": Link()}
