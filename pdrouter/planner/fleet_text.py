@@ -38,6 +38,7 @@ def _pool(group: WorkerGroup, slots: list[WorkerSlot], serving: Serving) -> dict
         "name": group.name,
         "role": group.role.value,
         "engine": serving.engine.value,
+        "gpus": group.width,
         **({"lease_seconds": serving.lease_seconds} if serving.lease_seconds else {}),
         # Engines do not report which FP8 they hold, and a mixed pair would answer wrongly.
         **({"kv": {"dtype": dtype.value, "block_size": block_size}} if dtype else {}),

@@ -11,7 +11,7 @@ import yaml
 from pdrouter.cli.fleet_flags import settings_from
 from pdrouter.cli.main import build_parser
 from pdrouter.config import fleet_file
-from pdrouter.config.settings import Limits
+from pdrouter.config.settings import Limits, TenantLimits, TenantSettings
 from tests.cluster.chart import (
     CHART,
     EXAMPLES,
@@ -31,6 +31,7 @@ from tests.support.processes import Server, free_port
 MIXED = "h200-mi350x"
 EVENTS = {"enabled": True, "settings": {"max_blocks": 4_000_000}}
 SECRET = {"name": "keys", "key": "k"}
+TEAM = {"name": "a", "keys": [SECRET]}
 UNCHECKED = {"kv": {"checkCompatibility": False}}
 OURS = {"poolDefaults": {"kv": {"connector": "kvtransfer"}}}
 EAGLE = '--speculative-config={"method": "eagle3", "model": "draft"}'
@@ -154,11 +155,30 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
         ({"pools": {"My_Pool": {}}}, "My_Pool"),
         ({"keys": {"client": {"name": "keys"}}}, "/keys/client"),
         ({"gateway": {"settings": {"api_keys": ["plain"]}}}, "/gateway/settings/api_keys"),
+        ({"gateway": {"settings": {"tenants": [TEAM]}}}, "/gateway/settings/tenants"),
+        ({"tenants": [TEAM | {"keys": ["plain"]}]}, "/tenants/0/keys/0"),
+        ({"tenants": [TEAM | {"keys": [{}]}]}, "/tenants/0/keys/0"),
+        ({"tenants": [TEAM | {"name": "${PDROUTER_ADMIN_KEY}"}]}, "/tenants/0/name"),
+        ({"tenants": [TEAM, TEAM]}, "two tenants have that name"),
+        ({"tenants": [TEAM], "keys": {"admin": SECRET}}, "`keys.admin` has the key k"),
     ],
 )
 def test_bad_values_are_refused_with_their_cause(values, cause):
     with pytest.raises(HelmError, match=re.escape(cause)):
         render(MIXED, values)
+
+
+def test_tenants_get_their_keys_from_secrets_and_are_billed_for_every_gpu(started):
+    secrets = [{"name": "b", "key": entry} for entry in ("old", "new")]
+    other = {"name": "no", "keys": secrets, "weight": 0.5, "limits": {"tokens_per_minute": 10**7}}
+    values = {"tenants": [TEAM, other], "gateway": {"service": {"type": "LoadBalancer"}}}
+    settings, _ = started(render(MIXED, values | decode(**wide(4))))
+    assert settings.tenants == [
+        TenantSettings("a", ["keys/k"]),
+        TenantSettings("no", ["b/old", "b/new"], 0.5, limits=TenantLimits(None, 10**7)),
+    ]
+    assert not settings.allow_anonymous
+    assert {pool.name: pool.gpus for pool in settings.pools} == {"h200": 1, "mi350x": 4}
 
 
 def test_flags_that_leave_the_handshake_alone_may_differ():

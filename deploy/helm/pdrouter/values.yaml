@@ -22,7 +22,7 @@ gateway:
   # Writes the traffic as a trace, with no text. The claim must let every gateway write. With none,
   # a pod's files are on its node's disk, and go with it.
   record: {enabled: false, claim: ""}
-  # With no keys.client: serve whoever reaches it, even with keys.worker or beyond the cluster.
+  # With no keys for clients: serve whoever reaches it, even with keys.worker or beyond the cluster.
   allowAnonymous: false
   service:
     type: ClusterIP
@@ -43,6 +43,9 @@ keys:
   generateWorker: true # With no keys.worker, the chart makes a key and keeps it across upgrades.
   record: {} # What a recording's ids are made with. Unless given, the chart makes one and keeps it.
   huggingFace: {} # For gated models.
+
+# Teams that share the fleet, as in the fleet file, but each key is {name: SECRET, key: ENTRY}.
+tenants: []
 
 # Pools by name. Each takes any key of poolDefaults, and maps are merged.
 pools: {}

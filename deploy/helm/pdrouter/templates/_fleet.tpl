@@ -14,6 +14,9 @@
     {{- end }}
   {{- end }}
   {{- with $pool.kv.leaseSeconds }}{{ $_ := set $entry "lease_seconds" . }}{{ end }}
+  {{- /* With data-parallel attention, SGLang's ranks share the GPUs of its --tp-size. */}}
+  {{- $gpus := divf $pool.tensorParallel (ternary $pool.dataParallel 1 (has "--enable-dp-attention" $pool.extraArgs)) }}
+  {{- if ne $gpus 1.0 }}{{ $_ := set $entry "gpus" $gpus }}{{ end }}
   {{- with $pool.maxInflight }}{{ $_ := set $entry "max_inflight" . }}{{ end }}
   {{- if gt (int $pool.dataParallel) 1 }}{{ $_ := set $entry "data_parallel_size" $pool.dataParallel }}{{ end }}
   {{- if $pool.kvEvents.enabled }}
@@ -34,8 +37,9 @@
 {{- $tls := dict "cert_file" (print $folder "/tls.crt") "key_file" (print $folder "/tls.key") "ca_file" (print $folder "/ca.crt") }}
 {{- $replicas := dict "selector" (print $release ",app.kubernetes.io/component=gateway") "port" (include "pdrouter.linkPort" . | int) "tls" $tls }}
 {{- $fixed := dict "version" 1 "replicas" $replicas "pools" $pools "limits" $limits }}
+{{- with (include "pdrouter.tenants" . | fromJson).tenants }}{{ $_ := set $fixed "tenants" . }}{{ end }}
 {{- /* pdrouter.checkAccess has judged this. */}}
-{{- if and (not .Values.keys.client) (include "pdrouter.workerKey" . | fromJson) }}
+{{- if and (not (include "pdrouter.checksClients" .)) (include "pdrouter.workerKey" . | fromJson) }}
   {{- $_ := set $fixed "allow_anonymous" true }}
 {{- end }}
 {{- mergeOverwrite $defaults (deepCopy $gateway.settings) $fixed | toYaml }}

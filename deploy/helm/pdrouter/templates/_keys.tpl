@@ -13,12 +13,43 @@
 {{- end }}
 {{- end }}
 
+{{/* "true" if clients need a key. */}}
+{{- define "pdrouter.checksClients" -}}
+{{- if or .Values.keys.client .Values.tenants }}true{{ end }}
+{{- end }}
+
+{{/* As JSON: `tenants` for the fleet file, with a variable for each key, and `env`, which has each
+variable's Secret entry. */}}
+{{- define "pdrouter.tenants" -}}
+{{- $tenants := list }}
+{{- $env := dict }}
+{{- $names := dict }}
+{{- if .Values.keys.client }}{{ $_ := set $names "default" "`keys.client` is the tenant of that name" }}{{ end }}
+{{- $owners := dict (toJson .Values.keys.client) "`keys.client`" (toJson .Values.keys.admin) "`keys.admin`" }}
+{{- range $index, $tenant := .Values.tenants }}
+  {{- with get $names $tenant.name }}{{ fail (printf "tenant %s: %s." $tenant.name .) }}{{ end }}
+  {{- $_ := set $names $tenant.name "two tenants have that name" }}
+  {{- $keys := list }}
+  {{- range $number, $secret := $tenant.keys }}
+    {{- with get $owners (toJson $secret) }}
+      {{- fail (printf "tenant %s: %s has the key %s of the Secret %s too." $tenant.name . $secret.key $secret.name) }}
+    {{- end }}
+    {{- $_ := set $owners (toJson $secret) (print "tenant " $tenant.name) }}
+    {{- $variable := printf "PDROUTER_TENANT_%d_KEY_%d" $index $number }}
+    {{- $_ := set $env $variable $secret }}
+    {{- $keys = append $keys (printf "${%s}" $variable) }}
+  {{- end }}
+  {{- $tenants = append $tenants (set (deepCopy $tenant) "keys" $keys) }}
+{{- end }}
+{{- dict "tenants" $tenants "env" $env | toJson }}
+{{- end }}
+
 {{/* Refuses a gateway that checks no client, unless only the cluster reaches it and it lends no
 key of the operator's. */}}
 {{- define "pdrouter.checkAccess" -}}
 {{- $gateway := .Values.gateway }}
-{{- if not (or .Values.keys.client $gateway.allowAnonymous) }}
-  {{- $remedy := "Set `keys.client`, or `gateway.allowAnonymous: true`." }}
+{{- if not (or (include "pdrouter.checksClients" .) $gateway.allowAnonymous) }}
+  {{- $remedy := "Set `keys.client` or `tenants`, or `gateway.allowAnonymous: true`." }}
   {{- if .Values.keys.worker }}
     {{- fail (print "the gateway would lend `keys.worker` to whoever reaches it. " $remedy) }}
   {{- else if ne $gateway.service.type "ClusterIP" }}

@@ -61,6 +61,7 @@ spec:
             {{- end }}
           {{- $keys := .Values.keys }}
           {{- $env := include "pdrouter.secretEnv" (dict "PDROUTER_API_KEY" $keys.client "PDROUTER_ADMIN_KEY" $keys.admin "PDROUTER_RECORD_KEY" $recordKey "PDROUTER_WORKER_API_KEY" (include "pdrouter.workerKey" . | fromJson)) }}
+          {{- $env = print $env (include "pdrouter.secretEnv" (include "pdrouter.tenants" . | fromJson).env) }}
           {{- with print $env (include "pdrouter.tracingEnv" ($gateway.tracing | default dict)) }}
           env: {{- trim . | nindent 12 }}
           {{- end }}
