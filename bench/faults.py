@@ -10,8 +10,11 @@ worker; the KV links between workers stay up.
 
 The streams are an equal mix of six kinds. One is right if the official client reads it as it reads
 an undisturbed worker's: the same reasoning, text, calls, finish reason and usage, validly framed.
-The exit status is 1 unless all of pdrouter's are right, its counts and leases end at zero, and at
-least five faults in six struck live requests.
+They come from five tenants, and half of the chat streams ask for no usage.
+
+The exit status is 1 unless all of pdrouter's are right, its access log and /admin/usage have the
+undisturbed tokens, its counts and leases end at zero, and at least five faults in six struck live
+requests.
 """
 
 import argparse
@@ -19,15 +22,16 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-from bench.harness import command, gauges, routers
+from bench.harness import bills, command, gauges, routers
 from bench.harness.command import Report, percentile
 from bench.harness.fleet import MODEL, STEP_MS, Fleet, Kind, emulated_fleet, schedule
 from bench.harness.processes import BenchError, allow_open_files, pdrouter_at
 from bench.harness.questions import (
     DISTINCT,
     KINDS,
+    TENANTS,
     Judgement,
     Question,
     Verdict,
@@ -40,6 +44,7 @@ from pdrouter.cli.arguments import positive_float, positive_int
 from pdrouter.net import free_port
 from pdrouter.routing.types import Role
 
+ADMIN_KEY = "admin"
 REST_SECONDS = 40  # Longer than a lease.
 EXAMPLES = 5  # Kept of each kind of failure.
 OPEN_FILES = 16_384
@@ -79,6 +84,7 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
 def passes(run: Report, faults: int) -> bool:
     return (
         run["verdicts"].keys() == {Verdict.RIGHT}
+        and bills.is_right(run["bills"])
         and not any(run["counts_at_rest"].values())
         and 6 * sum(strike["live_requests"] > 0 for strike in run["strikes"]) >= 5 * faults
     )
@@ -90,7 +96,9 @@ async def _undisturbed(asked: list[Question], seconds: float) -> list[bytes]:
     worker = "worker", "--emulate=instant", f"--served-model-name={MODEL}"
     async with pdrouter_at(routers.url_of(port, ""), *worker):
         for question in asked:
-            if not isinstance(reply := await ask(port, question, seconds), bytes):
+            if not isinstance(
+                reply := await ask(port, replace(question, asks_usage=True), seconds), bytes
+            ):
                 raise BenchError(f"an undisturbed worker failed {question.name}: {reply}")
             streams.append(reply)
     return streams
@@ -104,7 +112,7 @@ async def _run(
     launcher: Launcher,
 ) -> Report:
     command.progress(f"{router}: about {args.requests / args.rate:.0f} s of requests")
-    flags = _probe_flags(router, args.probe_seconds, launcher)
+    flags = _flags(router, args.probe_seconds, launcher)
     async with (
         emulated_fleet(launcher.logs / router, args.prefill, args.decode) as fleet,
         launcher.start(router, fleet.ports(Role.PREFILL), fleet.ports(Role.DECODE), *flags) as up,
@@ -121,15 +129,22 @@ async def _run(
         if router is Router.PDROUTER:
             continued = (await gauges.scrape(port))["pdrouter_streams_continued_total"]
             run["streams_continued"] = int(continued)
+            answers = (
+                (it.question, it.reply, calm[number % DISTINCT])
+                for number, it in enumerate(results)
+                if isinstance(it.reply, bytes)
+            )
+            run["bills"] = bills.compare(answers, await gauges.usage(port, ADMIN_KEY), child.log)
     return {**run, **_summarize(results, calm), "strikes": list(map(asdict, fleet.strikes))}
 
 
-def _probe_flags(router: Router, seconds: int | None, launcher: Launcher) -> list[str]:
-    if seconds is None:
-        return []
+def _flags(router: Router, probe_seconds: int | None, launcher: Launcher) -> list[str]:
     if router.is_peer:
-        return ["--health-check-interval-secs", str(seconds)]
-    return launcher.limit_flags(probe_interval_seconds=seconds)
+        return ["--health-check-interval-secs", str(probe_seconds)] if probe_seconds else []
+    limits = {"probe_interval_seconds": probe_seconds} if probe_seconds else {}
+    tenants = [{"name": name, "keys": [name]} for name in TENANTS]
+    config = launcher.config_flags("fleet", limits=limits, tenants=tenants, admin_key=ADMIN_KEY)
+    return [*config, "--access-log", "--log-format=json"]
 
 
 async def _drive(
@@ -160,7 +175,7 @@ def _summarize(results: list[Result], calm: list[bytes]) -> Report:
     for number, result in enumerate(results):
         question, reply = result.question, result.reply
         if isinstance(reply, bytes):
-            reply = judge(question.api, reply, calm[number % DISTINCT])
+            reply = judge(question.api, reply, calm[number % DISTINCT], question.asks_usage)
         verdict, detail = reply
         verdicts[verdict] += 1
         right[question.kind] += verdict is Verdict.RIGHT
@@ -190,6 +205,7 @@ def render(report: Report) -> Iterator[str]:
         if (lag := run["send_lag_p99_seconds"]) > MOST_LAG_SECONDS:
             yield f"{router}: the machine was overloaded (sends {lag:.1f} s late). Lower --rate."
     if Router.PDROUTER in runs:
+        yield from bills.render(runs[Router.PDROUTER]["bills"], EXAMPLES)
         yield "pdrouter passed." if report["passed"] else "pdrouter FAILED."
 
 

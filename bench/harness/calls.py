@@ -22,6 +22,7 @@ class Call:
         self.filler = filler
         self.tokens = tokens
         self.kind = kind
+        self.headers = b""
         self.events = tokens + 2
         self.prompt_tokens = len(filler) // BYTES_PER_PROMPT_TOKEN
         self._expected = kind.answer(Asked(name, self.prompt_tokens, tokens))

@@ -13,7 +13,7 @@ from bench.harness.calls import Call
 from bench.harness.pacer import LOCKSTEP, Pacer
 
 _HEAD = (
-    b"POST %b HTTP/1.1\r\nhost: 127.0.0.1\r\n"
+    b"POST %b HTTP/1.1\r\nhost: 127.0.0.1\r\n%b"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
 )
 
@@ -66,7 +66,7 @@ class Client(asyncio.Protocol):
         self._ended = asyncio.get_running_loop().create_future()
         body = call.body()
         self._last_at = perf_counter()
-        self.transport.writelines((_HEAD % (call.kind.path, len(body)), body))
+        self.transport.writelines((_HEAD % (call.kind.path, call.headers, len(body)), body))
         if leave_at == 0:
             self.end(Outcome.ABANDONED)
         return self._ended

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -49,6 +50,10 @@ async def counts_at_rest(
         await asyncio.sleep(1)
 
 
+async def usage(port: int, admin_key: str) -> dict[str, Any]:
+    return dict((await _get(port, "/admin/usage", {"x-api-key": admin_key})).json())
+
+
 async def _router_counts(router: Router, port: int) -> dict[str, float]:
     if router is Router.PDROUTER:
         return _pick(await scrape(port), GATEWAY_GAUGES)
@@ -62,9 +67,9 @@ def _pick(sums: Mapping[str, float], names: Sequence[str]) -> dict[str, float]:
     return {name: sums[name] for name in names}
 
 
-async def _get(port: int, path: str) -> httpx.Response:
+async def _get(port: int, path: str, headers: Mapping[str, str] | None = None) -> httpx.Response:
     try:
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=30) as http:
-            return (await http.get(url_of(port, path))).raise_for_status()
+            return (await http.get(url_of(port, path), headers=headers)).raise_for_status()
     except httpx.HTTPError as error:
         raise BenchError(f"cannot read {url_of(port, path)}: {error!r}") from None

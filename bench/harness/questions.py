@@ -19,7 +19,7 @@ import openai
 
 from bench.harness.fleet import MODEL
 from bench.harness.reading import Json, Reading, Unfinished, read
-from pdrouter.engines.base import Api
+from pdrouter.engines.base import CHUNKED_APIS, Api
 from pdrouter.net import LOOPBACK
 
 MAX_REPLY_BYTES = 4 << 20
@@ -28,6 +28,8 @@ DISTINCT = 1200  # Each needs an undisturbed answer. Later rounds of them share 
 NAME = re.compile(rb'[0-9a-f]{16,}(?=")|(?<="created":)\d+|(?<="created_at":)\d+')
 
 KINDS = ("text", "reasoning", "tools", "schema", "responses", "messages")
+TENANTS = ("search", "support", "research", "ads", "tools")
+WITH_USAGE = {"stream_options": {"include_usage": True}}
 WORDS = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 5}
 SCHEMA = {
     "type": "object",
@@ -89,17 +91,22 @@ class Question:
     kind: str
     api: Api
     fields: Json
+    tenant: str = ""  # Which is its key too.
+    asks_usage: bool = False  # Only chat and completions can do without.
 
     def request(self) -> bytes:
-        body = json.dumps({"model": MODEL, "stream": True} | self.fields)
+        usage = WITH_USAGE if self.asks_usage and self.api in CHUNKED_APIS else {}
+        body = json.dumps({"model": MODEL, "stream": True} | usage | self.fields)
+        key = f"x-api-key: {self.tenant}\r\n" if self.tenant else ""
         return (
             f"POST {self.api} HTTP/1.1\r\nhost: {LOOPBACK}\r\nx-request-id: {self.name}\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+            f"{key}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}"
         ).encode()
 
 
 def questions(seed: int, count: int, kinds: Sequence[str] = KINDS) -> list[Question]:
-    """Each kind in turn. They share a few system prompts, and repeat after `DISTINCT`."""
+    """Each kind and tenant in turn, and half of chat with no usage. They share a few system
+    prompts, and repeat after `DISTINCT`."""
     chance = random.Random(seed)
 
     def words(most: int) -> str:
@@ -114,7 +121,9 @@ def questions(seed: int, count: int, kinds: Sequence[str] = KINDS) -> list[Quest
     for number in range(count):
         kind, api, fields = made[number % DISTINCT]
         salt = {"cache_salt": f"round {number // DISTINCT}"}
-        asked.append(Question(f"q{number}", kind, api, fields | salt))
+        asks_usage = api not in CHUNKED_APIS or number // len(kinds) % 2 == 0
+        tenant = TENANTS[number % len(TENANTS)]
+        asked.append(Question(f"q{number}", kind, api, fields | salt, tenant, asks_usage))
     return asked
 
 
@@ -136,7 +145,6 @@ def _fields(kind: str, system: str, text: str, chance: random.Random) -> tuple[s
     fields["max_tokens"] = limit
     if api is Api.MESSAGES:
         return kind, api, fields | {"system": system, "messages": [user]}
-    fields["stream_options"] = {"include_usage": True}
     if kind == "text" and chance.random() < 1 / 3:
         return kind, Api.COMPLETIONS, fields | {"prompt": text}
     return kind, api, fields | {"messages": [{"role": "system", "content": system}, user]}
@@ -181,10 +189,10 @@ async def ask(port: int, question: Question, seconds: float) -> bytes | Judgemen
     return bytes(reply.body)
 
 
-def judge(api: Api, stream: bytes, undisturbed: bytes) -> Judgement:
-    want = _reading(api, _renamed(undisturbed))
+def judge(api: Api, stream: bytes, undisturbed: bytes, asks_usage: bool = True) -> Judgement:
+    want = reading_of(api, undisturbed)
     try:
-        got = _reading(api, _renamed(stream))
+        got = reading_of(api, stream)
     except (openai.APIError, anthropic.APIError) as error:
         return Judgement(Verdict.ERROR_EVENT, str(error)[:DETAIL_CHARS])
     except Unfinished as error:
@@ -201,12 +209,16 @@ def judge(api: Api, stream: bytes, undisturbed: bytes) -> Judgement:
     for verdict, seen, wanted in (
         (Verdict.WRONG_TEXT, got[:3], want[:3]),
         (Verdict.WRONG_FINISH, got.finish, want.finish),
-        (Verdict.WRONG_USAGE, got.usage, want.usage),
+        (Verdict.WRONG_USAGE, got.usage, want.usage if asks_usage else None),
     ):
         if seen != wanted:
             detail = f"got {seen!r:.{DETAIL_CHARS}}, not {wanted!r:.{DETAIL_CHARS}}"
             return Judgement(verdict, detail)
     return Judgement(Verdict.RIGHT)
+
+
+def reading_of(api: Api, stream: bytes) -> Reading:
+    return _reading(api, _renamed(stream))
 
 
 @cache

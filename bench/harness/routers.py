@@ -69,8 +69,12 @@ class Launcher:
 
     def limit_flags(self, pools: Sequence[object] = (), **limits: int) -> list[str]:
         """The flags that change these limits of pdrouter's, and add these pools."""
-        config = self.logs / "fleet.yaml"
-        config.write_text(json.dumps({"version": 1, "limits": limits, "pools": pools}))
+        return self.config_flags("fleet", limits=limits, pools=pools)
+
+    def config_flags(self, name: str, **settings: object) -> list[str]:
+        """Writes a fleet file, in place of any with that name."""
+        config = self.logs / f"{name}.yaml"
+        config.write_text(json.dumps({"version": 1, **settings}))
         return ["--config", str(config)]
 
     def _command(self, router: Router) -> list[str]:
@@ -117,6 +121,17 @@ def add_arguments(parser: argparse.ArgumentParser, default: Sequence[Router], po
     add("--routers", type=_routers, default=list(default), metavar="A,B", help=f"default: {names}")
     add("--peer", default="vllm-router", metavar="PATH", help="vllm-router, if it is not on PATH")
     add("--peer-policy", default=policy, metavar="P", help=f"vllm-router's; default: {policy}")
+    _add_output(parser)
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a benchmark of pdrouter alone."""
+    parser.set_defaults(routers=[Router.PDROUTER], peer="", peer_policy=PEER_DEFAULT_POLICY)
+    _add_output(parser)
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--logs", type=Path, metavar="DIR", help="keep the processes' logs here")
     add("--json", action="store_true", help="print the result as JSON")
 

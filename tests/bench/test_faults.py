@@ -24,6 +24,11 @@ def test_fault_run():
     report = report_of("faults", f"--routers pdrouter {size}")
     run = report["routers"]["pdrouter"]
     assert run["verdicts"] == {"right": 40}
+    assert (run["bills"]["billed"], run["bills"]["wrong_lines"]) == (
+        run["bills"]["undisturbed"],
+        [],
+    )
+    assert [own["requests"] for own in run["bills"]["billed"].values()] == [8] * 5
     assert len(run["right_by_kind"]) == 6
     assert [strike["kind"] for strike in run["strikes"]] == ["kill"]
     assert set(run["counts_at_rest"].values()) == {0}
@@ -73,6 +78,8 @@ def test_verdicts(change, verdict):
         ({"counts_at_rest": {"kvtransfer_leases": 1}}, False),
         ({"strikes": [{"live_requests": 0}]}, False),
         ({"strikes": []}, False),
+        ({"bills": {"billed": {"a": 1}, "undisturbed": {"a": 2}, "wrong_lines": []}}, False),
+        ({"bills": {"billed": {}, "undisturbed": {}, "wrong_lines": ["q1"]}}, False),
     ],
 )
 def test_what_fails_a_run(change, passes):
@@ -80,6 +87,7 @@ def test_what_fails_a_run(change, passes):
         "verdicts": {"right": 10},
         "counts_at_rest": {"kvtransfer_leases": 0},
         "strikes": [{"live_requests": 2}],
+        "bills": {"billed": {"a": 1}, "undisturbed": {"a": 1}, "wrong_lines": []},
     }
     assert faults.passes(run | change, faults=1) is passes
 
