@@ -97,7 +97,8 @@ def test_each_example_file_loads(text, tmp_path):
     path = tmp_path / "example.yaml"
     path.write_text(text)
     if "pools:" in text:
-        assert fleet_file.load(path, {"CLIENT_KEY": "one", "ADMIN_KEY": "two"}).pools
+        keys = {name: name.lower() for name in re.findall(r"\$\{(\w+)\}", text)}
+        assert fleet_file.load(path, keys).pools
     else:
         with Server("worker", "--emulate", path) as worker:
             assert "my-gpu" in worker.log
