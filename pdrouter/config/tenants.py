@@ -51,8 +51,8 @@ def check_tenants(settings: Settings) -> None:
     names: set[str] = set()
     for index, tenant in enumerate(settings.tenants):
         at, name = ("tenants", index), tenant.name
-        if any(unicodedata.category(char).startswith("C") for char in name):
-            raise BadSetting((*at, "name"), "a name may hold no control or invisible character")
+        if any(unicodedata.category(char) in ("Cc", "Cs") for char in name):
+            raise BadSetting((*at, "name"), "a name may hold no control character")
         if name in names:
             raise BadSetting((*at, "name"), f"two tenants are named {name!r}")
         if name == DEFAULT_TENANT and settings.api_keys:

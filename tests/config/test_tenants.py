@@ -45,7 +45,7 @@ tenants:
         ("[{name: a, keys: k, limits: {concurrency: 0}}]", "must be at least 1"),
         ("[{name: a, keys: k, weight: 0}]", "`tenants[0].weight`: must be at least"),
         ("[{name: a, keys: k, targets: {refuse_late: true}}]", "`tenants[0].targets.refuse_late`"),
-        ('[{name: "a\\nb", keys: k}]', "no control or invisible character"),
+        ('[{name: "a\\nb", keys: k}]', "no control character"),
         ("[{name: a, keys: k}, {name: a, keys: l}]", "`tenants[1].name`: two tenants are named"),
         ("[{name: a, keys: sk-secret}, {name: b, keys: '${KEY}'}]", "the tenant 'a' has this key"),
         ("[{name: a, keys: k}]\napi_keys: k", "the tenant 'default' has this key"),

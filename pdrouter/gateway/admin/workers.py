@@ -50,8 +50,11 @@ def admin_routes(
 
     @routes.get("/workers")
     async def list_workers(request: Request) -> Json:
-        access.check_viewer(dict(request.headers.raw))
-        return await describe.at_leader(None)
+        viewer = access.check_viewer(dict(request.headers.raw))
+        described = await describe.at_leader(None)
+        for worker in described["workers"]:
+            worker["models"] = access.models_shown(viewer, worker["models"])
+        return described
 
     @routes.post("/workers", status_code=201)
     async def add_worker(request: Request) -> Json:

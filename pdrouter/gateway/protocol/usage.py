@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from pdrouter.gateway.protocol.json_text import Buffer
+from pdrouter.http.sse import DONE, split_event
 
 MAX_TOKENS = 1 << 32
 MAX_USAGE_BYTES = 64 * 1024
@@ -36,6 +37,7 @@ class Counts(NamedTuple):
 
 class _Answer(msgspec.Struct, gc=False):
     usage: msgspec.Raw = msgspec.Raw(b"null")
+    response: "_Answer | None" = None  # In the last event of Responses.
 
 
 _ANSWER = msgspec.json.Decoder(_Answer)
@@ -68,9 +70,13 @@ def counts_of(usage: msgspec.Raw | None) -> Counts:
 
 
 def prompt_tokens_in(answer: Buffer) -> int | None:
-    """None for a stream."""
+    """Of a whole answer, or of a whole stream."""
     try:
-        return counts_of(_ANSWER.decode(answer).usage).prompt
+        if not answer.startswith(b"{"):
+            last = answer.removesuffix(DONE).rstrip().rpartition(b"\n\n")[2]
+            answer = split_event(bytes(last))[1] or b""
+        found = _ANSWER.decode(answer)
+        return counts_of((found.response or found).usage).prompt
     except (ValueError, RecursionError):
         return None
 

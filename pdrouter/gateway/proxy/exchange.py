@@ -185,9 +185,9 @@ class Exchange:
         prefill = context.registry.endpoints[placement.prefill] if placement.prefill else None
         decode = context.registry.endpoints[placement.decode]
         now, queued = context.loop.time(), record.arrived
-        if self.attempt is None:
+        if self.attempt is None and self._job.runs_model:
             context.telemetry.expect_bill(self._job.id, record)
-        else:
+        if self.attempt is not None:
             queued = self.attempt.record.ended = self.attempt.record.ended or now
         pools = prefill.pool_name if prefill else None, decode.pool_name
         noted = AttemptRecord(action, *pools, queued, now, decode.transfer_seconds.value)

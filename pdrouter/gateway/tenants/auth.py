@@ -16,7 +16,8 @@ class Access:
         # A lookup compares bytes only once their keyed hashes match, so its time tells nothing.
         self._by_key = tenants_by_key(settings)
         self.has_api_keys = bool(self._by_key)
-        self.has_one_tenant = len({tenant.name for tenant in self._by_key.values()}) <= 1
+        self._by_name = {tenant.name: tenant for tenant in self._by_key.values()}
+        self.has_one_tenant = len(self._by_name) <= 1
         self._admin_key = settings.admin_key.encode() if settings.admin_key else None
 
     def check_client(self, headers: Mapping[bytes, bytes]) -> Tenant:
@@ -27,6 +28,12 @@ class Access:
         if self._is_admin(headers) or not (self.has_api_keys or self._admin_key):
             return None
         return self._tenant_of(headers).name
+
+    def models_shown(self, viewer: str | None, models: list[str]) -> list[str]:
+        if viewer is None:
+            return models
+        tenant = self._by_name.get(viewer)  # A reload may just have removed it.
+        return list(filter(tenant.allows, models)) if tenant else []
 
     def check_admin(self, headers: Mapping[bytes, bytes]) -> None:
         if self._admin_key is None:

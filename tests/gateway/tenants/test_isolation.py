@@ -98,6 +98,8 @@ def test_a_tenant_sees_and_uses_only_its_models(rig):
     front = rig.gateway(pool("both", *engines), tenants=teams)
     listed = front.http.get("/v1/models", headers=key("a")).json()["data"]
     assert {card["id"] for card in listed} == {"m[1]", "x"}
+    assert front.http.get("/admin/status", headers=key("b")).json()["models"] == ["m"]
+    assert [worker["models"] for worker in front.workers(key("b")).values()] == [["m"], []]
     assert front.http.get("/v1/models/m", headers=key("a")).status_code == 404
     asked = [front.post(chat(model=model), headers=key("a")) for model in ("x", "m", "m1", None)]
     assert [reply.status_code for reply in asked] == [200, 404, 404, 400]

@@ -5,15 +5,17 @@ import json
 import logging
 
 import pytest
+from msgspec.structs import replace
 
 from pdrouter.config.settings import TenantLimits
 from pdrouter.engines.base import Api
-from pdrouter.gateway.protocol.usage import Counts, Usage, counts_in
+from pdrouter.gateway.protocol.usage import Counts, Usage, counts_in, prompt_tokens_in
 from pdrouter.gateway.telemetry import log, usage
 from pdrouter.gateway.telemetry.usage import Ledger
 from pdrouter.logs import ACCESS_LOGGER
 from pdrouter.worker.emulated import language
 from tests.gateway.proxy.relayed import HEAD, Relayed, framed
+from tests.gateway.replicas.support import Gate, finish
 from tests.gateway.tenants.support import key, tenant
 from tests.support.mock_engine import chunk, sse
 from tests.support.processes import wait_until
@@ -47,6 +49,20 @@ def counts(row):
 )
 def test_each_apis_usage_is_read(told, read):
     assert counts_in(told) == Counts(*read)
+
+
+@pytest.mark.parametrize(
+    ("reply", "tokens"),
+    [
+        (b'{"tools": {"prompt_tokens": 1}, "usage": {"prompt_tokens": 9}}', 9),
+        (chunk({}, "stop") + sse({"usage": {"prompt_tokens": 9}}) + b"data: [DONE]\n\n", 9),
+        (b"event: last\n" + sse({"response": {"usage": {"input_tokens": 9}}}), 9),
+        (chunk({}, "stop"), None),
+        (b"", None),
+    ],
+)
+def test_a_prefill_tells_the_prompts_length(reply, tokens):
+    assert prompt_tokens_in(bytearray(reply)) == tokens
 
 
 @pytest.mark.parametrize("parses_all", [False, True])
@@ -141,6 +157,7 @@ def test_a_route_that_passes_through_is_billed_by_its_answer(rig):
         front.post({"input": "x"}, path, headers=key("a")).raise_for_status()
     (model,) = front.usage()["a"]["models"]
     assert (model["name"], *counts(model)) == ("m", 1, 5, 0, 0, 0)
+    assert [record.awaited for record in front.records()] == [0, 0], "no line waits for a bill"
 
 
 def test_any_replica_tells_the_fleets_usage_and_a_tenant_only_its_own(rig, cluster, caplog):
@@ -171,6 +188,24 @@ def test_a_request_is_logged_though_its_gpu_time_never_comes(rig, caplog, monkey
     (line,) = wait_until(lambda: [it for it in caplog.records if it.name == ACCESS_LOGGER])
     assert (line.fields["completion_tokens"], line.fields["gpu_seconds"]) == (8, None)
     assert f" tenant=a model={json.dumps(line.fields['model'])} " in line.getMessage()
+
+
+def test_a_reload_changes_tenants_at_once_and_keeps_their_usage(rig):
+    engine = rig.engine(models=("m", "x"))
+    front = rig.gateway(pool("both", engine), **TEAMS)
+    gate = Gate(rig, engine, midway=True)
+    running = front.open(chat(stream=True), key="b")
+    read_until(running, b'"content"')
+    bounds = {"models": ["m"], "limits": TenantLimits(requests_per_minute=1)}
+    changed = replace(front.gateway._settings, tenants=[tenant("a", **bounds), tenant("c")])
+    front.gateway._reread = lambda: changed
+    assert front.http.post("/admin/reload", headers=key("root")).json()["needs_restart"] == []
+    gate.open()
+    finish(running)
+    asked = [("b", "m"), ("c", "x"), ("a", "x"), ("a", "m"), ("a", "m")]
+    replies = [front.post(chat(model=model), headers=key(who)) for who, model in asked]
+    assert [reply.status_code for reply in replies] == [401, 200, 404, 200, 429]
+    assert {name: row["requests"] for name, row in front.usage().items()} == dict.fromkeys("abc", 1)
 
 
 def test_labels_and_rows_are_bounded(monkeypatch):

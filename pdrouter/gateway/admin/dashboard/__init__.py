@@ -45,7 +45,9 @@ def dashboard_routes(overview: Overview, access: Access) -> APIRouter:
     @routes.get("/admin/status")
     async def status(request: Request) -> Response:
         viewer = access.check_viewer(dict(request.headers.raw))
-        return fresh_json(await overview.status.at_leader(viewer))
+        found = await overview.status.at_leader(viewer)
+        found.models = access.models_shown(viewer, found.models)
+        return fresh_json(found)
 
     # These files say nothing about the fleet, so they need no key.
     index = assets.pop("index.html")
