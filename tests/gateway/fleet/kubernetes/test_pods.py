@@ -42,6 +42,8 @@ def test_which_pods_serve(raw, serves):
         (pod("p"), "name", "p"),
         (pod("p"), "role", None),
         (pod("p", labels={"pdrouter/role": "Prefill"}), "role", Role.PREFILL),
+        (pod("p", labels={"pdrouter/revision": "march"}), "revision", "march"),
+        (pod("p", labels={"pdrouter/revision": ""}), "revision", None),
         (pod("p", labels=ZONE), "topology", {"node": "node-1", "zone": "z1"}),
         (
             pod("p", labels=ZONE | {"topology.pdrouter/zone": "z2", "topology.pdrouter/leaf": "7"}),
