@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from pdrouter.gateway.protocol.json_text import Buffer
 from pdrouter.http.sse import DONE, split_event
 
 MAX_TOKENS = 1 << 32
@@ -69,12 +68,12 @@ def counts_of(usage: msgspec.Raw | None) -> Counts:
         return Counts()
 
 
-def prompt_tokens_in(answer: Buffer) -> int | None:
+def prompt_tokens_in(answer: bytes) -> int | None:
     """Of a whole answer, or of a whole stream."""
     try:
         if not answer.startswith(b"{"):
             last = answer.removesuffix(DONE).rstrip().rpartition(b"\n\n")[2]
-            answer = split_event(bytes(last))[1] or b""
+            answer = split_event(last)[1] or b""
         found = _ANSWER.decode(answer)
         return counts_of((found.response or found).usage).prompt
     except (ValueError, RecursionError):

@@ -10,7 +10,6 @@ from pdrouter.engines.base import GENERATING_APIS, Api, Handoff, PrefillReply
 from pdrouter.gateway.protocol import errors
 from pdrouter.gateway.protocol.errors import ApiError
 from pdrouter.gateway.protocol.request import ClientRequest
-from pdrouter.gateway.protocol.usage import prompt_tokens_in
 from pdrouter.gateway.proxy.attempt import Attempt
 from pdrouter.gateway.proxy.context import Context
 from pdrouter.gateway.proxy.legs import AnswerCall, LegCall, PrefillCall
@@ -264,8 +263,9 @@ class Exchange:
         if self._calls.pop(leg, None) is not None:
             assert attempt is not None
             attempt.handle = reply.handle
-            prompt = None if attempt.stitch else prompt_tokens_in(leg_call.body)
-            self.meter.note_prompt(prompt or None, reply.cached_tokens)
+            self.meter.note_prompt(None, reply.cached_tokens)
+            if attempt.stitch is None:
+                self.meter.prefill_reply = leg_call.reply
             attempt.cached_tokens = record.cached_tokens = self.meter.cached
             attempt.record.prefilled = self._context.loop.time()
         elif leg_call in self._hung_up:

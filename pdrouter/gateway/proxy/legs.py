@@ -123,6 +123,7 @@ class LegCall:
 
 class PrefillCall(LegCall):
     handoff: Handoff
+    reply: bytes
 
     def on_body(self, data: bytes) -> None:
         if len(self.body) + len(data) > MAX_PREFILL_BYTES:
@@ -135,8 +136,9 @@ class PrefillCall(LegCall):
         if self.status != 200:
             self._fail_with_status()
             return
+        self.reply = bytes(self.body)
         try:
-            reply = self.endpoint.server.dialect.read_prefill(self.handoff, bytes(self.body))
+            reply = self.endpoint.server.dialect.read_prefill(self.handoff, self.reply)
         except NoHandoff as error:
             self.on_fault(Fault.NO_HANDOFF, f"gave no usable KV handle: {error}")
         else:

@@ -4,13 +4,13 @@ A whole answer has the engine's own `usage`. One that is cut short has what was 
 that a fault made a worker repeat is counted once, and the cache hit is the first attempt's.
 """
 
-from pdrouter.gateway.protocol.usage import Counts, Usage
+from pdrouter.gateway.protocol.usage import Counts, Usage, prompt_tokens_in
 
 
 class Meter:
-    # Most streams set these once, at their end.
     prompt: int | None = None
     cached: int | None = None
+    prefill_reply = b""  # Read only if nothing else tells the prompt's length, as it can be long.
     is_final = False
     _output = 0
     _output_is_exact = True
@@ -35,6 +35,6 @@ class Meter:
     def usage(self, prompt_estimate: int, counts_prompt: bool) -> Usage:
         if not counts_prompt:
             return Usage(0, 0, self._output, not self._output_is_exact)
-        prompt = self.prompt or prompt_estimate
-        estimated = not (self.prompt and self._output_is_exact)
+        told = self.prompt or prompt_tokens_in(self.prefill_reply)
+        prompt, estimated = told or prompt_estimate, not (told and self._output_is_exact)
         return Usage(prompt, min(self.cached or 0, prompt), self._output, estimated)

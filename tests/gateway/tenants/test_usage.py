@@ -62,7 +62,7 @@ def test_each_apis_usage_is_read(told, read):
     ],
 )
 def test_a_prefill_tells_the_prompts_length(reply, tokens):
-    assert prompt_tokens_in(bytearray(reply)) == tokens
+    assert prompt_tokens_in(reply) == tokens
 
 
 @pytest.mark.parametrize("parses_all", [False, True])
@@ -147,6 +147,17 @@ def test_an_answer_that_is_cut_short_is_billed_as_far_as_it_came(rig):
         wait_until(lambda: len(engine.served) == 4)
     left = wait_until(lambda: (row := front.usage()["b"])["requests"] and row)
     assert (left["prompt_tokens"] > 0, left["completion_tokens"], left["estimated"]) == (True, 0, 1)
+
+
+def test_a_client_that_leaves_after_its_prefill_is_billed_the_prefills_count(rig):
+    prefill, decode, front = rig.pair(sglang=True, **TEAMS)
+    prefill.cached_tokens, decode.behaviour = 2, lambda call: call.cut("hang")
+    with front.open(chat(stream=True), key="a"):
+        wait_until(lambda: decode.open)
+        (exchange,) = front.gateway._proxy.exchanges.values()
+        wait_until(lambda: exchange.record.cached_tokens)
+    wait_until(lambda: front.usage()["a"]["requests"])
+    assert counts(front.usage()["a"]) == (1, PROMPT, 2, 0, 0)
 
 
 def test_a_route_that_passes_through_is_billed_by_its_answer(rig):
