@@ -90,6 +90,18 @@ def test_a_streamed_prefill_carries_the_handle_on_its_last_token(prefill, decode
     assert "".join(map(text_of, events)) == ANSWER
 
 
+def test_the_prefills_token_ids_stand_in_for_messages_that_render_otherwise(prefill, decode):
+    monday, tuesday = ([{"role": "user", "content": f"It is {day}."}] for day in ("Mon", "Tue"))
+    body = uncached({"messages": monday, "max_tokens": 8})
+    reply = prefill.answer(body | HOLD | {"return_token_ids": True, "max_tokens": 1})
+    params = reply["kv_transfer_params"] | {"prompt_token_ids": reply["prompt_token_ids"]}
+    received = decode.prompt_tokens("external_kv_transfer")
+    split = decode.answer(body | {"messages": tuesday, "kv_transfer_params": params})
+    assert text_of(split) == expected_answer(monday, 8)
+    received = decode.prompt_tokens("external_kv_transfer") - received
+    assert received == len(reply["prompt_token_ids"]) - 1
+
+
 def test_blocks_that_decode_has_are_not_pulled(prefill, decode):
     first = request()
     decode.answer(prefill.prefill(first))
