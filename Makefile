@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-fast lint test-compiled test-vllm test-cluster test-monitoring bench-peer
+.PHONY: run test test-fast lint test-compiled test-vllm test-cluster test-monitoring test-rdma bench-peer
 
 run: $(VENV)/.run-installed
 	exec $(BIN)/pdrouter up $(ARGS)
@@ -54,6 +54,9 @@ test-cluster: $(VENV)/.dev-installed
 
 test-monitoring: $(VENV)/.dev-installed
 	tests/monitoring/run.sh $(ARGS)
+
+test-rdma: $(VENV)/.dev-installed
+	tests/rdma/run.sh $(ARGS)
 
 # What the benchmarks in bench/ compare with: two real routers, and other routers' rules.
 bench-peer: $(VENV)/.dev-installed

@@ -39,8 +39,8 @@ def why_unusable() -> str | None:
     if not _device_files():
         return f"this process may not open /dev/infiniband, so it cannot use {devices[0]}"
     maps = Path("/proc/self/maps").read_text(errors="replace")
-    loaded = set(re.findall(r" (/.*/libibverbs[^/\n]*)$", maps, re.MULTILINE))
-    if not loaded or any(map(_finds_a_device, loaded)):
+    module = re.search(r" (/.*/libuct_ib\.so[.\d]*)$", maps, re.MULTILINE)
+    if module is None or _finds_a_device(module[1]):
         return None
     return (
         f"UCX's libibverbs has no provider for {devices[0]}. Install the system's "
@@ -48,8 +48,11 @@ def why_unusable() -> str | None:
     )
 
 
-def _finds_a_device(library: str) -> bool:
-    verbs, count = ctypes.CDLL(library), ctypes.c_int()
+def _finds_a_device(module: str) -> bool:
+    """Several copies may be loaded. A preloaded one comes before the module's own."""
+    verbs, count = ctypes.CDLL(None), ctypes.c_int()
+    if not hasattr(verbs, "ibv_get_device_list"):
+        verbs = ctypes.CDLL(module)
     verbs.ibv_get_device_list.restype = ctypes.c_void_p
     if devices := verbs.ibv_get_device_list(ctypes.byref(count)):
         verbs.ibv_free_device_list(ctypes.c_void_p(devices))
