@@ -6,29 +6,28 @@ import asyncio
 import json
 import sys
 from collections import Counter
+from contextlib import AsyncExitStack
 from pathlib import Path
 from random import Random
 
-from bench.harness import command, routers
+from bench.harness import command
 from bench.harness.processes import BenchError, Child, wait_until
-from bench.harness.routers import Launcher, Router
-from bench.routing import emulated
-from bench.tenants.loads import TARGETS, Load, in_target, served
-from pdrouter.cli.arguments import bounded, positive_float
+from bench.harness.routers import Launcher, Router, url_of
+from bench.replicas.group import parser_for
+from bench.tenants.loads import CHAT, TARGETS, fleet, in_target, served
+from bench.tenants.shares import add_fleet_arguments, start_workers
+from pdrouter.cli.arguments import positive_float
 from pdrouter.measure.client.endpoint import Endpoint, connect
 from pdrouter.measure.client.loops import open_loop
 from pdrouter.measure.client.sender import Options
-from pdrouter.simulate.setup import Setup
 from pdrouter.worker.emulated.language import expected_answer
 from pdrouter.workloads.request import Request
 
-WORKERS = ("fast", "slow", "slow", "fast")
-LOAD = Load("", 1200, 80, users=128)  # For both, so that a request of either counts the same.
 CHAT_SHARE = 0.3
 CHAT_ALONE_SECONDS = 5.0
-WARM_UP_SECONDS = 15.0
+WARM_UP_SECONDS = 25.0
 KILLS = 3
-KILLS_APART_SECONDS = 6.0
+KILLS_APART_SECONDS = 14.0  # Longer than most answers, so that each kill finds lines being written.
 WANTED_FILL, WANTED_IN_TARGET = 0.85, 0.99
 WORDS = [f" {first}{second}{third}" for first in "bdklm" for second in "aeiou" for third in "nprst"]
 
@@ -60,12 +59,12 @@ async def run_batch(source: Path, out: Path, url: str, seconds: float) -> float:
         before = lines_in(out)
         await asyncio.sleep(seconds)
         rate = (lines_in(out) - before) / seconds
-        for _ in range(KILLS):
+        for kill in range(KILLS):
+            await asyncio.sleep(KILLS_APART_SECONDS if kill else 0)
             child.check_alive()
             child.kill()
             command.progress(f"Killed with {lines_in(out)} lines written")
             child = Child(words, log)
-            await asyncio.sleep(KILLS_APART_SECONDS)
         await wait_until(lambda: child.process.poll() is not None, 10 * seconds, 0.5)
         if child.process.poll() != 0:
             raise BenchError(f"the batch did not end well:\n{log.read_text()[-2000:]}")
@@ -86,25 +85,30 @@ def count_answers(out: Path, answers: dict[str, str]) -> dict[str, int]:
 
 
 async def measure(args: argparse.Namespace, launcher: Launcher) -> command.Report:
-    machines = emulated.machines(WORKERS, args.prefill)
-    capacity = LOAD.capacity(Setup(machines, noise=0.0))
+    setup = fleet(args.profile, args.workers, args.prefill)
+    capacity = CHAT.capacity(
+        setup
+    )  # The batch has chat's lengths, so each request counts the same.
     start = CHAT_ALONE_SECONDS + WARM_UP_SECONDS
-    length = start + args.seconds + (KILLS + 1) * KILLS_APART_SECONDS
+    length = start + args.seconds + KILLS * KILLS_APART_SECONDS
     source, out = launcher.logs / "batch.jsonl", launcher.logs / "answers.jsonl"
     out.unlink(missing_ok=True)
-    answers = write_batch(source, LOAD.requests((1 - CHAT_SHARE) * capacity, length))
+    answers = write_batch(source, CHAT.requests((1 - CHAT_SHARE) * capacity, length))
     targets = (f"--ttft-seconds={TARGETS.ttft_seconds}", f"--tpot-seconds={TARGETS.tpot_seconds}")
-    fleet = emulated.fleet("batch", machines, launcher, Router.PDROUTER, *targets)
-    async with fleet as url, connect(Endpoint(url)) as client:
+    async with AsyncExitStack() as stack:
+        flags = [*targets, *await start_workers(setup, launcher.logs, stack)]
+        _, port = await stack.enter_async_context(launcher.start(Router.PDROUTER, [], [], *flags))
+        client = await stack.enter_async_context(connect(Endpoint(url := url_of(port))))
         chat, batch_rate = await asyncio.gather(
-            open_loop(client, LOAD.requests(CHAT_SHARE * capacity, length), Options(label="chat")),
+            open_loop(client, CHAT.requests(CHAT_SHARE * capacity, length), Options(label="chat")),
             run_batch(source, out, url, args.seconds),
         )
     chat_rate = served(chat.timings, start, start + args.seconds)
     fill, kept = (chat_rate + batch_rate) / capacity, in_target(chat.timings)
     faults = count_answers(out, answers)
     return {
-        "basis": "Emulated workers. Their capacity is simulated, with no targets and no idle time.",
+        "basis": f"Emulated: {args.workers} workers of {args.profile}. Their capacity is simulated, "
+        "with no targets.",
         "figures": {
             "capacity, requests/s": capacity,
             "chat, requests/s": chat_rate,
@@ -124,11 +128,10 @@ def render(report: command.Report) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, fewer = parser.add_argument, bounded(int, 0, len(WORKERS) - 1)
-    add("--seconds", type=positive_float, default=60.0, help="to judge the fill by; default: 60")
-    add("--prefill", type=fewer, default=0, metavar="N", help="workers; default: no roles")
-    routers.add_arguments(parser, [Router.PDROUTER], routers.PEER_CHEAPEST_POLICY)
+    parser = parser_for(__doc__)
+    add = parser.add_argument
+    add("--seconds", type=positive_float, default=50.0, help="to judge the fill by; default: 50")
+    add_fleet_arguments(parser, workers=2)
     command.run(parser, measure, render)
 
 

@@ -97,7 +97,7 @@ async def live(
     ]
     settings = {"tenants": tenants, "targets": to_builtins(setup.targets)}
     async with AsyncExitStack() as stack:
-        flags = ["--access-log", "--log-format=json", *await _workers(setup, logs, stack)]
+        flags = ["--access-log", "--log-format=json", *await start_workers(setup, logs, stack)]
         group = await stack.enter_async_context(
             group_of(setup.gateways, logs, flags, setup.gateways > 1, settings=settings)
         )
@@ -128,7 +128,7 @@ async def live(
     return outcome
 
 
-async def _workers(setup: Setup, logs: Path, stack: AsyncExitStack) -> list[str]:
+async def start_workers(setup: Setup, logs: Path, stack: AsyncExitStack) -> list[str]:
     """The flags that list them."""
     flags, children = [], {}
     for machine in setup.machines:
@@ -196,14 +196,25 @@ def render(report: Report) -> Iterator[str]:
     yield "Passed." if report["passed"] else "FAILED."
 
 
+def add_fleet_arguments(parser: argparse.ArgumentParser, workers: int = 4) -> None:
+    add = parser.add_argument
+    add("--profile", default="h200:llama-3.1-70b:2", help="default: %(default)s")
+    add(
+        "--workers",
+        type=bounded(int, 1, 64),
+        default=workers,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add("--prefill", type=bounded(int, 0, 63), default=0, metavar="N", help="of them; default: 0")
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     add = parser.add_argument
     add("--simulated", action="store_true", help="in the simulator, in place of live processes")
     add("--only", choices=RUNS, action="append", help="one run; may be repeated")
-    add("--profile", default="h200:llama-3.1-70b:2", help="default: %(default)s")
-    add("--workers", type=bounded(int, 1, 64), default=4, metavar="N", help="default: 4")
-    add("--prefill", type=bounded(int, 0, 63), default=0, metavar="N", help="of them; default: 0")
+    add_fleet_arguments(parser)
     add("--seconds", type=positive_float, default=120.0, help="of each run (default: 120)")
     command.run(parser, measure, render)
 
