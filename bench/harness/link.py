@@ -12,11 +12,11 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Link:
-    def __init__(self, worker_port: int) -> None:
+    def __init__(self, worker_port: int, host: str = LOOPBACK, port: int = 0) -> None:
         self.worker_port = worker_port
         self.circuits: set[Circuit] = set()
         self.swallowing = False
-        self._claim = bind(LOOPBACK, 0)  # Keeps the port while nothing listens on it.
+        self._claim = bind(host, port)  # Keeps the port while nothing listens on it.
         self.port: int = self._claim.getsockname()[1]
         self._server: asyncio.Server | None = None
 
@@ -28,7 +28,7 @@ class Link:
         """New connections work again. Those that were swallowed stay silent."""
         self.swallowing = False
         if self._server is None:
-            listener = bind(LOOPBACK, self.port)
+            listener = bind(*self._claim.getsockname())
             self._server = await asyncio.get_running_loop().create_server(
                 lambda: Circuit(self).router_end, sock=listener, backlog=1024
             )
