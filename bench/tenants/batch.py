@@ -107,8 +107,8 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> command.Repor
     fill, kept = (chat_rate + batch_rate) / capacity, in_target(chat.timings)
     faults = count_answers(out, answers)
     return {
-        "basis": f"Emulated: {args.workers} workers of {args.profile}. Their capacity is simulated, "
-        "with no targets.",
+        "basis": f"Emulated: {args.workers} workers of {args.profile}. Their capacity is "
+        "simulated, with no targets.",
         "figures": {
             "capacity, requests/s": capacity,
             "chat, requests/s": chat_rate,
