@@ -6,6 +6,9 @@ the reader goes away in the middle. There the reader asks the sender to WRITE.
 NIXL cannot cancel a transfer: a frozen peer that wakes up would write into blocks that have long
 been reused. So each peer gets a NIXL agent of its own, and a transfer that has to be abandoned
 takes that agent down with it. Other peers notice nothing.
+
+UCX 1.23 crashes a process that hears, over shared memory, from a new peer that has gone since. So
+a reader on the same machine has the sender connect first, which makes that a plain error.
 """
 
 import asyncio
@@ -15,9 +18,10 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -41,9 +45,15 @@ from kvtransfer.transports.nixl_link import NixlLink
 _T = TypeVar("_T")
 
 MAX_PEERS = 32
+MAX_NEIGHBOURS = 256
 
 
-class _WriteRequest(msgspec.Struct, frozen=True):
+class _Introduction(msgspec.Struct, frozen=True, tag=True):
+    reader: str
+    metadata: bytes
+
+
+class _WriteRequest(msgspec.Struct, frozen=True, tag=True):
     reader: str  # Outlasts `agent`, so that a reader's new link replaces its old one.
     agent: str
     address: NixlAddress
@@ -72,8 +82,11 @@ class NixlTransport(Transport):
         self._executor = executor
         self._loopback = loopback
         self._identity = secrets.token_hex(16)
+        self._machine = ""
         self._server: NixlAgent | None = None
         self._peers: OrderedDict[str, _Peer] = OrderedDict()
+        self._neighbours: dict[str, bytes] = {}  # The server's peers, by reader.
+        self._server_turn = asyncio.Lock()
 
     async def start(self) -> None:
         try:
@@ -98,6 +111,8 @@ class NixlTransport(Transport):
         loopback = is_loopback(channel.peer_address) and not read.require_rdma
         async with self._link(f"from {channel.peer}", read.engine_id, channel, loopback) as link:
             source = msgspec.msgpack.decode(read.address, type=NixlAddress)
+            if not link.is_open and source.machine == self._machine:
+                await self._introduce(link, channel)
             lane = await self._usable_lane(link, source, read)
             read.accept(lane)
             if lane.is_emulated:
@@ -110,7 +125,10 @@ class NixlTransport(Transport):
 
     async def serve(self, channel: Channel, fetch: Fetch, spans: Sequence[Span]) -> None:
         try:
-            request = msgspec.msgpack.decode(fetch.details, type=_WriteRequest)
+            request = msgspec.msgpack.decode(fetch.details, type=_WriteRequest | _Introduction)
+            if isinstance(request, _Introduction):
+                await self._meet(request, channel)
+                return
             places = zip(cut(spans, request.lengths), request.offsets, strict=True)
             pieces = [(source, destination, length) for (source, length), destination in places]
         except (msgspec.DecodeError, ValueError) as error:
@@ -119,6 +137,30 @@ class NixlTransport(Transport):
         async with self._link(f"to {request.reader}", request.agent, channel, loopback) as link:
             await self._prepare(link, request.address, self._pool)
             await self._run(partial(link.write, self._pool, pieces, channel))
+        await channel.send(Ok())
+
+    async def _introduce(self, link: NixlLink, channel: Channel) -> None:
+        introduction = _Introduction(self._identity, await self._run(lambda _: link.open()))
+        try:
+            await channel.ask(Fetch(self.name, [], msgspec.msgpack.encode(introduction)), Ok)
+        except BaseException:
+            await run_to_end(self._executor, link.close)
+            raise
+
+    async def _meet(self, introduction: _Introduction, channel: Channel) -> None:
+        def connect(server: NixlAgent) -> None:
+            known, reader = self._neighbours, introduction.reader
+            if reader in known or len(known) >= MAX_NEIGHBOURS:
+                server.disconnect(known.pop(reader if reader in known else next(iter(known))))
+            with suppress(Unreachable):  # The reader finds that out for itself.
+                known[reader] = server.connect(introduction.metadata)
+
+        async with self._server_turn:
+            try:
+                if self._server is not None:
+                    await run_to_end(self._executor, partial(connect, self._server))
+            except Exception as error:  # NIXL's errors share no narrower base.
+                raise TransferFailed(f"cannot connect to the reader: {error}") from error
         await channel.send(Ok())
 
     async def _usable_lane(self, link: NixlLink, source: NixlAddress, read: Read) -> Lane:
@@ -210,5 +252,12 @@ class NixlTransport(Transport):
     def _start_serving(self) -> None:
         self._server = self._new_agent(serves=True, loopback=self._loopback)
         self._server.register(self._pool)
-        address = NixlAddress(self._server.metadata(), Region.of(self._pool))
+        self._machine = _machine()
+        address = NixlAddress(self._server.metadata(), Region.of(self._pool), self._machine)
         self.address = msgspec.msgpack.encode(address)
+
+
+def _machine() -> str:
+    """The same for processes that UCX's POSIX shared memory can join."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

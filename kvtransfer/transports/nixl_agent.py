@@ -35,6 +35,7 @@ class Region(msgspec.Struct, frozen=True):
 class NixlAddress(msgspec.Struct, frozen=True):
     metadata: bytes
     region: Region
+    machine: str = ""
 
 
 class Operation(Enum):
@@ -104,6 +105,9 @@ class NixlAgent:
             return bytes(self._agent.loadRemoteMD(metadata))
         except self._nixl.nixlBackendError as error:
             raise Unreachable(f"no lane reaches it: {error}") from None
+
+    def disconnect(self, peer: bytes) -> None:
+        self._agent.invalidateRemoteMD(peer)
 
     def has_registered(self, memory: Memory) -> bool:
         return memory in self._registered

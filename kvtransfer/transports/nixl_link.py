@@ -34,6 +34,15 @@ class NixlLink:
         if agent is not None:
             agent.close()
 
+    @property
+    def is_open(self) -> bool:
+        return self._agent is not None
+
+    def open(self) -> bytes:
+        """Returns what a peer needs to connect, which as yet holds no key to any memory."""
+        self._agent = self._new_agent()
+        return self._agent.metadata()
+
     def lane_if_prepared(self, remote: NixlAddress, local: Memory) -> Lane | None:
         """Does not block."""
         prepared = bool(self._metadata) and remote.metadata == self._metadata

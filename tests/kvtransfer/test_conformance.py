@@ -24,8 +24,10 @@ from kvtransfer import (
     TransferFailed,
 )
 from kvtransfer.transports.base import Read
+from kvtransfer.transports.nixl_link import NixlLink
 from tests.kvtransfer import reference
 from tests.kvtransfer.peers import CONTENT, LARGE, LARGE_BLOCKS, large_pool, until
+from tests.support.processes import wait_until
 
 SMALL = KvFormat("m", 2, 2, 8, 4, KvLayout.NHD, KvDtype.FP8_E4M3FN)
 EVERY_BLOCK = range(LARGE_BLOCKS)
@@ -260,6 +262,38 @@ async def test_a_frozen_peer_writes_nothing_once_the_pull_is_over(
         await reader.pull(await sender.offer(1), [0], content=CONTENT)
         assert pool[: LARGE.block_bytes].all()
     assert not pool[LARGE.block_bytes :].any()
+
+
+@pytest.mark.parametrize("leaver", ["reader", "sender"])
+async def test_a_peer_that_leaves_while_connecting_crashes_nobody(
+    agents, remote_senders, monkeypatch, leaver
+):
+    """The one who stays hears of the connection only when the other has gone."""
+    sender, real = await remote_senders("auto"), NixlLink.prepare
+    reader = await agents(LARGE, bytearray(LARGE.block_bytes), "auto")
+
+    def prepare(link, *arguments):
+        monkeypatch.undo()
+        if leaver == "sender":
+            sender.stats.kill()
+            wait_until(lambda: sender.process.returncode is not None)
+            return real(link, *arguments)
+        sender.stats.suspend()
+        wait_until(lambda: all(is_stopped(thread.id) for thread in sender.stats.threads()))
+        real(link, *arguments)
+        raise InterruptedError("given up")
+
+    monkeypatch.setattr(NixlLink, "prepare", prepare)
+    with pytest.raises(TransferFailed):
+        await reader.pull(await sender.offer(1), [0], content=CONTENT)
+    if leaver == "sender":
+        sender = await remote_senders("auto")
+    sender.stats.resume()
+    await reader.pull(await sender.offer(1), [0], content=CONTENT)
+
+
+def is_stopped(thread_id):
+    return psutil.Process(thread_id).status() == psutil.STATUS_STOPPED
 
 
 async def test_cancelling_at_any_moment_leaks_nothing(agents, transport, monkeypatch):
