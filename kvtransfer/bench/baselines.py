@@ -12,14 +12,14 @@ def serve_bare_socket(listener: socket.socket, pool: Pool) -> None:
     connection, _ = listener.accept()
     with connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while connection.recv(1):
-            connection.sendall(pool.data.cast("B"))
+        while blocks := int.from_bytes(connection.recv(4, socket.MSG_WAITALL)):
+            connection.sendall(pool[:blocks].data.cast("B"))
 
 
-def read_bare_socket(connection: socket.socket, pool: Pool) -> None:
+def read_bare_socket(connection: socket.socket, pool: Pool, blocks: int) -> None:
     """The socket's best case: an open connection, and one contiguous buffer at each end."""
-    connection.sendall(b".")
-    view = pool.data.cast("B")
+    connection.sendall(blocks.to_bytes(4))
+    view = pool[:blocks].data.cast("B")
     while view:
         if not (received := connection.recv_into(view, 0, socket.MSG_WAITALL)):
             raise ConnectionError("the benchmark's sender has gone")
@@ -49,12 +49,18 @@ class RawNixl:
             return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, entries)
 
         self._peer = self._agent.loadRemoteMD(metadata)
-        self._ours = descriptors(self.base, workload.destination_blocks)
-        self._theirs = descriptors(base, workload.source_blocks)
+        self._lists = {
+            count: (
+                descriptors(self.base, workload.destination_blocks[:count]),
+                descriptors(base, workload.source_blocks[:count]),
+            )
+            for count in (1, workload.blocks)
+        }
 
-    def read(self) -> None:
+    def read(self, blocks: int) -> None:
+        """Of one block or of all. The descriptors were made beforehand."""
         nixl, agent = self._nixl, self._agent
-        request = agent.createXferReq(nixl.NIXL_READ, self._ours, self._theirs, self._peer, b"", [])
+        request = agent.createXferReq(nixl.NIXL_READ, *self._lists[blocks], self._peer, b"", [])
         status = agent.postXferReq(request, b"")
         while status == nixl.NIXL_IN_PROG:
             status = agent.getXferStatus(request)

@@ -12,9 +12,12 @@ from kvtransfer.convert import convert_blocks, convert_values
 
 _FN = KvFormat("bench", 32, 8, 128, 16, KvLayout.NHD, KvDtype.FP8_E4M3FN)
 _FNUZ = replace(_FN, dtype=KvDtype.FP8_E4M3FNUZ, scales=(2.0,) * 64)
+_HND = replace(_FN, layout=KvLayout.HND)
 _CASES = (
     ("e4m3fn to e4m3fnuz, exact", _FN, _FNUZ),
-    ("the same, NHD 16 to HND 64", _FN, replace(_FNUZ, layout=KvLayout.HND, block_size=64)),
+    ("NHD to HND", _FN, _HND),
+    ("HND blocks of 16 to 64", _HND, replace(_HND, block_size=64)),
+    ("all three at once", _FN, replace(_FNUZ, layout=KvLayout.HND, block_size=64)),
     ("e4m3fn to e4m3fnuz, requantized", _FN, replace(_FNUZ, scales=())),
     ("bfloat16 to e4m3fn", replace(_FN, dtype=KvDtype.BFLOAT16), _FN),
 )

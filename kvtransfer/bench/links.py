@@ -9,10 +9,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from kvtransfer import KvAgent, TransferFailed
+from kvtransfer import KvAgent, Transfer, TransferFailed
 from kvtransfer.bench.baselines import RawNixl, read_bare_socket
 from kvtransfer.bench.sender import SenderProcess
 from kvtransfer.bench.workload import CONTENT, Pool, Workload
+
+_SMALL_ROUNDS_PER_REPEAT = 10
 
 
 def seconds_for(work: Callable[[], object]) -> float:
@@ -60,28 +62,33 @@ async def _compare(
     pool: Pool,
     sender: SenderProcess,
     reader: KvAgent,
-    baseline: Callable[[], None],
+    baseline: Callable[[int], None],
     repeats: int,
 ) -> dict[str, Any]:
-    ours: list[float] = []
-    theirs = []
-    peak = _peak_memory()
-    for _ in range(repeats + 1):
-        theirs.append(seconds_for(baseline))
-        if len(ours) == repeats:
-            pool.fill(0)  # So that the check below sees what the last pull wrote.
-        handle = sender.offer(reader.transport_name)
+    async def time_both(blocks: int) -> tuple[float, float, Transfer]:
+        theirs = seconds_for(partial(baseline, blocks))
+        handle, into = sender.offer(reader.transport_name, blocks), workload.destination_blocks
         started = time.perf_counter()
-        transfer = await reader.pull(handle, workload.destination_blocks, content=CONTENT)
-        ours.append(time.perf_counter() - started)
+        transfer = await reader.pull(handle, into[:blocks], content=CONTENT)
+        return time.perf_counter() - started, theirs, transfer
+
+    peak = _peak_memory()
+    first, *large = [await time_both(workload.blocks) for _ in range(repeats + 1)]
     growth = _peak_memory() - peak
+    small = [await time_both(1) for _ in range(repeats * _SMALL_ROUNDS_PER_REPEAT)]
+    pool.fill(0)  # So that the check sees what a pull wrote, and not the baseline.
+    await reader.pull(
+        sender.offer(reader.transport_name), workload.destination_blocks, content=CONTENT
+    )
     if not workload.arrived_in(pool):
         raise TransferFailed(f"{reader.transport_name} delivered wrong bytes")
     return {
-        "lane": transfer.lane,
-        "descriptors": transfer.descriptors,
-        **speeds(workload.size, ours[1:], theirs[1:]),
-        "first_pull_seconds": ours[0],
+        "lane": first[2].lane,
+        "descriptors": first[2].descriptors,
+        **speeds(workload.size, [one[0] for one in large], [one[1] for one in large]),
+        "first_pull_seconds": first[0],
+        "one_block_seconds": median(ours for ours, _, _ in small),
+        "one_block_added_seconds": median(ours - theirs for ours, theirs, _ in small),
         "peak_memory_growth_bytes": growth,
     }
 

@@ -45,6 +45,10 @@ def as_text(report: dict[str, Any]) -> str:
     for link in report["links"]:
         lines.append(_row(f"{link['transport']}, lane {link['lane']}", link))
         lines.append(
+            f"  a pull of one block takes {link['one_block_seconds'] * 1e3:.2f} ms, "
+            f"{link['one_block_added_seconds'] * 1e3:.2f} ms more than the baseline"
+        )
+        lines.append(
             f"  first pull {link['first_pull_seconds'] * 1e3:.0f} ms; the reader's peak memory "
             f"grew by {link['peak_memory_growth_bytes'] / 2**20:.1f} MiB"
         )

@@ -35,8 +35,9 @@ class SenderProcess:
             )
         self.socket_port, self.raw_nixl = self._ask((workload, transports, host, nixl_backend))
 
-    def offer(self, transport: str) -> Handle:
-        handle: Handle = self._ask(transport)
+    def offer(self, transport: str, blocks: int | None = None) -> Handle:
+        """The first `blocks` of the workload's, or all."""
+        handle: Handle = self._ask((transport, blocks))
         return handle
 
     def close(self) -> None:
@@ -68,12 +69,14 @@ async def _serve(pipe: "Connection[Any, Any]") -> None:
         threading.Thread(target=serve_bare_socket, args=(listener, pool), daemon=True).start()
         raw = RawNixl(nixl_backend, pool, serves=True) if nixl_backend else None
         pipe.send((listener.getsockname()[1], raw and (raw.metadata, raw.base)))
-        tokens = workload.blocks * workload.format.block_size
         with suppress(EOFError):
             while True:
-                agent = agents[await asyncio.to_thread(pipe.recv)]
-                blocks = workload.source_blocks
-                pipe.send(agent.offer(blocks, tokens, content=CONTENT, on_end=lambda _: None))
+                name, count = await asyncio.to_thread(pipe.recv)
+                blocks = workload.source_blocks[:count]
+                tokens = len(blocks) * workload.format.block_size
+                pipe.send(
+                    agents[name].offer(blocks, tokens, content=CONTENT, on_end=lambda _: None)
+                )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""Conversions that keep the bits, in host memory, where a few passes over a cached chunk are all
-that one may spend. numpy does them for torch's CPU tensors too."""
+"""Conversions that keep the bits, in host memory: numpy does them for torch's CPU tensors too.
 
+They run near the speed of memory, so each pass over the bytes counts.
+"""
+
+import ctypes
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,30 +11,48 @@ import numpy as np
 from kvtransfer.convert.base import Array
 from kvtransfer.convert.paged import Blocks
 
-_SIGN = 0x80
-_CHUNK = 1 << 18
+_SIGN = np.uint8(0x80)
+_CHUNK = 1 << 18  # Stays in a core's cache from one pass to the next.
+_memchr = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)(
+    ("memchr", ctypes.CDLL(None))
+)
 
 
-def fn_to_fnuz(codes: Array, out: Array, scratch: Array) -> None:
-    """Keeps the bits, except that minus zero becomes zero and both NaNs become 0x80."""
-    np.not_equal(codes, _SIGN, out=scratch.view(np.bool_))
-    np.multiply(codes, scratch, out=out)
-    if out.max(initial=0) == 0xFF or out.view(np.int8).max(initial=0) == 0x7F:
-        out[out & 0x7F == 0x7F] = _SIGN
+def fn_to_fnuz(codes: Array, out: Array) -> None:
+    """Keeps the bits, except that minus zero becomes zero and both NaNs become 0x80.
+
+    Both arrays are flat and contiguous.
+    """
+    address = out.ctypes.data
+    for at in range(0, len(codes), _CHUNK):
+        theirs, ours = codes[at : at + _CHUNK], out[at : at + _CHUNK]
+        np.multiply(theirs, (theirs != _SIGN).view(np.uint8), out=ours)
+        # NaNs are rare, and libc rules them out in half the time that numpy takes.
+        if _memchr(address + at, 0x7F, len(ours)) or _memchr(address + at, 0xFF, len(ours)):
+            ours[ours & 0x7F == 0x7F] = _SIGN
 
 
 def move_bits(theirs: Blocks, ours: Blocks, heads: range, tokens: range, *, to_fnuz: bool) -> None:
-    source = np.asarray(theirs.codes)
-    destination = ours.by_token(heads, np.asarray(ours.codes))
-    mended = np.empty_like(source[0])
+    source, destination = np.asarray(theirs.codes), np.asarray(ours.codes)
+    alike = (theirs.format.layout, theirs.heads, heads) == (
+        ours.format.layout,
+        ours.heads,
+        ours.heads,
+    )
+    # A head's vector as one element, or numpy would start its inner loop anew for each.
+    vector = np.dtype((np.void, ours.format.head_size * source.itemsize))
+    mended, mended_block = np.empty_like(source[:1]), None
+    their_tokens = theirs.by_token(heads, mended if to_fnuz else source).view(vector)
+    our_tokens = ours.by_token(heads, destination).view(vector)
     for block, at, our_block, our_at, count in _runs(theirs, ours, tokens):
-        codes = source[block]
-        if to_fnuz:
-            fn_to_fnuz(codes, mended, mended)
-            codes = mended
-        destination[our_block, our_at : our_at + count] = theirs.by_token(heads, codes)[
-            0, at : at + count
-        ]
+        if to_fnuz and alike and count == theirs.format.block_size == ours.format.block_size:
+            fn_to_fnuz(source[block], destination[our_block])
+            continue
+        if to_fnuz and block != mended_block:
+            fn_to_fnuz(source[block], mended[0])
+            mended_block = block
+        run = their_tokens[0 if to_fnuz else block, at : at + count]
+        our_tokens[our_block, our_at : our_at + count] = run
 
 
 def _runs(theirs: Blocks, ours: Blocks, tokens: range) -> Iterator[tuple[int, int, int, int, int]]:

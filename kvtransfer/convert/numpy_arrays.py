@@ -40,8 +40,8 @@ class NumpyArrays:
         return codes.copy()
 
     def fn_to_fnuz(self, codes: Array) -> Array:
-        out = np.empty_like(codes)
-        fn_to_fnuz(codes, out, out)
+        out = np.empty(codes.shape, np.uint8)
+        fn_to_fnuz(codes.ravel(), out.ravel())
         return out
 
     def requantize(
