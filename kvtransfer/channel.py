@@ -24,6 +24,10 @@ class Channel:
         self.peer = peer
         self.peer_address: str = sock.getpeername()[0]
         self.stall_seconds = stall_seconds
+        self._loop = asyncio.get_running_loop()
+        self._partial = bytearray()
+        self._waiter: asyncio.Future[Message] | None = None
+        self._watched = False
 
     @classmethod
     async def connect(cls, host: str, port: int, stall_seconds: float) -> "Channel":
@@ -43,13 +47,24 @@ class Channel:
                 data = data[self.socket.send(data) :]
             if data:
                 async with asyncio.timeout(self.stall_seconds):
-                    await asyncio.get_running_loop().sock_sendall(self.socket, data)
+                    await self._loop.sock_sendall(self.socket, data)
 
     async def receive(self, seconds: float | None) -> Message:
-        with _talking_to(self.peer):
-            async with asyncio.timeout(seconds):
-                length = messages.body_length(await self._exactly(messages.HEADER.size))
-                return messages.decode(await self._exactly(length))
+        """After a failure or a cancellation, a message may be lost: close the channel."""
+        # The socket stays watched between messages. `sock_recv` would double a round trip's cost.
+        if not self._watched:
+            self._loop.add_reader(self.socket.fileno(), self._on_input)
+            self._watched = True
+        waiter: asyncio.Future[Message] = self._loop.create_future()
+        self._waiter = waiter
+        timer = None if seconds is None else self._loop.call_later(seconds, _time_out, waiter)
+        try:
+            with _talking_to(self.peer):
+                return await waiter
+        finally:
+            self._waiter = None
+            if timer:
+                timer.cancel()
 
     async def expect(self, kind: type[_Reply], extra_seconds: float = 0.0) -> _Reply:
         reply = await self.receive(self.stall_seconds + extra_seconds)
@@ -70,17 +85,43 @@ class Channel:
         return bool(poller.poll(0))
 
     def close(self) -> None:
+        self._unwatch()
         self.socket.close()
 
-    async def _exactly(self, length: int) -> bytes:
-        data = bytearray()
-        while len(data) < length:
-            wanted = min(length - len(data), 1 << 16)
-            chunk = await asyncio.get_running_loop().sock_recv(self.socket, wanted)
-            if not chunk:
+    def _unwatch(self) -> None:
+        if self._watched:
+            self._watched = False
+            self._loop.remove_reader(self.socket.fileno())
+
+    def _on_input(self) -> None:
+        if self._waiter is None or self._waiter.done():  # These bytes may be a transport's.
+            self._unwatch()
+            return
+        try:
+            self._waiter.set_result(self._read_message())
+        except BlockingIOError:
+            pass
+        except (OSError, TransferFailed) as error:
+            self._waiter.set_exception(error)
+
+    def _read_message(self) -> Message:
+        """Carries on from where it last found no more bytes."""
+        header = messages.HEADER.size
+        self._read_up_to(header)
+        self._read_up_to(header + messages.body_length(bytes(self._partial[:header])))
+        body, self._partial = bytes(self._partial[header:]), bytearray()
+        return messages.decode(body)
+
+    def _read_up_to(self, length: int) -> None:
+        while (missing := length - len(self._partial)) > 0:
+            if not (chunk := self.socket.recv(min(missing, 1 << 16))):
                 raise ConnectionError("the connection was closed")
-            data += chunk
-        return bytes(data)
+            self._partial += chunk
+
+
+def _time_out(waiter: asyncio.Future[Message]) -> None:
+    if not waiter.done():
+        waiter.set_exception(TimeoutError())
 
 
 @contextmanager

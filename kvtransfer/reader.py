@@ -34,7 +34,7 @@ from kvtransfer.messages import (
 from kvtransfer.peers import Connection, Peer, Peers
 from kvtransfer.plan import Move, moves_for, routes_between
 from kvtransfer.pool import Groups, Pool
-from kvtransfer.renewal import keep_alive
+from kvtransfer.renewal import kept_alive
 from kvtransfer.staging import Staging
 from kvtransfer.threads import run_to_end, together
 from kvtransfer.transports.base import Lane, NoLane, Read, Transport
@@ -154,8 +154,7 @@ class Reader:
         peer, pool = self.peers.of(handle), self._pool
         prompt = handle.groups, handle.num_tokens, content
         claim = Claim(handle.engine_id, handle.lease, *prompt, pool.rank, pool.ranks)
-        heartbeat = asyncio.create_task(keep_alive(self.peers, [handle], 0.0))
-        try:
+        with kept_alive(self.peers, handle):
             async with peer.turn(), self._slots:
                 connection, grant = await peer.claim(claim)
                 try:
@@ -169,8 +168,6 @@ class Reader:
                     connection.channel.close()  # Which also ends the claim.
                     raise
                 peer.keep(connection)
-        finally:
-            heartbeat.cancel()
 
     def _check(
         self, pull: _Pull, handles: Sequence[Handle], rank: int, into: Groups, skip_tokens: int

@@ -1,7 +1,8 @@
 """What a reader says about leases without claiming them: keep them, or end them."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kvtransfer.errors import KvTransferError, StaleHandle
 from kvtransfer.handle import Handle
@@ -33,8 +34,30 @@ async def outcomes_of(notices: Sequence[asyncio.Future[float | KvTransferError]]
 async def keep_alive(
     peers: Peers, handles: Sequence[Handle], lease_seconds: float, go_on: GoOn | None = None
 ) -> None:
-    """`lease_seconds` sets the pace until a sender has said how long its leases last."""
     await asyncio.sleep(FIRST_RENEWAL_SECONDS)
+    await _keep_renewing(peers, handles, lease_seconds, go_on)
+
+
+@contextmanager
+def kept_alive(peers: Peers, handle: Handle) -> Iterator[None]:
+    """For a pull, which is mostly over before it needs a task for this."""
+    pending: asyncio.TimerHandle | asyncio.Task[None]
+
+    def start() -> None:
+        nonlocal pending
+        pending = asyncio.create_task(_keep_renewing(peers, [handle], 0.0, None))
+
+    pending = asyncio.get_running_loop().call_later(FIRST_RENEWAL_SECONDS, start)
+    try:
+        yield
+    finally:
+        pending.cancel()
+
+
+async def _keep_renewing(
+    peers: Peers, handles: Sequence[Handle], lease_seconds: float, go_on: GoOn | None
+) -> None:
+    """`lease_seconds` sets the pace until a sender has said how long its leases last."""
     while True:
         failure = None
         try:

@@ -16,17 +16,19 @@ async def run_to_end(
 
     Otherwise the caller would free blocks that the thread is still writing.
     """
-    result = asyncio.wrap_future(executor.submit(work))
+    loop, future = asyncio.get_running_loop(), executor.submit(work)
+    # Unlike a wrapped future, an event outlives a cancellation, and wakes its waiter sooner.
+    ended = asyncio.Event()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
     try:
-        await asyncio.wait([result])
+        await ended.wait()
     except asyncio.CancelledError:
         abort()
-        while not result.done():
+        while not ended.is_set():
             with suppress(asyncio.CancelledError):
-                await asyncio.wait([result])
-        result.exception()  # Marks it as seen: the cancellation is what the caller hears of.
+                await ended.wait()
         raise
-    return result.result()
+    return future.result()
 
 
 async def together(work: Sequence[Coroutine[Any, Any, _T]]) -> list[_T]:

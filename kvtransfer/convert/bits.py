@@ -1,35 +1,11 @@
-"""Conversions that keep the bits, in host memory: numpy does them for torch's CPU tensors too.
+"""Conversions that keep the bits, in host memory. numpy does them for torch's CPU tensors too."""
 
-They run near the speed of memory, so each pass over the bytes counts.
-"""
-
-import ctypes
 from collections.abc import Iterator
 
 import numpy as np
 
-from kvtransfer.convert.base import Array
+from kvtransfer.convert.fnuz import fn_to_fnuz
 from kvtransfer.convert.paged import Blocks
-
-_SIGN = np.uint8(0x80)
-_CHUNK = 1 << 18  # Stays in a core's cache from one pass to the next.
-_memchr = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)(
-    ("memchr", ctypes.CDLL(None))
-)
-
-
-def fn_to_fnuz(codes: Array, out: Array) -> None:
-    """Keeps the bits, except that minus zero becomes zero and both NaNs become 0x80.
-
-    Both arrays are flat and contiguous.
-    """
-    address = out.ctypes.data
-    for at in range(0, len(codes), _CHUNK):
-        theirs, ours = codes[at : at + _CHUNK], out[at : at + _CHUNK]
-        np.multiply(theirs, (theirs != _SIGN).view(np.uint8), out=ours)
-        # NaNs are rare, and libc rules them out in half the time that numpy takes.
-        if _memchr(address + at, 0x7F, len(ours)) or _memchr(address + at, 0xFF, len(ours)):
-            ours[ours & 0x7F == 0x7F] = _SIGN
 
 
 def move_bits(theirs: Blocks, ours: Blocks, heads: range, tokens: range, *, to_fnuz: bool) -> None:

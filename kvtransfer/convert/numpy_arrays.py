@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from kvtransfer.convert.base import LARGEST, Array
-from kvtransfer.convert.bits import fn_to_fnuz
+from kvtransfer.convert.fnuz import fn_to_fnuz
 from kvtransfer.format import KvDtype
 
 _TYPES = {

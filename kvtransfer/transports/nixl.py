@@ -118,9 +118,9 @@ class NixlTransport(Transport):
             if lane.is_emulated:
                 await self._be_written(link, read)
             elif not link.is_small(read):
-                await self._run(partial(link.read, read.into, read.pieces, channel.stall_seconds))
+                await self._run(partial(link.read, read.into, read.pieces, channel))
             elif not link.read_at_once(read.into, read.pieces):
-                await self._run(partial(link.read, read.into, [], channel.stall_seconds))
+                await self._run(partial(link.read, read.into, [], channel))
             return lane
 
     async def serve(self, channel: Channel, fetch: Fetch, spans: Sequence[Span]) -> None:

@@ -19,6 +19,7 @@ from kvtransfer.memory import DeviceMemory, Memory, Piece
 _PACKAGES = ("nixl", "nixl_cu12", "nixl_cu13", "nixl_rocm")
 # The thread sleeps on UCX's event descriptor. This only bounds the cost of a missed wake-up.
 _PROGRESS_TIMEOUT_MICROSECONDS = 10_000
+_SOURCE, _DESTINATION = 0, 1  # Places in a Piece.
 
 
 class Region(msgspec.Struct, frozen=True):
@@ -133,13 +134,11 @@ class NixlAgent:
         remote: Region,
         pieces: Sequence[Piece],
     ) -> None:
-        sources = [(offset, length) for offset, _, length in pieces]
-        destinations = [(offset, length) for _, offset, length in pieces]
         if operation is Operation.READ:
-            kind, ours, theirs, note = self._nixl.NIXL_READ, destinations, sources, b""
+            kind, ours, theirs, note = self._nixl.NIXL_READ, _DESTINATION, _SOURCE, b""
         else:
-            kind, ours, theirs, note = self._nixl.NIXL_WRITE, sources, destinations, b"."
-        ends = self._descriptors(local, ours), self._descriptors(remote, theirs)
+            kind, ours, theirs, note = self._nixl.NIXL_WRITE, _SOURCE, _DESTINATION, b"."
+        ends = self._descriptors(local, pieces, ours), self._descriptors(remote, pieces, theirs)
         self._requests.append(self._agent.createXferReq(kind, *ends, peer, note, self._backends))
         self._agent.postXferReq(self._requests[-1], b"")
 
@@ -157,9 +156,9 @@ class NixlAgent:
     def _segment(self, region: Region) -> Any:
         return self._nixl.DRAM_SEG if region.device is None else self._nixl.VRAM_SEG
 
-    def _descriptors(self, region: Region, spans: Sequence[tuple[int, int]]) -> Any:
+    def _descriptors(self, region: Region, pieces: Sequence[Piece], end: int) -> Any:
         base, device = region.address, region.device or 0
-        entries = [(base + offset, length, device) for offset, length in spans]
+        entries = [(base + piece[end], piece[2], device) for piece in pieces]
         return self._nixl.nixlXferDList(self._segment(region), entries)
 
 

@@ -81,14 +81,16 @@ class NixlLink:
         return True
 
     def read(
-        self, into: Memory, pieces: Sequence[Piece], stall_seconds: float, stop: threading.Event
+        self, into: Memory, pieces: Sequence[Piece], channel: Channel, stop: threading.Event
     ) -> None:
         def check(waited: float) -> None:
             if stop.is_set() and waited > _CANCEL_GRACE_SECONDS:
                 raise InterruptedError("cancelled")
+            if channel.has_input():  # RDMA would retry for longer.
+                raise ConnectionError("the sender has gone, or has ended the lease")
 
         def finish_batch() -> None:
-            poll_until(self._open.finish_oldest, stall_seconds, check)
+            poll_until(self._open.finish_oldest, channel.stall_seconds, check)
 
         self._move(Operation.READ, into, pieces, finish_batch, stop)
 

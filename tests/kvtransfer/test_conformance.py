@@ -27,7 +27,6 @@ from kvtransfer.transports.base import Read
 from kvtransfer.transports.nixl_link import NixlLink
 from tests.kvtransfer import reference
 from tests.kvtransfer.peers import CONTENT, LARGE, LARGE_BLOCKS, large_pool, until
-from tests.support.processes import wait_until
 
 SMALL = KvFormat("m", 2, 2, 8, 4, KvLayout.NHD, KvDtype.FP8_E4M3FN)
 EVERY_BLOCK = range(LARGE_BLOCKS)
@@ -276,10 +275,10 @@ async def test_a_peer_that_leaves_while_connecting_crashes_nobody(
         monkeypatch.undo()
         if leaver == "sender":
             sender.stats.kill()
-            wait_until(lambda: sender.process.returncode is not None)
+            block_until(lambda: sender.process.returncode is not None)
             return real(link, *arguments)
         sender.stats.suspend()
-        wait_until(lambda: all(is_stopped(thread.id) for thread in sender.stats.threads()))
+        block_until(lambda: all(is_stopped(thread.id) for thread in sender.stats.threads()))
         real(link, *arguments)
         raise InterruptedError("given up")
 
@@ -290,6 +289,10 @@ async def test_a_peer_that_leaves_while_connecting_crashes_nobody(
         sender = await remote_senders("auto")
     sender.stats.resume()
     await reader.pull(await sender.offer(1), [0], content=CONTENT)
+
+
+def block_until(condition):
+    asyncio.run(until(condition))
 
 
 def is_stopped(thread_id):
