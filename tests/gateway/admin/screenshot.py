@@ -3,6 +3,7 @@
 It needs chromium and pngquant on PATH, and an idle machine.
 """
 
+import signal
 import subprocess
 import tempfile
 import threading
@@ -15,7 +16,6 @@ import httpx
 import yaml
 
 from tests.gateway.admin.browser import chromium
-from tests.pair_probe.support import pair_verdicts
 from tests.support.processes import Server, wait_until
 
 IMAGE = Path(__file__).parents[3] / "docs/images/dashboard.png"
@@ -26,8 +26,10 @@ POOLS = (
     ("h100", "prefill", 1),
     ("mi300x", "decode", 1),
 )
-CLIENTS = 14
-TRAFFIC_SECONDS = 30
+TENANTS = ("support", "search", "agents")
+ADMIN_KEY = "admin"
+CLIENTS = 12
+TRAFFIC_SECONDS = 20
 
 
 @contextmanager
@@ -40,19 +42,26 @@ def emulated_fleet():
                 Server("worker", "--emulate", hardware, "--role", role, *flags)
             )
 
-        pools = [
-            {
-                "name": hardware,
-                "role": role,
-                "workers": [worker(hardware, role).url for _ in range(size)],
-            }
-            for hardware, role, size in POOLS
-        ]
-        targets = {"ttft_seconds": 0.5, "tpot_seconds": 0.02}
-        yaml.safe_dump({"version": 1, "pools": pools, "targets": targets}, file)
+        workers = {name: [worker(name, role) for _ in range(size)] for name, role, size in POOLS}
+        fleet = {
+            "version": 1,
+            "pools": [
+                {"name": name, "role": role, "workers": [it.url for it in workers[name]]}
+                for name, role, _ in POOLS
+            ],
+            "targets": {"ttft_seconds": 1, "tpot_seconds": 0.03},
+            "tenants": [{"name": name, "keys": [name]} for name in TENANTS],
+            "admin_key": ADMIN_KEY,
+        }
+        yaml.safe_dump(fleet, file)
         gateway = stack.enter_context(Server("serve", "--config", file.name, ready_path="/ready"))
-        wait_until(lambda: pair_verdicts(gateway).keys() == {"ok"}, 60, "the pair probe")
-        yield gateway
+        wait_until(lambda: _verdicts(gateway.url).keys() == {"ok"}, 60, "the pair probe")
+        yield gateway, workers["mi350x"][1]
+
+
+def _verdicts(url):
+    status = httpx.get(f"{url}/admin/status", headers={"x-api-key": ADMIN_KEY}).json()
+    return status["pairs"]["verdicts"]
 
 
 @contextmanager
@@ -69,7 +78,8 @@ def traffic(url):
 
 
 def _converse(url, rng, stop):
-    with httpx.Client(base_url=url, timeout=60) as http:
+    key = {"x-api-key": rng.choice(TENANTS)}
+    with httpx.Client(base_url=url, timeout=60, headers=key) as http:
         while not stop.wait(rng.expovariate(2)):
             document = f"Report {rng.randrange(6)}. " * rng.randrange(200, 600)
             question = " ".join(f"w{rng.randrange(999)}" for _ in range(rng.randrange(100, 900)))
@@ -83,14 +93,19 @@ def _converse(url, rng, stop):
 
 
 def main():
-    with emulated_fleet() as gateway, chromium() as browser, traffic(gateway.url):
-        page = browser.new_page(viewport={"width": 1280, "height": 800}, color_scheme="dark")
+    with emulated_fleet() as (gateway, victim), chromium() as browser, traffic(gateway.url):
+        page = browser.new_page(viewport={"width": 1280, "height": 1400}, color_scheme="dark")
         page.goto(f"{gateway.url}/dashboard")
+        page.get_by_label("Key", exact=True).fill(ADMIN_KEY)
+        page.keyboard.press("Enter")
         page.wait_for_timeout(TRAFFIC_SECONDS * 1000)
-        page.get_by_label("Max tokens").fill("12")
-        page.get_by_role("button", name="Send").click()
-        page.get_by_text("done in").wait_for()
-        page.screenshot(path=IMAGE, full_page=True)
+        victim.process.send_signal(signal.SIGSTOP)
+        page.locator("#problems").get_by_text("stalled").wait_for()
+        page.wait_for_timeout(2500)
+        pool = page.locator(".pool").first.bounding_box()
+        top = {"x": 0, "y": 0, "width": 1280, "height": pool["y"] + pool["height"] + 12}
+        page.screenshot(path=IMAGE, full_page=True, clip=top)
+        victim.process.send_signal(signal.SIGCONT)
     subprocess.run(["pngquant", "--force", "--nofs", "--output", IMAGE, IMAGE], check=True)
 
 
