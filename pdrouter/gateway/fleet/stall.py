@@ -13,7 +13,6 @@ from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
 from pdrouter.gateway.fleet.endpoint import Server, Stall
 from pdrouter.http.client import Fetched
-from pdrouter.routing.latency.linear import Linear
 from pdrouter.routing.latency.prefill import STEP_TOKENS
 from pdrouter.routing.types import Leg
 from pdrouter.routing.worker import Worker
@@ -22,8 +21,8 @@ STILL_PROBES = 2  # With work and no progress, before the engine is asked.
 MAX_REPLY_BYTES = 64 * 1024
 # Of `between_tokens_seconds`. One step can be long, as while a kernel is compiled.
 PATIENCE = 0.5
-MARGIN = 2.0  # On a step's predicted time.
-UNTIMED_TOKENS_PER_SECOND = 200  # A CPU's prefill.
+MARGIN = 2.0  # On a step's time, since tokens cost more late in a long prompt.
+LEAST_RATE = 200.0  # Prompt tokens a second, as on a CPU.
 NO_STEP = "has an engine that takes no step"
 
 
@@ -35,17 +34,11 @@ class Work(Struct, frozen=True):
     longest: Leg | None = None  # With the most tokens to compute.
     longest_tokens: int = 0
     tokens: int = 0  # In all.
-    speed: Linear | None = None  # Of prefill, if it has been timed.
+    rate: float = 0.0  # The prompt tokens a second that it has been timed at.
 
-    def step_seconds(self, in_chunks: bool) -> float:
-        """The longest that one step may rightly take. No counter moves within a step."""
-        step = min(self.tokens, STEP_TOKENS if in_chunks else max(STEP_TOKENS, self.longest_tokens))
-        if (speed := self.speed) is None:
-            return MARGIN * step / UNTIMED_TOKENS_PER_SECOND
-        pairs = step * (max(step, self.longest_tokens) - step / 2)
-        # Short prompts do not show which part of their time grows with their length.
-        in_proportion = speed.at(speed.usual_x, 0) * step / max(1, speed.usual_x)
-        return MARGIN * max(speed.at(step, pairs), in_proportion)
+    def step_tokens(self, in_chunks: bool) -> int:
+        """The most that it may be computing in one step. No counter moves within a step."""
+        return min(self.tokens, STEP_TOKENS if in_chunks else max(STEP_TOKENS, self.longest_tokens))
 
 
 def work_of(ranks: Sequence[Worker], pool: Iterable[Worker]) -> Work:
@@ -57,9 +50,9 @@ def work_of(ranks: Sequence[Worker], pool: Iterable[Worker]) -> Work:
     if not prompts:
         return Work(is_due, streams)
     longest = max(prompts, key=prompts.__getitem__)
-    speeds = (worker.latency.prompts.speed for workers in (ranks, pool) for worker in workers)
-    speed = next((speed for speed in speeds if speed.timed), None)
-    return Work(is_due, streams, longest, prompts[longest], sum(prompts.values()), speed)
+    rates = (it.latency.prompts.proven_rate for workers in (ranks, pool) for it in workers)
+    rate = next(filter(None, rates), 0.0)
+    return Work(is_due, streams, longest, prompts[longest], sum(prompts.values()), rate)
 
 
 class StallWatch:
@@ -73,6 +66,8 @@ class StallWatch:
         self._allowance: float | None = None  # For the step that it may be in.
         self._longest: Leg | None = None
         self._moves = 0  # Probes that saw progress while that prompt was not done.
+        self._rate = LEAST_RATE  # Or more, if its count of prompt tokens has shown that.
+        self._idle: tuple[float, float] | None = None  # That count, when it last had no prompt.
         self._still_probes = 0
         self._asked: asyncio.Future[Fetched] | None = None
         self._asked_until = 0.0
@@ -87,6 +82,7 @@ class StallWatch:
             return "is asleep"
         progress = [(x.started, x.output_tokens, x.computed_tokens, x.kv_usage) for x in loads]
         before, self._progress = self._progress, progress
+        self._note_rate(loads, work, now)
         if work.longest != self._longest:
             self._longest, self._moves = work.longest, 0
         elif progress != before:
@@ -103,7 +99,8 @@ class StallWatch:
         elif self._allowance is None and now > self._moved_at:
             # Once, since later work cannot explain it. One move may be only the prompt's admission.
             transfer = max(it.transfer_seconds.value for it in self._server.endpoints)
-            self._allowance = max(work.step_seconds(self._moves > 1), MARGIN * transfer)
+            step = work.step_tokens(in_chunks=self._moves > 1) / max(work.rate, self._rate)
+            self._allowance = MARGIN * max(step, transfer)
         is_overdue = now - self._moved_at > max(self._stall_seconds, self._allowance or 0.0)
         if self._is_hung or (is_overdue and self._was_asked):
             self.stall = self.stall or Stall(NO_STEP, self._moved_at)
@@ -113,6 +110,16 @@ class StallWatch:
         if self._asked is not None:
             self._asked.cancel()
         self._asked, self._still_probes = None, 0
+
+    def _note_rate(self, loads: Collection[Load], work: Work, now: float) -> None:
+        """For unstreamed prompts, which cannot be timed. vLLM counts a prompt only at its end."""
+        if not loads:
+            return
+        computed = sum(load.computed_tokens or 0 for load in loads)
+        if self._idle is not None and now > self._idle[0]:
+            self._rate = max(self._rate, (computed - self._idle[1]) / (now - self._idle[0]))
+        if not work.tokens:
+            self._idle = now, computed
 
     def _note_move(self, now: float) -> None:
         self.cancel()

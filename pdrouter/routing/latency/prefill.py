@@ -13,6 +13,7 @@ from pdrouter.routing.types import Leg
 
 FIRST_GUESS: Terms = (0.005, 20e-6, 4e-10)
 STEP_TOKENS: Final = 8192  # What engines take in one step, by default.
+PROOF_KEPT: Final = 0.99  # For each prompt.
 
 
 def prefill_seconds(speed: Linear, tokens: int, cached: int) -> float:
@@ -40,6 +41,8 @@ class Prompts:
         self.due_tokens = 0.0
         self.unseen_seconds = 0.0  # Of work that waits there by its own report, and not in line.
         self.usual_seconds = 0.0  # Of a prompt.
+        # Tokens a second that it has been seen to reach. Unlike `speed`, this is a lower bound.
+        self.proven_rate = 0.0
         self._first: Prompt | None = None
         self.began = 0.0  # When the first in line did.
         self._done = 0.0
@@ -119,6 +122,8 @@ class Prompts:
             prompt.pairs = prompt.tokens * (prompt.length - prompt.tokens / 2)
         x, y = prompt.tokens + prompt.tokens_ahead, prompt.pairs + prompt.pairs_ahead
         seconds = now - prompt.sent
+        # It fades, since a prompt may have had more cached than was thought.
+        self.proven_rate = max(self.proven_rate * PROOF_KEPT, prompt.tokens / (seconds or 0.001))
         # Its time may say more of the cache, or of the prompts that shared its last step.
         unsure += min(int(self.tokens), STEP_TOKENS)
         doubt = other_seconds + self.unseen_seconds + self.speed.b * unsure / tuning.NOISE / 2

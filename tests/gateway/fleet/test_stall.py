@@ -9,8 +9,6 @@ from msgspec.structs import replace
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
 from pdrouter.gateway.fleet.stall import StallWatch, Work, work_of
-from pdrouter.routing.latency.linear import Linear
-from pdrouter.routing.latency.prefill import FIRST_GUESS
 from pdrouter.routing.types import Job, Leg, Phase, Role, WorkerSpec
 from pdrouter.routing.worker import Worker
 from tests.support.mock_engine import chunk
@@ -22,18 +20,11 @@ NEVER = None
 NO_ROUTE, SILENT = 404, None
 
 
-def timed(tokens, seconds):
-    speed = Linear(FIRST_GUESS)
-    speed.restore((0.0, seconds / tokens, 0.0), 0)
-    speed.usual_x = tokens
-    return speed
+def prompts(tokens, count=1, rate=0.0):
+    return Work(True, False, LEG, tokens, tokens * count, rate)
 
 
-def prompts(tokens, count=1, speed=None):
-    return Work(True, False, LEG, tokens, tokens * count, speed)
-
-
-def named_after(work, moves_until=0, route=NO_ROUTE, running=1, counters=True):
+def named_after(work, moves_until=0, route=NO_ROUTE, running=1, counters=True, counted=0):
     """The seconds from its last move to the probe that names it. It is probed each second."""
     now = 0
 
@@ -50,9 +41,11 @@ def named_after(work, moves_until=0, route=NO_ROUTE, running=1, counters=True):
         authorization=b"",
     )
     watch = StallWatch(server, Limits())
+    watch.check([Load(0, 0, 0.0, computed_tokens=0)], Work())
     for now in range(300):
-        usage = min(now, moves_until) / 1000
-        watch.check([Load(running, 0, usage, output_tokens=0 if counters else None)], work)
+        moves = min(now, moves_until)
+        counts = {"output_tokens": 0, "computed_tokens": counted * moves} if counters else {}
+        watch.check([Load(running, 0, moves / 1000, **counts)], work)
         if watch.stall:
             assert watch.stall.since == moves_until
             watch.check([Load(running, 0, 1.0)], work)
@@ -61,7 +54,7 @@ def named_after(work, moves_until=0, route=NO_ROUTE, running=1, counters=True):
     return NEVER
 
 
-GPU = timed(2000, 0.2)
+GPU = 10_000.0
 STREAMS = Work(streams=True)
 
 
@@ -81,8 +74,9 @@ STREAMS = Work(streams=True)
         pytest.param(prompts(2000, 200, GPU), {}, 6, id="a-long-line-is-many-steps"),
         pytest.param(prompts(200_000, 1, GPU), {}, 41, id="a-long-prompt-may-be-one-step"),
         pytest.param(prompts(200_000, 1, GPU), {"moves_until": 3}, 6, id="unless-seen-in-chunks"),
-        pytest.param(prompts(8000, 1, timed(1000, 2)), {"moves_until": 3}, 33, id="a-slow-worker"),
+        pytest.param(prompts(8000, 1, 500), {"moves_until": 3}, 33, id="a-slow-worker"),
         pytest.param(prompts(4000), {}, 41, id="never-timed"),
+        pytest.param(prompts(4000, 9), {"moves_until": 3, "counted": 5000}, 6, id="but-counted"),
     ],
 )
 def test_when_an_engine_is_named(work, engine, seconds):
@@ -105,11 +99,14 @@ def test_only_what_the_engine_has_been_sent_to_compute_is_work():
     assert work_of([decode], []) == STREAMS
 
 
-def test_a_worker_that_is_not_timed_is_as_fast_as_its_pool():
+def test_a_worker_is_as_fast_as_its_pool_has_shown_and_a_stall_hardly_lowers_that():
     new, old = worker("w"), worker("old")
-    old.latency.prompts.speed = GPU
+    for sent, seconds in ((0, 0.5), (10, 60)):
+        old.reserve(LEG, Job(1, None, 5000), None, 1, sent)
+        old.latency.note_first_token(LEG, sent + seconds)
+        old.release(LEG, sent + seconds)
     new.reserve(LEG, Job(1, None, 5000), None, 1, 0)
-    assert work_of([new], [new, old]) == prompts(5000, 1, GPU)
+    assert work_of([new], [new, old]) == prompts(5000, 1, 9900)
 
 
 def test_a_frozen_process_is_named_until_it_answers(rig):
