@@ -18,6 +18,7 @@ from pdrouter.engines.base import (
 from pdrouter.engines.wire import Json
 
 PARAMS = "kv_transfer_params"
+PROMPT_IDS = "prompt_token_ids"
 MAX_METRIC_LINES = 100_000  # Each costs time, however short. A rank has about 600.
 MAX_HANDLE_BYTES = 1024 * 1024  # Over 100,000 blocks.
 _Blocks = list[list[int]]
@@ -109,9 +110,18 @@ def with_token_ids(leg: Message) -> Message:
     return Message({**leg.body, "return_token_ids": True}, leg.headers)
 
 
+def asking_for_prompt_ids(handoff: Handoff, leg: Message) -> Message:
+    """For a prefill whose reply the decode leg waits for. Only chat gives and takes them.
+
+    A decode worker that renders the messages itself may get other tokens, as gpt-oss's template
+    holds the server's own date.
+    """
+    return with_token_ids(leg) if handoff.api is Api.CHAT and PARAMS not in handoff.body else leg
+
+
 def with_prompt_ids(chat: Body, ids: list[int]) -> Body:
     """They replace the messages, unless those hold media or the server does not allow it."""
-    return chat | {PARAMS: {"prompt_token_ids": ids}}
+    return chat | {PARAMS: {PROMPT_IDS: ids}}
 
 
 def _beside_prompt_ids(body: Body, params: object) -> object:
@@ -136,17 +146,18 @@ def refused_leg(handoff: Handoff, handle: object) -> tuple[Api, Message]:
     The prefill worker has no route that frees blocks, but a decode worker that refuses a request
     tells it to, and moves no KV.
     """
+    assert isinstance(handle, dict)
     body: Body = {
         "model": f"pdrouter-release-{handoff.nonce:016x}",
         "prompt": "release",
         "max_tokens": 1,
-        PARAMS: handle,
+        PARAMS: {key: value for key, value in handle.items() if key != PROMPT_IDS},
     }
     return Api.COMPLETIONS, Message(body, wire.headers(handoff.request_id, handoff.decode))
 
 
 def read_params(objects: list[wire.Reply], required: tuple[str, ...]) -> Json:
-    """The prefill's `kv_transfer_params`, if a decode worker can be trusted with them.
+    """The prefill's `kv_transfer_params` and its prompt's ids, if they are safe to pass on.
 
     vLLM checks none of this over HTTP: a handle with no blocks fails an assertion in the decode
     worker's scheduler, which stops the server.
@@ -177,7 +188,8 @@ def read_params(objects: list[wire.Reply], required: tuple[str, ...]) -> Json:
             f"the prefill worker's {PARAMS} lack {', '.join(missing)}. "
             "Check that the fleet names the connector that it runs"
         )
-    return params
+    ids = objects[0].prompt_token_ids  # Never decoded, as there may be a million.
+    return params if ids == wire.NULL else params | {PROMPT_IDS: ids}
 
 
 def _holds_blocks(groups: object) -> bool:

@@ -29,7 +29,8 @@ class MoriRead(vllm.Vllm):
     )
 
     def prefill(self, handoff: Handoff) -> Message:
-        return vllm.ending_by_length(handoff.api, vllm.prefill_leg(handoff, _transfer(handoff)))
+        leg = vllm.ending_by_length(handoff.api, vllm.prefill_leg(handoff, _transfer(handoff)))
+        return vllm.asking_for_prompt_ids(handoff, leg)
 
     def read_prefill(self, handoff: Handoff, reply: bytes) -> PrefillReply:
         objects = wire.read_reply(reply)

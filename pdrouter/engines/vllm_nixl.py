@@ -33,7 +33,8 @@ class NixlPull(vllm.Vllm):
     )
 
     def prefill(self, handoff: Handoff) -> Message:
-        return vllm.prefill_leg(handoff, {}, _short_id(handoff))
+        leg = vllm.prefill_leg(handoff, {}, _short_id(handoff))
+        return vllm.asking_for_prompt_ids(handoff, leg)
 
     def read_prefill(self, handoff: Handoff, reply: bytes) -> PrefillReply:
         return PrefillReply(*_read(reply, "pull", "nixl-push"))

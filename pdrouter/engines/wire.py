@@ -37,6 +37,7 @@ class Reply(_Answer, gc=False):
 
     error: Raw = NULL
     kv_transfer_params: Raw = NULL
+    prompt_token_ids: Raw = NULL
     message: _Answer | str | None = None
     response: _Answer | None = None
     object: str | None = None

@@ -59,6 +59,7 @@ def test_prefill_asks_for_one_token_and_decode_for_the_clients(api, given, want)
     nixl, attempt = dialect("vllm/nixl"), handoff("vllm/nixl", given, api)
     assert sent(nixl.prefill(attempt).body) == {
         **want,
+        **({"return_token_ids": True} if api is Api.CHAT else {}),
         "stream": False,
         "kv_transfer_params": TO_PREFILL,
     }
@@ -108,11 +109,16 @@ def test_legs_that_start_together(name, to_prefill, to_decode):
     ("name", "to_prefill", "handle"),
     [("vllm/nixl", {}, NIXL_HANDLE), ("vllm/moriio-read", MORI, MORI_HANDLE)],
 )
-def test_a_handle_reaches_decode_or_release_unchanged(name, to_prefill, handle):
+@pytest.mark.parametrize("ids", [{}, {"prompt_token_ids": [7, 8]}], ids=["no-ids", "ids"])
+def test_a_handle_reaches_decode_with_the_prompts_ids_and_release_without(
+    name, to_prefill, handle, ids
+):
     wire, attempt = dialect(name), handoff(name, decode={"rank": 2, "ranks": 4})
     assert params(wire.prefill(attempt)) == TO_PREFILL | to_prefill
-    read = wire.read_prefill(attempt, reply(handle)).handle
-    assert params(wire.decode(attempt, read)) == handle
+    assert wire.prefill(attempt).body["return_token_ids"] is True
+    read = wire.read_prefill(attempt, reply(handle, **{"prompt_token_ids": None} | ids)).handle
+    decode = sent(wire.decode(attempt, read).body)
+    assert decode == CHAT | {"kv_transfer_params": handle | ids}
 
     api, release = wire.release(attempt, read)
     assert api is Api.COMPLETIONS

@@ -51,7 +51,7 @@ def test_prefill_makes_one_token_and_decode_gets_the_original(rig, limits):
     asked = prefill.served[0]
     assert asked.limit == asked.body["max_tokens"] == 1
     assert not asked.body.get("stream")
-    assert asked.body.keys().isdisjoint({"min_tokens", "stream_options", "return_token_ids"})
+    assert asked.body.keys().isdisjoint({"min_tokens", "stream_options"})
     added = {"return_token_ids": True} if "stream" in limits else {}
     added["kv_transfer_params"] = decode.served[0].handoff
     assert decode.served[0].body == chat(**limits) | added
