@@ -12,6 +12,7 @@ from kvtransfer.errors import KvTransferError
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
 
 _T = TypeVar("_T")
+Slots = list[list[int]]  # Blocks of the pool, for each group.
 
 
 class AgentThread:
@@ -44,7 +45,7 @@ class AgentThread:
             self._loop.close()
 
     def offer(
-        self, slots: list[int], tokens: int, content: bytes, on_end: Callable[[LeaseEnd], None]
+        self, slots: Slots, tokens: int, content: bytes, on_end: Callable[[LeaseEnd], None]
     ) -> Handle:
         async def offer() -> Handle:
             return self._agent.offer(slots, tokens, content=content, on_end=on_end)
@@ -54,22 +55,19 @@ class AgentThread:
     def withdraw(self, handle: Handle) -> None:
         self._loop.call_soon_threadsafe(self._agent.withdraw, handle)
 
-    def pull(self, handle: Handle, slots: list[int], content: bytes, skip: int) -> Future[Transfer]:
-        return self._submit(self._agent.pull(handle, slots, content=content, skip_tokens=skip))
+    def pull(
+        self, handles: Sequence[Handle], slots: Slots, content: bytes, skip: int
+    ) -> Future[Transfer]:
+        return self._submit(self._agent.pull(handles, slots, content=content, skip_tokens=skip))
 
     def keep_alive(self, handles: Sequence[Handle], lease_seconds: float) -> Future[None]:
         """Renews the leases until it is cancelled."""
-
-        async def renew() -> None:
-            await asyncio.gather(*(self._agent.keep_alive(one, lease_seconds) for one in handles))
-
-        return self._submit(renew())
+        return self._submit(self._agent.keep_alive(handles, lease_seconds))
 
     def release(self, handles: Sequence[Handle]) -> None:
         async def release() -> None:
-            for handle in handles:
-                with suppress(KvTransferError):  # The lease expires instead.
-                    await self._agent.release(handle)
+            with suppress(KvTransferError):  # The leases expire instead.
+                await self._agent.release(handles)
 
         self._submit(release())
 

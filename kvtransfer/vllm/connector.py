@@ -1,7 +1,7 @@
 """The class that vLLM loads. It translates vLLM's hooks for the scheduler and the worker."""
 
 import logging
-import re
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +15,17 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from kvtransfer.agent import KvAgent
-from kvtransfer.format import KvFormat, KvLayout
 from kvtransfer.handle import Handle
 from kvtransfer.vllm import metrics, support
 from kvtransfer.vllm.agent_thread import AgentThread
+from kvtransfer.vllm.groups import read_groups
 from kvtransfer.vllm.metadata import Operation, Report
 from kvtransfer.vllm.options import read_options
-from kvtransfer.vllm.pages import WirePool, wire_format
-from kvtransfer.vllm.scheduler import Scheduler
+from kvtransfer.vllm.pages import WirePool
+from kvtransfer.vllm.scheduler import Room, Scheduler
 from kvtransfer.vllm.worker import Worker, log
 
+_BOTH = "kv_both"
 _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
@@ -34,29 +35,33 @@ class _Metadata(base.KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class _Offers(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
+class _News(base.KVConnectorWorkerMetadata):  # type: ignore[misc]
     handles: dict[str, dict[int, Handle | None]]  # By request, then by rank.
+    first_blocks: dict[str, dict[int, int]]  # As in a Report. Ranks agree on them.
 
-    def aggregate(self, other: "_Offers") -> "_Offers":
+    def aggregate(self, other: "_News") -> "_News":
         for request_id, by_rank in other.handles.items():
             self.handles.setdefault(request_id, {}).update(by_rank)
+        self.first_blocks |= other.first_blocks
         return self
 
 
-class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
+class KvTransferConnector(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]
     _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         support.check_engine(vllm_config)
-        self._group = support.only_group(kv_cache_config.kv_cache_groups)
-        self._options = read_options(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        self._options = read_options(self._kv_transfer_config.kv_connector_extra_config)
         self._ranks = vllm_config.parallel_config.tensor_parallel_size
-        block_size = self._group.kv_cache_spec.block_size
-        longest = vllm_config.model_config.max_model_len
-        self._pool_blocks = self._options.pool_blocks(longest, block_size)
+        groups = map(support.read_group, kv_cache_config.kv_cache_groups)
+        size = math.lcm(*(spec.block_size for specs, _ in groups for spec in specs.values()))
+        tokens = self._options.pool_tokens(vllm_config.model_config.max_model_len, size)
+        # Two servers whose pools were full of offers to each other could load none of them.
+        rooms = [Room(tokens, size) for _ in range(1 + (self._kv_transfer_config.kv_role == _BOTH))]
+        self._pool_tokens = tokens * len(rooms)
         self._scheduler = Scheduler(
-            block_size, self._pool_blocks, self._ranks, self._options.kv_lease_duration
+            rooms[0], rooms[-1], self._ranks, self._options.kv_lease_duration
         )
         self._worker: Worker | None = None
         self._report = Report()
@@ -92,76 +97,60 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.admit(request.request_id, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.admit(request.request_id, blocks.get_block_ids, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
-        def blocks_of(request_id: str) -> Any:
-            return self._kv_cache_manager.get_block_ids(request_id)[0]
-
+        scheduled = scheduler_output.num_scheduled_tokens
         return _Metadata(
-            self._scheduler.build_metadata(scheduler_output.num_scheduled_tokens, blocks_of)
+            self._scheduler.build_metadata(scheduled, self._kv_cache_manager.get_block_ids)
         )
 
-    def request_finished(
-        self, request: Any, block_ids: list[int]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finish(request.request_id, request.status in _ANSWERED)
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        held, reply = self._scheduler.finish(request.request_id, request.status in _ANSWERED)
+        # From 0.35, vLLM would add this to a copy of the reply, which lacks the handles as yet.
+        if reply and (delta := getattr(request, "mrope_position_delta", None)) is not None:
+            reply["mrope_position_delta"], request.mrope_position_delta = delta, None
+        return held, reply
+
+    request_finished_all_groups = request_finished
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if offers := connector_output.kv_connector_worker_meta:
-            for request_id, handles in offers.handles.items():
+        if news := connector_output.kv_connector_worker_meta:
+            for request_id, handles in news.handles.items():
                 self._scheduler.offered(request_id, handles)
+            for request_id, first_blocks in news.first_blocks.items():
+                self._cache_only_from(request_id, first_blocks)
         self._scheduler.done(connector_output.finished_sending or ())
         self._scheduler.done(connector_output.finished_recving or ())
+
+    def _cache_only_from(self, request_id: str, first_blocks: dict[int, int]) -> None:
+        """Earlier blocks lack tokens that this request will not read, but another one would."""
+        for table, first in first_blocks.items():
+            done = self._kv_cache_manager.coordinator.single_type_managers[table].num_cached_block
+            done[request_id] = max(done.get(request_id, 0), first)
 
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         _log_through_vllm()
-        names = sorted(self._group.layer_names, key=_in_model_order)
-        tensors = [kv_caches[name] for name in names]
-        page, cache = self._describe(names, tensors[0].dtype)
-        wire = wire_format(cache, self._options.wire_dtype, self._options.wire_scale)
-        on_host = self._kv_transfer_config.kv_buffer_device == "cpu"
-        device = torch.device("cpu") if on_host else tensors[0].device
-        pool = WirePool(tensors, page, cache, wire, self._pool_blocks, device)
-        rank = get_tensor_model_parallel_rank()
-        self._worker = Worker(pool, self._start_agent(pool, rank), rank, self._ranks)
-        size = pool.tensor.nbytes >> 20
-        log.info("KV cache in %s; wire pool in %s, %d MiB", cache.dtype, wire.dtype, size)
-
-    def _describe(self, names: list[str], dtype: torch.dtype) -> tuple[support.Page, KvFormat]:
-        config, spec = self._vllm_config, self._group.kv_cache_spec
-        layers = [config.compilation_config.static_forward_context[name] for name in names]
-        kinds = {(layer.get_attn_backend().__name__, layer.kv_cache_dtype) for layer in layers}
-        if len(kinds) != 1:
-            raise support.refusal(f"layers that differ in backend or cache dtype: {sorted(kinds)}")
-        ((backend, cache_dtype),) = kinds
-        page = support.page_of(backend, getattr(layers[0], "isa", None))
-        kv_dtype = support.dtype_of(backend, cache_dtype, dtype, current_platform.fp8_dtype())
-        scales = [
-            scale
-            for layer in (layers if kv_dtype.itemsize == 1 else ())
-            for side in (layer._k_scale, layer._v_scale)
-            for scale in side.flatten().expand(spec.num_kv_heads).tolist()
-        ]
-        return page, KvFormat(
-            model=config.model_config.served_model_name,
-            layers=len(layers),
-            kv_heads=spec.num_kv_heads,
-            head_size=spec.head_size,
-            block_size=spec.block_size,
-            layout=KvLayout.NHD,
-            dtype=kv_dtype,
-            scales=tuple(scales),
+        options, rank = self._options, get_tensor_model_parallel_rank()
+        groups = read_groups(
+            self._vllm_config, self._kv_cache_config, kv_caches, rank, current_platform.fp8_dtype()
         )
+        on_host = self._kv_transfer_config.kv_buffer_device == "cpu"
+        device = torch.device("cpu") if on_host else groups[0].layers[0].tensor.device
+        pool = WirePool(groups, options.wire_dtype, options.wire_scale, self._pool_tokens, device)
+        self._worker = Worker(pool, self._start_agent(pool, rank))
+        dtypes = groups[0].format.dtype, pool.parts[0].format.dtype
+        log.info("KV cache in %s; wire pool in %s, %d MiB", *dtypes, pool.tensor.nbytes >> 20)
 
     def _start_agent(self, pool: WirePool, rank: int) -> AgentThread:
         options, device = self._options, pool.tensor.device
         offset = self._vllm_config.parallel_config.data_parallel_index * self._ranks + rank
         agent = KvAgent(
-            pool.format,
+            [part.format for part in pool.parts],
             pool.tensor,
+            blocks=[len(part.tensor) for part in pool.parts],
             transport=options.transport,
             host=options.host or envs.VLLM_NIXL_SIDE_CHANNEL_HOST,
             port=options.port and options.port + offset,
@@ -175,21 +164,30 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
             return AgentThread(agent)
         return AgentThread(agent, lambda: current_platform.set_device(device))
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        """The one hook that every model runner calls after the forward pass, even of no tokens."""
+    def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
         if self._worker is not None:
-            self._report = self._worker.step(self._get_connector_metadata().operations)
+            self._worker.begin(connector_metadata.operations)
+
+    def wait_for_save(self) -> None:
+        if self._worker is not None:
+            self._worker.save()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        if self._worker is not None:
+            self._report = self._worker.report()
         report = self._report
         return base.KVConnectorTransferResults(report.sent, report.received, report.failed)
 
     def get_kv_connector_stats(self) -> Any:
         return metrics.stats_of(self._report)
 
-    def build_connector_worker_meta(self) -> _Offers | None:
-        if not self._report.offered:
+    def build_connector_worker_meta(self) -> _News | None:
+        offered, first_blocks = self._report.offered, self._report.first_blocks
+        if not (offered or first_blocks):
             return None
         rank = get_tensor_model_parallel_rank()
-        return _Offers({key: {rank: handle} for key, handle in self._report.offered.items()})
+        return _News({key: {rank: handle} for key, handle in offered.items()}, first_blocks)
 
     def shutdown(self) -> None:
         if self._worker is not None:
@@ -205,13 +203,6 @@ class KvTransferConnector(base.KVConnectorBase_V1):  # type: ignore[misc]
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
         pass
-
-    def wait_for_save(self) -> None:
-        pass
-
-
-def _in_model_order(layer_name: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", layer_name)]
 
 
 def _log_through_vllm() -> None:

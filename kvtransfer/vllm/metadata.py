@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from kvtransfer.handle import Handle, Transfer
 from kvtransfer.params import RemoteKv
 
+Tables = tuple[list[int], ...]  # A request's blocks in each of vLLM's cache groups.
+
 
 @dataclass(frozen=True)
 class Save:
     """This step completes a prompt: copy it to the wire pool and offer it."""
 
     request_id: str
-    blocks: list[int]
+    tables: Tables
     num_tokens: int
     content: bytes
 
@@ -43,12 +45,14 @@ class Abandon:
     """The expected KV will not be read: release it."""
 
     request_id: str
+    awaited: bool = False  # Whether vLLM holds the request's blocks until it hears of the load.
 
 
 @dataclass(frozen=True)
 class Load:
     request_id: str
-    blocks: list[int]
+    tables: Tables
+    num_tokens: int
     skip_tokens: int
     content: bytes
 
@@ -72,5 +76,7 @@ class Report:
     sent: set[str] = field(default_factory=set)
     received: set[str] = field(default_factory=set)  # Failures included.
     failed: set[str] = field(default_factory=set)
+    # By request, then by table: where the blocks begin that a load filled whole.
+    first_blocks: dict[str, dict[int, int]] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
     expired: int = 0

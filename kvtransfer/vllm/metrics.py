@@ -31,11 +31,11 @@ def publish_format(config: Any, metric_types: dict[type, Any]) -> None:
     labels = KvClaim(
         model=model.served_model_name,
         layers=model.get_num_layers(config.parallel_config),
-        # Of one rank, so that a router sees that unequal widths do not fit.
-        kv_heads=model.get_num_kv_heads(config.parallel_config),
+        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
         head_size=model.get_head_size(),
         block_size=config.cache_config.block_size,
-        layout=KvLayout.NHD,
+        layout=KvLayout.HLND,
+        ranks=config.parallel_config.tensor_parallel_size,
         dtype=wire_dtype,
         converts=True,
         rounds=wire_dtype is not None,

@@ -25,7 +25,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     require_rdma: bool = False
     checksums: bool = False
 
-    def pool_blocks(self, max_model_len: int, block_size: int) -> int:
+    def pool_tokens(self, max_model_len: int, block_size: int) -> int:
         """The wire pool holds the longest prompt, so a request that waits for room will get it."""
         tokens = self.wire_pool_tokens
         if tokens is None:
@@ -35,7 +35,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
                 f"wire_pool_tokens is {tokens}, too few for a prompt of {max_model_len}. "
                 "Raise it, or lower --max-model-len"
             )
-        return -(-tokens // block_size)
+        return -(-tokens // block_size) * block_size
 
 
 def read_options(extra_config: Mapping[str, object]) -> Options:

@@ -4,7 +4,7 @@ A `request` is vLLM's Request. Room in the wire pool is reserved here and given 
 worker has reported, so a worker never finds its pool full.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,26 +12,60 @@ from kvtransfer.errors import BadHandle
 from kvtransfer.handle import Handle
 from kvtransfer.params import RemoteKv, read_params, write_params
 from kvtransfer.vllm.digest import prompt_digest
-from kvtransfer.vllm.metadata import Abandon, Expect, Fail, Finish, Load, Operation, Save, Withdraw
+from kvtransfer.vllm.metadata import (
+    Abandon,
+    Expect,
+    Fail,
+    Finish,
+    Load,
+    Operation,
+    Save,
+    Tables,
+    Withdraw,
+)
 
 
 @dataclass
 class _Prompt:
     request: Any
-    num_tokens: int
+    num_tokens: int  # That are handed off.
     content: bytes
+    cached_tokens: int = 0
     problem: str | None = None  # Why its remote KV cannot be used.
 
 
-class Scheduler:
-    def __init__(self, block_size: int, pool_blocks: int, ranks: int, lease_seconds: float) -> None:
+class Room:
+    """Tokens of the wire pool, which are taken in whole blocks."""
+
+    def __init__(self, tokens: int, block_size: int) -> None:
         self._block_size = block_size
-        self._room = pool_blocks
+        self._free = tokens // block_size
+        self._taken: dict[str, int] = {}
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._taken
+
+    def fits(self, tokens: int) -> bool:
+        return tokens <= self._free * self._block_size
+
+    def take(self, request_id: str, tokens: int) -> None:
+        self._taken[request_id] = -(-tokens // self._block_size)
+        self._free -= self._taken[request_id]
+
+    def give_back(self, request_id: str) -> None:
+        self._free += self._taken.pop(request_id, 0)
+
+
+class Scheduler:
+    """`for_saves` and `for_loads` may be the same room."""
+
+    def __init__(self, for_saves: Room, for_loads: Room, ranks: int, lease_seconds: float) -> None:
+        self._for_saves, self._for_loads = for_saves, for_loads
         self._ranks = ranks
         self._lease_seconds = lease_seconds
         self._to_load: dict[str, _Prompt] = {}
+        self._loads_in_line: dict[str, Load] = {}
         self._to_save: dict[str, _Prompt] = {}
-        self._reserved: dict[str, int] = {}
         # Short prompts may not keep taking the room that this one waits for.
         self._first_in_line: str | None = None
         self._replies: dict[str, dict[str, Any]] = {}
@@ -43,64 +77,60 @@ class Scheduler:
             request.kv_transfer_params = None  # vLLM's scheduler is about to take it for a dict.
         elif params.get("do_remote_prefill"):
             prompt = self._to_load[request.request_id] = _prompt_of(request)
-            prompt.problem = self._expect(request.request_id, params)
+            try:
+                self._operations.append(Expect(request.request_id, read_params(params)))
+            except BadHandle as error:
+                prompt.problem = f"kv_transfer_params are malformed: {error}"
         elif params.get("do_remote_decode"):
             self._to_save[request.request_id] = _prompt_of(request)
 
-    def _expect(self, request_id: str, params: Mapping[str, object]) -> str | None:
-        try:
-            remote = read_params(params)
-        except BadHandle as error:
-            return f"kv_transfer_params are malformed: {error}"
-        self._operations.append(Expect(request_id, remote))
-        if len(remote.handles) == self._ranks:
-            return None
-        return (
-            f"cannot convert between unequal tensor-parallel widths: {len(remote.handles)} at the "
-            f"source, {self._ranks} here. Give both the same --tensor-parallel-size"
-        )
-
     def tokens_to_load(self, request_id: str, cached_tokens: int) -> int | None:
-        """None while the request must wait for room in the wire pool."""
+        """None while a prefill must wait for room in the wire pool."""
         if prompt := self._to_load.get(request_id):
-            missing = max(prompt.num_tokens - cached_tokens, 0)
-            return missing if prompt.problem or self._has_room(request_id, missing) else None
-        if (prompt := self._to_save.get(request_id)) and request_id not in self._reserved:
-            return 0 if self._has_room(request_id, prompt.num_tokens) else None
+            prompt.cached_tokens = cached_tokens
+            return max(prompt.num_tokens - cached_tokens, 0)
+        if (prompt := self._to_save.get(request_id)) and request_id not in self._for_saves:
+            return 0 if self._may_save(request_id, prompt.num_tokens) else None
         return 0
 
-    def admit(self, request_id: str, blocks: Sequence[int], tokens_to_load: int) -> None:
-        """vLLM has given the request `blocks`. It says so again after a load or a preemption."""
+    def admit(self, request_id: str, tables: Callable[[], Tables], tokens_to_load: int) -> None:
+        """vLLM has given the request its blocks. It says so again after a load or a preemption."""
         if prompt := self._to_load.pop(request_id, None):
-            self._load(request_id, prompt, blocks, tokens_to_load)
-        elif (prompt := self._to_save.get(request_id)) and request_id not in self._reserved:
-            if self._has_room(request_id, prompt.num_tokens):
-                self._reserve(request_id, prompt.num_tokens)
+            self._load(request_id, prompt, tables(), tokens_to_load)
+        elif (prompt := self._to_save.get(request_id)) and request_id not in self._for_saves:
+            if self._may_save(request_id, prompt.num_tokens):
+                self._for_saves.take(request_id, prompt.num_tokens)
             else:  # vLLM does not let a request for prompt logprobs wait. It gets no handle.
                 del self._to_save[request_id]
         self._leave_line(request_id)
 
-    def _load(self, request_id: str, prompt: _Prompt, blocks: Sequence[int], tokens: int) -> None:
+    def _load(self, request_id: str, prompt: _Prompt, tables: Tables, tokens: int) -> None:
+        skip = prompt.cached_tokens
         if not tokens:
             self._operations.append(Abandon(request_id))
-        elif prompt.problem:
-            self._operations += [Abandon(request_id), Fail(request_id, prompt.problem)]
+        elif prompt.problem or skip + tokens != prompt.num_tokens:
+            problem = prompt.problem or "vLLM asked for only a part of the prompt"
+            self._operations += [Abandon(request_id), Fail(request_id, problem)]
         else:
-            self._reserve(request_id, tokens)
-            skip = prompt.num_tokens - tokens
-            into = blocks[skip // self._block_size : self._blocks_for(prompt.num_tokens)]
-            self._operations.append(Load(request_id, list(into), skip, prompt.content))
+            load = Load(request_id, tables, prompt.num_tokens, skip, prompt.content)
+            self._loads_in_line[request_id] = load
 
     def build_metadata(
-        self, scheduled: Mapping[str, int], blocks_of: Callable[[str], Sequence[int]]
+        self, scheduled: Mapping[str, int], tables_of: Callable[[str], Tables]
     ) -> list[Operation]:
         """For a step that computes `scheduled` more tokens of each request."""
+        for request_id, load in list(self._loads_in_line.items()):
+            if not self._for_loads.fits(tokens := load.num_tokens - load.skip_tokens):
+                break
+            self._for_loads.take(request_id, tokens)
+            self._operations.append(self._loads_in_line.pop(request_id))
         for request_id in scheduled.keys() & self._to_save.keys():
             prompt = self._to_save[request_id]
-            if prompt.request.num_computed_tokens + scheduled[request_id] >= prompt.num_tokens:
+            request = prompt.request
+            if request.num_computed_tokens + scheduled[request_id] >= request.num_prompt_tokens:
                 del self._to_save[request_id]
-                blocks = list(blocks_of(request_id)[: self._blocks_for(prompt.num_tokens)])
-                self._operations.append(Save(request_id, blocks, prompt.num_tokens, prompt.content))
+                save = Save(request_id, tables_of(request_id), prompt.num_tokens, prompt.content)
+                self._operations.append(save)
                 self._replies[request_id] = {"do_remote_prefill": True}
         operations, self._operations = self._operations, []
         return operations
@@ -114,6 +144,8 @@ class Scheduler:
         self._leave_line(request_id)
         if self._to_load.pop(request_id, None):
             self._operations.append(Abandon(request_id))
+        if self._loads_in_line.pop(request_id, None):
+            self._operations.append(Abandon(request_id, awaited=True))
         if self._to_save.pop(request_id, None):
             self.done([request_id])
         if (reply := self._replies.get(request_id)) is None:
@@ -136,13 +168,14 @@ class Scheduler:
     def done(self, request_ids: Iterable[str]) -> None:
         """No worker uses the wire pool for these requests any more."""
         for request_id in request_ids:
-            self._room += self._reserved.pop(request_id, 0)
+            self._for_saves.give_back(request_id)
+            self._for_loads.give_back(request_id)
             self._replies.pop(request_id, None)
 
-    def _has_room(self, request_id: str, tokens: int) -> bool:
+    def _may_save(self, request_id: str, tokens: int) -> bool:
         if self._first_in_line not in (None, request_id):
             return False
-        fits = self._blocks_for(tokens) <= self._room
+        fits = self._for_saves.fits(tokens)
         self._first_in_line = None if fits else request_id
         return fits
 
@@ -150,13 +183,10 @@ class Scheduler:
         if self._first_in_line == request_id:
             self._first_in_line = None
 
-    def _reserve(self, request_id: str, tokens: int) -> None:
-        self._reserved[request_id] = self._blocks_for(tokens)
-        self._room -= self._reserved[request_id]
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
-
 
 def _prompt_of(request: Any) -> _Prompt:
-    return _Prompt(request, request.num_prompt_tokens, prompt_digest(request))
+    """A decode server computes the last token in any case, for its logits.
+
+    If it were told that it had that token, it could drop the first block of the token's window.
+    """
+    return _Prompt(request, max(request.num_prompt_tokens - 1, 1), prompt_digest(request))

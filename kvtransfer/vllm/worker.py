@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from kvtransfer.handle import Handle, LeaseEnd, Transfer
-from kvtransfer.vllm.agent_thread import AgentThread
+from kvtransfer.vllm.agent_thread import AgentThread, Slots
 from kvtransfer.vllm.metadata import (
     Abandon,
     Expect,
@@ -31,111 +31,158 @@ class _Expected:
 
 @dataclass(frozen=True)
 class _Pull:
-    slots: list[int]
-    blocks: list[int]
+    load: Load
+    slots: Slots
     outcome: Future[Transfer]
 
 
 class Worker:
-    def __init__(self, pool: WirePool, agent: AgentThread, rank: int, ranks: int) -> None:
-        self._pool = pool
+    """Each step calls `begin` before its forward pass, and `save` and `report` after it.
+
+    With a draft model, `report` may come first, and `save` once the draft has run too. A handle
+    reaches nobody before the step ends, so it may be made before its blocks are filled.
+    """
+
+    def __init__(self, pool: WirePool, agent: AgentThread) -> None:
+        self._parts = pool.parts
         self._agent = agent
-        self._rank, self._ranks = rank, ranks
-        self._free = list(range(len(pool.tensor)))
+        self._free = [list(range(len(part.tensor))) for part in pool.parts]
+        self._report = Report()
+        self._saves: list[tuple[Save, Slots]] = []  # Of this step.
         self._lent: dict[str, Handle] = {}
         self._finished: set[str] = set()
-        self._ended: SimpleQueue[tuple[str, LeaseEnd]] = SimpleQueue()
+        self._ended: SimpleQueue[tuple[str, Slots, LeaseEnd]] = SimpleQueue()
         self._expected: dict[str, _Expected] = {}
         self._pulls: dict[str, _Pull] = {}
 
     def close(self) -> None:
         self._agent.close()
 
-    def step(self, operations: list[Operation]) -> Report:
-        """Call it after the step's forward pass."""
-        report = Report()
+    def begin(self, operations: list[Operation]) -> None:
+        self._report, self._saves = Report(), []
         for operation in operations:
-            self._perform(operation, report)
-        self._collect_leases(report)
-        self._collect_pulls(report)
-        return report
+            self._perform(operation)
 
-    def _perform(self, operation: Operation, report: Report) -> None:
+    def save(self) -> None:
+        failed = [save.request_id for save, slots in self._saves if not self._fill(save, slots)]
+        self._offer()
+        for request_id in failed:
+            self._perform(Withdraw(request_id))
+            self._report.offered[request_id] = None
+        self._saves = []
+
+    def report(self) -> Report:
+        self._offer()
+        self._collect_leases()
+        self._collect_pulls()
+        return self._report
+
+    def _perform(self, operation: Operation) -> None:
         match operation:
             case Save():
-                report.offered[operation.request_id] = self._save(operation)
+                self._saves.append((operation, self._take(operation.num_tokens)))
             case Withdraw(request_id) if request_id in self._lent:
                 self._agent.withdraw(self._lent[request_id])
             case Finish(request_id):
                 self._finished.add(request_id)
             case Expect(request_id, remote):
-                # With unequal widths nothing is read, but each lease is still someone's to release.
-                handles = remote.handles[self._rank :: self._ranks]
-                renewal = self._agent.keep_alive(handles, remote.lease_seconds)
-                self._expected[request_id] = _Expected(handles, renewal)
-            case Abandon(request_id) if request_id in self._expected:
+                renewal = self._agent.keep_alive(remote.handles, remote.lease_seconds)
+                self._expected[request_id] = _Expected(remote.handles, renewal)
+            case Abandon(request_id, awaited) if request_id in self._expected:
                 self._agent.release(self._stop_expecting(request_id))
-            case Load(request_id, blocks, skip_tokens, content):
-                (handle,), slots = self._stop_expecting(request_id), self._take(len(blocks))
-                outcome = self._agent.pull(handle, slots, content, skip_tokens)
-                self._pulls[request_id] = _Pull(slots, blocks, outcome)
+                if awaited:
+                    self._report.received.add(request_id)
+            case Load(request_id, _, num_tokens, skip_tokens, content):
+                handles = self._stop_expecting(request_id)
+                slots = self._take(num_tokens, skip_tokens)
+                outcome = self._agent.pull(handles, slots, content, skip_tokens)
+                self._pulls[request_id] = _Pull(operation, slots, outcome)
             case Fail(request_id, reason):
-                _fail(report, request_id, reason)
+                self._fail(request_id, reason)
 
-    def _save(self, operation: Save) -> Handle | None:
-        request_id, slots = operation.request_id, self._take(len(operation.blocks))
+    def _fill(self, save: Save, slots: Slots) -> bool:
         try:
-            saturated = self._pool.fill(slots, operation.blocks, operation.num_tokens)
+            saturated = sum(
+                part.fill(own, save.tables, save.num_tokens)
+                for part, own in zip(self._parts, slots, strict=True)
+            )
         except RuntimeError as error:  # No memory for the temporaries.
-            log.error("cannot offer the KV of request %s: %s", request_id, error)
-            self._free += slots
-            return None
-        _warn_of_clipping(request_id, saturated, "Raise wire_scale, or send a wider wire_dtype")
-        self._lent[request_id] = self._agent.offer(
-            slots,
-            operation.num_tokens,
-            operation.content,
-            lambda how: self._ended.put((request_id, how)),
-        )
-        return self._lent[request_id]
+            log.error("cannot offer the KV of request %s: %s", save.request_id, error)
+            return False
+        remedy = "Raise wire_scale, or send a wider wire_dtype"
+        _warn_of_clipping(save.request_id, saturated, remedy)
+        return True
+
+    def _offer(self) -> None:
+        for save, slots in self._saves:
+            if save.request_id not in self._report.offered:
+                self._report.offered[save.request_id] = self._lend(save, slots)
+
+    def _lend(self, save: Save, slots: Slots) -> Handle:
+        def on_end(how: LeaseEnd) -> None:
+            self._ended.put((save.request_id, slots, how))
+
+        handle = self._agent.offer(slots, save.num_tokens, save.content, on_end)
+        self._lent[save.request_id] = handle
+        return handle
 
     def _stop_expecting(self, request_id: str) -> tuple[Handle, ...]:
         expected = self._expected.pop(request_id)
         expected.renewal.cancel()
         return expected.handles
 
-    def _collect_leases(self, report: Report) -> None:
+    def _collect_leases(self) -> None:
         while not self._ended.empty():
-            request_id, how = self._ended.get()
-            self._free += self._lent.pop(request_id).block_ids
-            report.expired += how is LeaseEnd.EXPIRED
-        report.sent = self._finished - self._lent.keys()
-        self._finished -= report.sent
+            request_id, slots, how = self._ended.get()
+            del self._lent[request_id]
+            self._give_back(slots)
+            self._report.expired += how is LeaseEnd.EXPIRED
+        self._report.sent = self._finished - self._lent.keys()
+        self._finished -= self._report.sent
 
-    def _collect_pulls(self, report: Report) -> None:
+    def _collect_pulls(self) -> None:
         for request_id in [key for key, pull in self._pulls.items() if pull.outcome.done()]:
             pull = self._pulls.pop(request_id)
             try:
                 transfer = pull.outcome.result()
-                self._pool.drain(pull.slots, pull.blocks)
+                self._report.first_blocks[request_id] = self._drain(pull, transfer)
             except Exception as error:  # Whatever a handle or a peer causes, the engine lives on.
-                _fail(report, request_id, f"{type(error).__name__}: {error}")
+                self._fail(request_id, f"{type(error).__name__}: {error}")
             else:
-                report.received.add(request_id)
-                report.transfers.append(transfer)
+                self._report.received.add(request_id)
+                self._report.transfers.append(transfer)
                 _warn_of_clipping(request_id, transfer.saturated, "Check this server's KV scales")
-            self._free += pull.slots
+            self._give_back(pull.slots)
 
-    def _take(self, count: int) -> list[int]:
-        self._free.sort()  # Neighbours merge into one read.
-        taken, self._free = self._free[:count], self._free[count:]
+    def _drain(self, pull: _Pull, transfer: Transfer) -> dict[int, int]:
+        """Returns, by table, the place of the first block that arrived whole."""
+        load = pull.load
+        first_blocks: dict[int, int] = {}
+        for part, slots, first in zip(self._parts, pull.slots, transfer.first_tokens, strict=True):
+            places = part.places(load.num_tokens, load.skip_tokens)
+            part.drain(slots, load.tables, places)
+            if not part.format.draft:  # A draft's KV decides only the speed.
+                whole = max(places.start, part.format.blocks_for(first))
+                first_blocks |= {key: max(whole, first_blocks.get(key, 0)) for key in part.tables}
+        return first_blocks
+
+    def _take(self, num_tokens: int, skip_tokens: int = 0) -> Slots:
+        taken = []
+        for part, free in zip(self._parts, self._free, strict=True):
+            count = len(part.places(num_tokens, skip_tokens))
+            free.sort()  # Neighbours merge into one read.
+            taken.append(free[:count])
+            del free[:count]
         return taken
 
+    def _give_back(self, slots: Slots) -> None:
+        for free, own in zip(self._free, slots, strict=True):
+            free += own
 
-def _fail(report: Report, request_id: str, reason: str) -> None:
-    log.error("cannot load the KV of request %s: %s", request_id, reason)
-    report.received.add(request_id)
-    report.failed.add(request_id)
+    def _fail(self, request_id: str, reason: str) -> None:
+        log.error("cannot load the KV of request %s: %s", request_id, reason)
+        self._report.received.add(request_id)
+        self._report.failed.add(request_id)
 
 
 def _warn_of_clipping(request_id: str, saturated: int, remedy: str) -> None:

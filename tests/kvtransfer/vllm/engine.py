@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvtransfer import KvAgent
 from kvtransfer.vllm.agent_thread import AgentThread
-from kvtransfer.vllm.scheduler import Scheduler
+from kvtransfer.vllm.scheduler import Room, Scheduler
 from kvtransfer.vllm.worker import Worker
 from tests.support.processes import wait_until
 
@@ -31,18 +31,19 @@ class Engine:
 
     def __init__(self, *caches, wire_dtype=None, pool_blocks=8, lease_seconds=60.0):
         self.caches = caches
-        self.scheduler = Scheduler(caches[0].block_size, pool_blocks, len(caches), lease_seconds)
+        room = Room(pool_blocks * caches[0].block_size, caches[0].block_size)
+        self.scheduler = Scheduler(room, room, len(caches), lease_seconds)
         self.workers = []
-        for rank, cache in enumerate(caches):
+        for cache in caches:
             pool = cache.pool(wire_dtype, blocks=pool_blocks)
             agent = KvAgent(
-                pool.format,
+                [part.format for part in pool.parts],
                 pool.tensor,
                 transport="tcp",
                 lease_seconds=lease_seconds,
                 stall_seconds=60,
             )
-            self.workers.append(Worker(pool, AgentThread(agent), rank, len(caches)))
+            self.workers.append(Worker(pool, AgentThread(agent)))
         self.reports = []
 
     def close(self):
@@ -50,8 +51,12 @@ class Engine:
             worker.close()
 
     def step(self, scheduled=None, blocks=(), finish=lambda: None):
-        operations = self.scheduler.build_metadata(scheduled or {}, lambda _: blocks)
-        reports = [worker.step(operations) for worker in self.workers]
+        operations = self.scheduler.build_metadata(scheduled or {}, lambda _: (blocks,))
+        reports = []
+        for worker in self.workers:
+            worker.begin(operations)
+            worker.save()
+            reports.append(worker.report())
         self.reports += reports
         outcome = finish()
         for key in reports[0].offered:
@@ -74,7 +79,7 @@ class Engine:
         key = request.request_id
         self.scheduler.arrive(request)
         assert self.scheduler.tokens_to_load(key, 0) == 0
-        self.scheduler.admit(key, blocks, 0)
+        self.scheduler.admit(key, lambda: (blocks,), 0)
         held, params = self.step(
             {key: tokens}, blocks, lambda: self.scheduler.finish(key, answered)
         )
@@ -87,9 +92,12 @@ class Engine:
         self.step()
         return request
 
+    def admit(self, request, blocks, cached=0):
+        key = request.request_id
+        self.scheduler.admit(key, lambda: (blocks,), self.scheduler.tokens_to_load(key, cached))
+
     def load(self, request, blocks, cached=0):
         """Whether it succeeded."""
-        key = request.request_id
-        self.scheduler.admit(key, blocks, self.scheduler.tokens_to_load(key, cached))
+        self.admit(request, blocks, cached)
         self.wait("received", request)
-        return key not in self.said("failed")
+        return request.request_id not in self.said("failed")

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from kvtransfer import KvDtype
+from kvtransfer.params import RemoteKv, write_params
+from kvtransfer.vllm.digest import prompt_digest
 from kvtransfer.vllm.metadata import Save
-from kvtransfer.vllm.pages import WirePool
-from kvtransfer.vllm.scheduler import Scheduler
+from kvtransfer.vllm.pages import PoolPart
+from kvtransfer.vllm.scheduler import Room, Scheduler
 from kvtransfer.vllm.support import Page
 from tests.kvtransfer.vllm.caches import Cache, some_kv
 from tests.kvtransfer.vllm.engine import Engine, Request
@@ -23,44 +25,107 @@ def start():
         )
 
 
+def ranks_of(ranks=1, **settings):
+    return [Cache(rank=rank, ranks=ranks, **settings) for rank in range(ranks)]
+
+
 @pytest.mark.parametrize(
     ("source", "wire_dtype", "destination", "cached"),
     [
-        ({}, None, {}, 0),
-        ({}, FN, {"page": Page.TRANSPOSED_KEYS, "block_size": 4}, 12),
-        ({"dtype": FN, "scale": 0.5}, None, {"dtype": FNUZ, "block_size": 16}, 0),
-        ({"dtype": FNUZ, "scale": 0.25}, None, {"dtype": FN, "token_major": True}, 8),
+        pytest.param({"ranks": 2}, None, {"ranks": 2}, 0, id="alike"),
+        pytest.param({}, FN, {"page": Page.TRANSPOSED_KEYS, "block_size": 4}, 12, id="fp8-wire"),
+        pytest.param(
+            {"dtype": FN, "scale": 0.5, "ranks": 2},
+            *(None, {"dtype": FNUZ, "block_size": 16}, 0),
+            id="fn-to-fnuz-2-to-1",
+        ),
+        pytest.param(
+            {"dtype": FNUZ, "scale": 0.25, "ranks": 2},
+            *(None, {"dtype": FN, "token_major": True, "ranks": 3}, 8),
+            id="fnuz-to-fn-2-to-3",
+        ),
+        pytest.param(
+            {"page": Page.LATENT, "dtype": FN, "scale": 0.5},
+            *(None, {"page": Page.LATENT, "dtype": FNUZ, "ranks": 2}, 0),
+            id="mla-fn-to-fnuz-1-to-2",
+        ),
     ],
-    ids=["alike", "fp8-wire", "fn-to-fnuz", "fnuz-to-fn"],
 )
 def test_each_rank_gets_its_own_kv(start, source, wire_dtype, destination, cached):
-    prefill = start(Cache(**source), Cache(**source), wire_dtype=wire_dtype)
-    decode = start(Cache(**destination), Cache(**destination))
-    for rank, cache in enumerate(prefill.caches):
-        cache.write(BLOCKS, some_kv(19, rank))
-    request, params = prefill.prefill(19, BLOCKS)
+    prefill = start(*ranks_of(**source), wire_dtype=wire_dtype)
+    decode = start(*ranks_of(**destination))
+    for cache in prefill.caches:
+        cache.write(BLOCKS, some_kv(19))
+    request, params = prefill.prefill(20, BLOCKS)
 
-    assert decode.load(decode.expect(19, params), BLOCKS[::-1], cached)
-    for rank, cache in enumerate(decode.caches):
+    assert decode.load(decode.expect(20, params), BLOCKS[::-1], cached)
+    for cache in decode.caches:
         found = cache.read(BLOCKS[::-1], 19)
-        assert torch.equal(found[cached:], some_kv(19, rank)[cached:])
+        assert torch.equal(found[cached:], cache.share_of(some_kv(19))[cached:])
         assert (found[:cached] == 3 * cache.scale).all()
     prefill.wait("sent", request)
-    assert not decode.load(decode.expect(19, params), BLOCKS)
+    assert not decode.load(decode.expect(20, params), BLOCKS)
 
 
 @pytest.mark.parametrize(
-    ("widths", "tokens", "words"),
-    [((2, 1), 19, "unequal tensor"), ((1, 2), 19, "unequal tensor"), ((1, 1), 18, "another")],
+    ("source", "destination", "first_token", "first_whole_block"),
+    [
+        pytest.param({}, {}, 24, 3, id="alike"),
+        pytest.param({}, {"block_size": 16}, 24, 2, id="a-block-arrives-in-part"),
+        pytest.param({"block_size": 16}, {}, 24, 3, id="more-is-offered"),
+        pytest.param({}, {"merged": True}, 24, 3, id="to-merged"),
+        pytest.param({"merged": True}, {"merged": True}, 0, 0, id="both-merged"),
+    ],
 )
-def test_a_refused_load_frees_the_sender_and_writes_nothing(start, caplog, widths, tokens, words):
-    prefill, decode = (start(*(Cache() for _ in range(width))) for width in widths)
+def test_a_window_arrives_and_vllm_learns_which_blocks_are_whole(
+    start, source, destination, first_token, first_whole_block
+):
+    prefill, decode = (start(Cache(window=9, **each)) for each in (source, destination))
+    prefill.caches[0].write(BLOCKS, some_kv(35))
+    request = decode.expect(36, prefill.prefill(36, BLOCKS)[1])
+    assert decode.load(request, BLOCKS)
+    assert torch.equal(decode.caches[0].read(BLOCKS, 35)[first_token:], some_kv(35)[first_token:])
+    assert decode.reports[-1].first_blocks == {request.request_id: {0: first_whole_block}}
+
+
+def test_what_a_draft_writes_after_the_report_is_sent(start):
+    prefill, decode = start(), start()
+    (worker,), request = prefill.workers, Request(list(range(20)))
+    worker.begin([Save("r", (BLOCKS,), 19, prompt_digest(request))])
+    handle = worker.report().offered["r"]
+    prefill.caches[0].write(BLOCKS, some_kv(19))
+    worker.save()
+    assert decode.load(decode.expect(20, write_params(RemoteKv((handle,), 60))), BLOCKS)
+    assert torch.equal(decode.caches[0].read(BLOCKS, 19), some_kv(19))
+
+
+@pytest.mark.parametrize(
+    ("destination", "tokens", "words"),
+    [({"window": 9}, 19, "window"), ({"ranks": 2}, 18, "another")],
+)
+def test_a_refused_load_frees_the_sender_and_writes_nothing(
+    start, caplog, destination, tokens, words
+):
+    prefill, decode = start(), start(*ranks_of(**destination))
     prefill.caches[0].write(BLOCKS, some_kv(19))
     request, params = prefill.prefill(19, BLOCKS)
     assert not decode.load(decode.expect(tokens, params), BLOCKS)
     assert words in caplog.text
     assert (decode.caches[0].read(BLOCKS, 40) == 3).all()
     prefill.wait("sent", request)
+
+
+def test_loads_wait_for_room_and_may_be_aborted_meanwhile(start):
+    prefill, decode = start(pool_blocks=9), start(pool_blocks=3)
+    offers = [prefill.prefill(19, BLOCKS) for _ in range(3)]
+    requests = [decode.expect(19, params) for _, params in offers]
+    for request in requests:
+        decode.admit(request, BLOCKS)
+    decode.scheduler.finish(requests[1].request_id, False)
+    for request, (sent, _) in zip(requests, offers, strict=True):
+        decode.wait("received", request)
+        prefill.wait("sent", sent)
+    assert (len(decode.said("transfers")), decode.said("failed")) == (2, [])
 
 
 def test_every_way_out_gives_the_room_back(start):
@@ -71,7 +136,7 @@ def test_every_way_out_gives_the_room_back(start):
         decode.scheduler.finish(decode.expect(19, params).request_id, False)
 
     def compute_it_anyway(params):
-        decode.scheduler.admit(decode.expect(19, params).request_id, BLOCKS, 0)
+        decode.admit(decode.expect(19, params), BLOCKS, cached=24)
 
     def fail_then_read(params):
         assert not decode.load(decode.expect(19, params | {"remote_request_id": "x"}), BLOCKS)
@@ -111,7 +176,7 @@ def test_a_copy_that_fails_gives_no_handle_and_frees_its_room(start, monkeypatch
 
     prefill = start(pool_blocks=3)
     with monkeypatch.context() as patch:
-        patch.setattr(WirePool, "fill", no_memory)
+        patch.setattr(PoolPart, "fill", no_memory)
         request, params = prefill.prefill(19, BLOCKS)
     assert params == {}
     prefill.wait("sent", request)
@@ -125,21 +190,21 @@ def arrive(scheduler, tokens):
 
 
 def test_requests_wait_for_room_in_turn():
-    scheduler = Scheduler(8, 4, 1, 30)
+    scheduler = Scheduler(Room(32, 8), Room(32, 8), 1, 30)
     first, long, short = (arrive(scheduler, tokens).request_id for tokens in (16, 24, 8))
-    scheduler.admit(first, BLOCKS, 0)
+    scheduler.admit(first, tuple, 0)
     assert [scheduler.tokens_to_load(key, 0) for key in (long, short, "plain")] == [None, None, 0]
     assert scheduler.finish(first, False) == (False, None)
     assert [scheduler.tokens_to_load(key, 0) for key in (short, long, short)] == [None, 0, 0]
 
 
 def test_a_prompt_is_saved_once_by_the_step_that_completes_it():
-    scheduler = Scheduler(8, 4, 1, 30)
+    scheduler = Scheduler(Room(32, 8), Room(32, 8), 1, 30)
     request = arrive(scheduler, 19)
-    scheduler.admit(request.request_id, BLOCKS, 0)
+    scheduler.admit(request.request_id, tuple, 0)
     saves = []
     for tokens in (18, 1, 1):
         operations = scheduler.build_metadata({request.request_id: tokens}, lambda _: BLOCKS)
-        saves.append([operation.blocks for operation in operations if isinstance(operation, Save)])
+        saves.append([each.num_tokens for each in operations if isinstance(each, Save)])
         request.num_computed_tokens += tokens
-    assert saves == [[], [BLOCKS[:3]], []]
+    assert saves == [[], [18], []]
