@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -135,6 +136,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("output").add_argument
     add("--engine", type=str.lower, choices=[e.value for e in Engine], default=Engine.VLLM.value)
+    words = "how vLLM hands KV over. kvtransfer pairs any GPUs and widths (default: nixl)"
+    add("--connector", type=str.lower, choices=["nixl", "kvtransfer"], default="nixl", help=words)
     add("--checkpoint", metavar="NAME", help="what the engines load (default: the model's own)")
     for kind in ("tool", "reasoning"):
         words = f"the engine's {kind} parser, or none (default: that of the model's family)"
@@ -152,7 +155,8 @@ def run(args: argparse.Namespace) -> int:
     inventory, notes = resolve_inventory(entries, args.model, engine)
     inputs, workload = _plan_input(args, inventory, notes, sizes)
     longest = max(request.input_tokens + request.output_tokens for request in inputs.requests)
-    inventory = [hardware.holding(longest) for hardware in inventory]
+    converts = args.connector == "kvtransfer"
+    inventory = [replace(hardware.holding(longest), converts=converts) for hardware in inventory]
 
     def serving(ranking: Sequence[Rated], remedy: str = "") -> Serving:
         if not ranking:
@@ -177,6 +181,8 @@ def run(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> None:
     for name in FILES if args.out else ():
         check_target(args.out / name, args.overwrite)
+    if args.connector == "kvtransfer" and args.engine != Engine.VLLM:
+        raise UsageError("--connector kvtransfer is for vLLM. Leave it out, or use --engine vllm.")
     if args.checkpoint and (args.checkpoint.startswith("-") or not args.checkpoint.isprintable()):
         raise UsageError("--checkpoint cannot start with a dash, or hold a control character.")
     try:

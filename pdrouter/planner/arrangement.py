@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from kvtransfer.format import KvClaim
+from kvtransfer.format import KvClaim, KvDtype
 from pdrouter.hardware.profile import Profile
 from pdrouter.planner.inventory import CPU_VENDOR, AcceleratorGroup
 from pdrouter.routing.types import Mode, Role
@@ -49,13 +49,21 @@ class WorkerGroup:
         return self.width // self.profile.data_parallel
 
     @property
+    def fixed_kv_dtype(self) -> KvDtype | None:
+        """That which its partners must have too, if there is one."""
+        return None if self.hardware.converts else self.hardware.kv_dtype
+
+    @property
     def link_gbit_per_s(self) -> float:
         """What one worker can use."""
         return self.hardware.link_gbit_per_s * self.width * LINK_EFFICIENCY
 
     def can_send_to(self, other: "WorkerGroup") -> bool:
         """A CPU packs KV in a form of its own, and NIXL cannot gather a head that is copied."""
-        if (self.hardware.vendor == CPU_VENDOR) != (other.hardware.vendor == CPU_VENDOR):
+        on_cpu = {self.hardware.vendor == CPU_VENDOR, other.hardware.vendor == CPU_VENDOR}
+        if other.hardware.converts:
+            return True not in on_cpu
+        if len(on_cpu) > 1:
             return False
         model, width = self.profile.model, self.tensor_parallel
         return (
@@ -102,7 +110,7 @@ class Arrangement:
 
         It pairs no unlike KV types, so only workers with a role need to have the same.
         """
-        dtypes = {g.hardware.kv_dtype for g in self.groups if g.role is not Role.BOTH} - {None}
+        dtypes = {g.fixed_kv_dtype for g in self.groups if g.role is not Role.BOTH} - {None}
         return len(dtypes) <= 1 and all(
             source.can_send_to(target)
             for source in self.groups
@@ -119,7 +127,7 @@ class Arrangement:
                 group.profile,
                 group.role,
                 min(group.link_gbit_per_s, cap * group.width),
-                kv=KvClaim(dtype=group.hardware.kv_dtype),
+                kv=KvClaim(dtype=group.fixed_kv_dtype),
             )
             for group in self.groups
             for index in range(group.workers)

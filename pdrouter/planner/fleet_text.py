@@ -32,7 +32,7 @@ def fleet_text(serving: Serving, inputs: PlanInput) -> str:
 
 
 def _pool(group: WorkerGroup, slots: list[WorkerSlot], serving: Serving) -> dict[str, object]:
-    dtype, block_size = group.hardware.kv_dtype, serving.attention.block_size
+    dtype, block_size = group.fixed_kv_dtype, serving.attention.block_size
     price = round(group.dollars_per_hour / group.workers, 6)
     return {
         "name": group.name,

@@ -27,6 +27,8 @@ def helm_values(serving: Serving, inputs: PlanInput, gateways: Gateways) -> str:
     kv: dict[str, object] = {"blockSize": serving.attention.block_size}
     if serving.lease_seconds:
         kv["leaseSeconds"] = serving.lease_seconds
+    if serving.converts:
+        kv["connector"] = "kvtransfer"
     values = {
         "gateway": {
             "replicas": gateways.replicas,
@@ -63,6 +65,8 @@ def _to_do(serving: Serving) -> list[str]:
         lines.append("KV moves between pods, so add your RDMA device to each pool's `resources`.")
     if any(group.hardware.vendor == CPU_VENDOR for group in groups):
         lines.append("Give each CPU pool the cores and memory of its sockets, in `resources`.")
+    if serving.converts:
+        lines.append("Set each `image.repository` to a vLLM image with pdrouter installed.")
     if any(_image_tag(group, serving) for group in groups):
         lines.append("Set each `image.tag` to SGLang's build for that accelerator.")
     return lines
@@ -92,6 +96,8 @@ def _pool(group: WorkerGroup, serving: Serving) -> dict[str, object]:
         pool["kv"] = {"dtype": "fp8", "fp8Encoding": encoding}
     if tag := _image_tag(group, serving):
         pool["image"] = {"tag": tag}
+    if serving.converts:
+        pool["image"] = {"repository": f"YOUR_REGISTRY/vllm-kvtransfer-{accelerator}"}
     resources: dict[str, object] = {
         "cpu": CORES_A_GPU * group.width,
         "memory": f"{MEMORY_GIB_A_GPU * group.width}Gi",

@@ -66,6 +66,7 @@ class AcceleratorGroup:
     # With the experts spread over a worker's GPUs, each of which is a rank of attention.
     expert_profiles: Mapping[int, Profile] = field(default_factory=dict)
     dollars_per_hour: float = 0.0  # Of each GPU, if it is known.
+    converts: bool = False  # Whether its engines hand KV over with KvTransferConnector.
 
     @property
     def sample(self) -> Profile:

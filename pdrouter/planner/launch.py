@@ -100,17 +100,21 @@ def _vllm(slot: WorkerSlot, serving: Serving) -> tuple[Variables, list[str]]:
     if serving.hands_over(group):
         variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = slot.host
         variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = slot.side_channel_port
-        transfer = {
-            "kv_connector": "NixlConnector",
-            "kv_role": KV_ROLES[group.role],
-            "kv_connector_extra_config": {
-                "backends": [NIXL_BACKEND],
-                "enforce_handshake_compat": True,
-                "kv_lease_duration": serving.lease_seconds,
-            },
-        }
-        words += ["--kv-transfer-config", json.dumps(transfer)]
+        words += ["--kv-transfer-config", json.dumps(_transfer(group.role, serving))]
     return variables, words
+
+
+def _transfer(role: Role, serving: Serving) -> dict[str, object]:
+    options: dict[str, object] = {"kv_lease_duration": serving.lease_seconds}
+    if serving.converts:
+        connector = {
+            "kv_connector": "KvTransferConnector",
+            "kv_connector_module_path": "kvtransfer.vllm.connector",
+        }
+    else:
+        connector = {"kv_connector": "NixlConnector"}
+        options = {"backends": [NIXL_BACKEND], "enforce_handshake_compat": True} | options
+    return {**connector, "kv_role": KV_ROLES[role], "kv_connector_extra_config": options}
 
 
 def _sglang(slot: WorkerSlot, serving: Serving) -> tuple[Variables, list[str]]:

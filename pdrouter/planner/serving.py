@@ -34,6 +34,11 @@ class Serving:
     parsers: Parsers
 
     @property
+    def converts(self) -> bool:
+        """Whether the engines load KvTransferConnector."""
+        return any(self.hands_over(it) and it.hardware.converts for it in self.arrangement.groups)
+
+    @property
     def lease_seconds(self) -> int | None:
         leases = self.engine is Engine.VLLM and self.arrangement.placement is not Mode.WHOLE
         return LEASE_SECONDS if leases else None
@@ -83,8 +88,9 @@ def serving_of(
     profiles = [group.profile for group in arrangement.groups]
     model = next((profile.model for profile in profiles if profile.model), None)
     fits = max(longest, int(SURE_TO_FIT * min(p.kv_tokens // p.data_parallel for p in profiles)))
-    # SGLang compares no attention backends.
+    # Neither SGLang nor our connector compares attention backends.
     compared = engine is Engine.VLLM and arrangement.placement is not Mode.WHOLE
+    compared &= not any(group.hardware.converts for group in arrangement.groups)
     loaded = checkpoint or (model and model.repository) or UNNAMED_CHECKPOINT
     if engine is Engine.VLLM:
         parsers = parsers.for_vllm(loaded, *((model.repository, model.name) if model else ()))

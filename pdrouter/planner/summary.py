@@ -141,6 +141,11 @@ def _caveats(serving: Serving) -> Iterator[str]:
             f"These accelerators can exchange KV only with {backend} on both sides. The figures "
             "assume each one's own attention kernels, which are faster on long contexts."
         )
+    if serving.converts:
+        yield (
+            "Install pdrouter in vLLM's environment, for its connector. The figures leave out its "
+            "two copies of each prompt's KV, and its wire pool, which holds a whole context."
+        )
     if any(group.profile.speculation for group in best.groups):
         yield "The figures assume speculative decoding. Add your draft model to the engines' flags."
     if not all(group.hardware.hosts for group in best.groups):

@@ -12,7 +12,8 @@ import yaml
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".venv-cluster/bin"
 CHART = ROOT / "deploy/helm/pdrouter"
-EXAMPLES = sorted(path.stem for path in (ROOT / "deploy/helm/examples").glob("*.yaml"))
+EXAMPLE_FOLDER = ROOT / "deploy/helm/examples"
+EXAMPLES = sorted(path.stem for path in EXAMPLE_FOLDER.glob("*.yaml"))
 RELEASE = "llm"
 
 
@@ -22,7 +23,7 @@ class HelmError(Exception):
 
 def helm(*args, example=None, values=None, kubeconfig=os.devnull):
     """`example` is an example's name, or the path of a values file."""
-    path = ROOT / f"deploy/helm/examples/{example}.yaml" if isinstance(example, str) else example
+    path = EXAMPLE_FOLDER / f"{example}.yaml" if isinstance(example, str) else example
     files = ["--values", path] if path else []
     done = subprocess.run(
         [TOOLS / "helm", *args, *files, "--values", "-", "--kubeconfig", kubeconfig],

@@ -26,7 +26,7 @@ EVERY_OPTION = {
 @pytest.mark.parametrize(
     ("example", "values", "pod_security"),
     [
-        *((name, {}, "privileged" if name == "h200-mi350x" else "restricted") for name in EXAMPLES),
+        *((name, {}, "privileged" if "h200" in name else "restricted") for name in EXAMPLES),
         pytest.param("h200-mi350x", NO_IPC_LOCK, "restricted", id="rdma-restricted"),
         pytest.param(
             "h200-mi350x", NO_IPC_LOCK | {"openshift": True}, "restricted", id="openshift"

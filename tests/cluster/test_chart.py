@@ -119,9 +119,11 @@ def test_the_gateway_starts_from_the_rendered_file_even_with_no_api_server(examp
         (decode(kv={"connector": "mori"}), "is nixl, mooncake or kvtransfer"),
         (decode(kv={"connector": "kvtransfer"}), "`kv.connector` is nixl and kvtransfer"),
         (OURS | decode(image={"repository": ""}), "in which pdrouter is installed"),
-        (OURS | decode(**wide(2)), "needs one `tensorParallel`"),
-        (OURS | decode(attentionBackend="TRITON_MLA"), "takes no MLA model"),
-        (OURS | decode(extraArgs=[EAGLE]), "no speculative decoding"),
+        (OURS | decode(extraArgs=["-pp", "2"]), "no pipeline or context parallelism"),
+        (OURS | decode(extraArgs=["--decode_context_parallel_size=11"]), "or context parallelism"),
+        (OURS | decode(attentionBackend="ROCM_ATTN"), "cannot read the KV of ROCM_ATTN"),
+        (OURS | decode(kv={"dtype": "fp8_e5m2"}), "only with `attentionBackend: FLASHINFER`"),
+        (OURS | decode(accelerator="cpu"), "reads only `kv.dtype: auto`"),
         (decode(engine="builtin", kv={"options": {"a": 1}}), "are for vLLM"),
         (decode(kv={"options": {"kv_lease_duration": 9}}), "/kv/options/kv_lease_duration"),
         (
@@ -310,6 +312,8 @@ def test_the_gateway_and_vllm_count_the_same_ranks(started):
 
 def test_our_connector_pairs_formats_that_nixl_cannot(started):
     unlike = decode(kv={"fp8Encoding": "fnuz", "blockSize": 16}, attentionBackend="ROCM_AITER_FA")
+    unlike["pools"]["mi350x"] |= wide(3) | {"extraArgs": [EAGLE, "-pp=1"]}
+    unlike["pools"]["h200"] = wide(2, "nvidia")
     settings, _ = started(render(MIXED, OURS | unlike))
     assert {(p.connector, p.kv, p.lease_seconds) for p in settings.pools} == {("nixl", None, 360)}
 

@@ -44,14 +44,17 @@ def told(words, env):
 
 
 @pytest.mark.parametrize(
-    ("model", "layout", "placement", "engine"),
+    ("model", "layout", "placement", "engine", "converts"),
     [
-        *((*case, engine) for case in CASES for engine in Engine),
-        (DENSE, "h200 both TP1 + mi350x both TP1", Mode.AUTO, Engine.VLLM),
+        *((*case, engine, False) for case in CASES for engine in Engine),
+        (DENSE, "h200 both TP1 + mi350x both TP1", Mode.AUTO, Engine.VLLM, False),
+        (MLA, "h200 prefill TP8 + mi300x decode EP8", Mode.SPLIT, Engine.VLLM, True),
     ],
 )
-def test_the_chart_and_the_script_start_one_fleet(model, layout, placement, engine, tmp_path):
-    serving = served(model, layout, placement, engine)
+def test_the_chart_and_the_script_start_one_fleet(
+    model, layout, placement, engine, converts, tmp_path
+):
+    serving = served(model, layout, placement, engine, converts)
     (values := tmp_path / "values.yaml").write_text(
         helm_values(serving, INPUTS, Gateways(1.7, 6, 2))
     )
@@ -76,5 +79,6 @@ def test_the_chart_and_the_script_start_one_fleet(model, layout, placement, engi
     (planned := tmp_path / "planned.yaml").write_text(fleet_text(serving, INPUTS))
     mount_gateway(objects, tmp_path)
     assert routing(tmp_path / "fleet.yaml") == routing(planned)
-    if "mi300x" in layout and engine is Engine.VLLM:  # Only this keeps the two FP8s apart.
+    if "mi300x" in layout and engine is Engine.VLLM and not converts:
+        # Only this keeps the two FP8s apart.
         assert len({pool["kv"]["dtype"] for pool in yaml.safe_load(in_chart)["pools"]}) == 2

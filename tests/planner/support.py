@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 from pdrouter.config.settings import Targets
 from pdrouter.planner.arrangement import Arrangement, WorkerGroup
@@ -41,12 +42,12 @@ FAMILIES = {  # vLLM's tool and reasoning parsers.
 }
 
 
-def arranged(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM):
+def arranged(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM, converts=False):
     """From a layout such as "h200 prefill TP1 + mi350x decode EP8", with one worker in each."""
     parts = [part.split() for part in layout.split(" + ")]
     names = list(dict.fromkeys(name for name, _, _ in parts))
     inventory, _ = resolve_inventory([Entry(16, name) for name in names], model, engine)
-    kinds = dict(zip(names, inventory, strict=True))
+    kinds = {n: replace(it, converts=converts) for n, it in zip(names, inventory, strict=True)}
     groups = (
         WorkerGroup(kinds[name], Role(role), int(shape[2:]), 1, shape.startswith("EP"))
         for name, role, shape in parts
@@ -54,8 +55,8 @@ def arranged(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM):
     return Arrangement(tuple(groups), placement)
 
 
-def served(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM, **more):
-    return serving_of(arranged(model, layout, placement, engine), engine, **more)
+def served(model, layout, placement=Mode.SPLIT, engine=Engine.VLLM, converts=False, **more):
+    return serving_of(arranged(model, layout, placement, engine, converts), engine, **more)
 
 
 def commands(serving):

@@ -78,6 +78,13 @@ def test_no_plan_splits_over_a_pair_that_vllm_cannot_serve(folder, layout, can):
     assert arranged(folder(), layout).can_hand_over is can
 
 
+@pytest.mark.parametrize(("decode", "can"), [("mi300x", True), ("xeon-6972p", False)])
+def test_our_connector_pairs_gpus_that_nixl_cannot(decode, can):
+    model, layout = "llama-3.1-70b", f"h200 prefill TP1 + {decode} decode TP1"
+    assert not arranged(model, layout).can_hand_over
+    assert arranged(model, layout, converts=True).can_hand_over is can
+
+
 def test_the_checkpoint_is_a_folder_only_if_it_holds_weights(folder):
     def words(model, **more):
         return next(commands(served(model, "h200 both TP1", Mode.WHOLE, **more)))[1]

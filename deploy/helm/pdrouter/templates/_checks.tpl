@@ -28,6 +28,7 @@
 {{- define "pdrouter.checkPool" -}}
 {{- $problem := "" }}
 {{- $isOurs := and .handsOff (eq .engine "vllm") (eq .kv.connector "kvtransfer") }}
+{{- $kvtransferProblem := and $isOurs (include "pdrouter.kvtransferProblem" .) }}
 {{- $gpus := 0 }}
 {{- range $name, $count := .resources }}{{ if hasSuffix "/gpu" $name }}{{ $gpus = add $gpus $count }}{{ end }}{{ end }}
 {{- /* With data-parallel attention, SGLang's ranks share the GPUs of its --tp-size. */}}
@@ -44,10 +45,8 @@
   {{- $problem = "for vLLM, `kv.connector` is nixl, mooncake or kvtransfer" }}
 {{- else if and (eq .engine "sglang") (eq .kv.connector "kvtransfer") }}
   {{- $problem = "for SGLang, `kv.connector` is nixl, mooncake or mori" }}
-{{- else if and $isOurs (not .image.repository) }}
-  {{- $problem = "set `image.repository` to a vLLM image in which pdrouter is installed, as the kvtransfer connector is part of it" }}
-{{- else if and $isOurs (or (contains "MLA" .attentionBackend) (include "pdrouter.flag" (list .extraArgs "--speculative-config|-sc"))) }}
-  {{- $problem = "the kvtransfer connector takes no MLA model and no speculative decoding. Set `kv.connector: nixl`" }}
+{{- else if $kvtransferProblem }}
+  {{- $problem = $kvtransferProblem }}
 {{- else if and (ne .engine "vllm") (or .kv.options .kv.otherConnectors (eq (toString .kv.loadFailurePolicy) "recompute")) }}
   {{- $problem = "`kv.options`, `kv.otherConnectors` and `kv.loadFailurePolicy` are for vLLM" }}
 {{- else if and (or .handsOff .kv.otherConnectors) (include "pdrouter.flag" (list .extraArgs "--kv-offloading-size")) }}
@@ -84,6 +83,23 @@
 {{- if $problem }}{{ fail (printf "pool %s: %s." .name $problem) }}{{ end }}
 {{- end }}
 
+{{/* What our connector would refuse once the model had loaded, as in kvtransfer/vllm/support.py. */}}
+{{- define "pdrouter.kvtransferProblem" -}}
+{{- $backends := list "FLASH_ATTN" "FLASHINFER" "TRITON_ATTN" "ROCM_AITER_FA" "ROCM_AITER_UNIFIED_ATTN" "CPU_ATTN" "FLASHMLA" "FLASH_ATTN_MLA" "FLASHINFER_MLA" "CUTLASS_MLA" "TOKENSPEED_MLA" "TRITON_MLA" "ROCM_AITER_MLA" "ROCM_AITER_TRITON_MLA" "CPU_MLA" "AMX_MLA" }}
+{{- $otherRanks := include "pdrouter.flag" (list .extraArgs "--(pipeline|decode-context|prefill-context)-parallel-size|-pp|-dcp|-pcp") }}
+{{- if not .image.repository -}}
+  set `image.repository` to a vLLM image in which pdrouter is installed, as the kvtransfer connector is part of it
+{{- else if not (regexMatch "^(1( 1)*)?$" $otherRanks) -}}
+  the kvtransfer connector takes no pipeline or context parallelism. Set `kv.connector: nixl`
+{{- else if and .attentionBackend (not (has (upper .attentionBackend) $backends)) -}}
+  the kvtransfer connector cannot read the KV of {{ .attentionBackend }}. Choose one of {{ join ", " $backends }}
+{{- else if and (eq .kv.dtype "fp8_e5m2") (ne (upper .attentionBackend) "FLASHINFER") -}}
+  the kvtransfer connector reads fp8_e5m2 only with `attentionBackend: FLASHINFER`
+{{- else if and (eq .accelerator "cpu") (ne .kv.dtype "auto") -}}
+  on a CPU, the kvtransfer connector reads only `kv.dtype: auto`
+{{- end }}
+{{- end }}
+
 {{- define "pdrouter.checkPair" -}}
 {{- $from := first . }}
 {{- $to := last . }}
@@ -105,11 +121,8 @@
 {{- if rest (uniq $revisions) }}
   {{- fail (printf "%s: `revision` is %q and %q. Make them equal." $pair (first $revisions) (last $revisions)) }}
 {{- end }}
-{{- if and (mod $from.tensorParallel $to.tensorParallel) (mod $to.tensorParallel $from.tensorParallel) }}
+{{- if and (not $from.converts) (mod $from.tensorParallel $to.tensorParallel) (mod $to.tensorParallel $from.tensorParallel) }}
   {{- fail (printf "%s: one `tensorParallel` must divide the other." $pair) }}
-{{- end }}
-{{- if and (eq (print $from.engine $from.kv.connector) "vllmkvtransfer") (ne (int $from.tensorParallel) (int $to.tensorParallel)) }}
-  {{- fail (printf "%s: the kvtransfer connector needs one `tensorParallel` on both." $pair) }}
 {{- end }}
 {{- if and $isVllmNixl $from.kv.checkCompatibility }}
   {{- $remedy := "or turn `kv.checkCompatibility` off on both and compare their answers with one server's" }}
