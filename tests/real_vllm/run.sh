@@ -1,6 +1,7 @@
 #!/bin/sh
 # Test the gateway against real vLLM servers on the CPU. Arguments go to pytest; --record also
-# rewrites tests/engines/recorded. Needs x86-64 Linux, 12 GB of memory, unshare and ip.
+# rewrites tests/engines/recorded. Needs x86-64 Linux, 12 GB of memory, unshare, ip, and
+# micromamba or conda.
 set -eu
 cd "$(dirname "$0")/../.."
 
@@ -28,6 +29,8 @@ if [ "$pins" != "$(cat $vllm/.pins 2>/dev/null)" ]; then
     echo "$pins" >$vllm/.pins
 fi
 "$python" -m tests.real_vllm.servers
+"$python" -m tests.real_vllm.releases
+tests/cluster/install.sh # For helm.
 
 # Everything runs where the only network is loopback, and ends with the namespace's first process.
 exec unshare --map-root-user --net --pid --mount-proc --kill-child sh -c \

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -84,6 +85,15 @@ def running(*servers):
         for server in servers:
             stack.push(server)
         yield [server.wait_ready(START_SECONDS) for server in servers]
+
+
+def run_module(name, *args, env=None):
+    """Runs one of this package in vLLM's environment."""
+    subprocess.run(
+        [VLLM_PYTHON, "-m", f"tests.real_vllm.{name}", *args],
+        check=True,
+        env=ENVIRONMENT | {"TIKTOKEN_CACHE_DIR": ""} | (env or {}),
+    )
 
 
 def _has_only_loopback():

@@ -6,7 +6,6 @@ and holds it there. When all are held, their server gets SIGKILL, and the proxy 
 
 import contextlib
 import re
-import subprocess
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -69,8 +68,7 @@ class Proxies:
 @pytest.fixture(scope="module", params=cuts.MODELS)
 def run(request, tmp_path_factory):
     model, folder = request.param, tmp_path_factory.mktemp("model")
-    trainer = [servers.VLLM_PYTHON, "-m", "tests.real_vllm.tiny_models", model, folder]
-    subprocess.run(trainer, check=True, env=servers.ENVIRONMENT | {"TIKTOKEN_CACHE_DIR": ""})
+    servers.run_module("tiny_models", model, folder)
     flags = ("--model", folder, "--served-model-name", "tiny", "--max-model-len", 2048)
     flags += ("--enable-auto-tool-choice", *PARSERS[model], "--enable-prompt-tokens-details")
     with servers.running(servers.Vllm(*flags), servers.Vllm(*flags)) as (doomed, spare):

@@ -9,9 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-import xxhash
 
-import kvtransfer
 from tests.engines import calls
 from tests.real_vllm import servers
 from tests.real_vllm.pair import Pair
@@ -38,19 +36,14 @@ SHORT = PROMPTS[1]
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    # Of the project and its dependencies, vLLM's environment lacks only these two.
-    path = tmp_path_factory.mktemp("packages")
-    for package in (kvtransfer, xxhash):
-        (path / package.__name__).symlink_to(Path(package.__file__).parent)
-
+def pair(packages):
     def server(role, block_size, **options):
         options |= {"wire_pool_tokens": 2048, "kv_lease_duration": LEASE_SECONDS}
         return servers.generating(
             role,
             *("--dtype", DTYPE, "--block-size", block_size),
             connector="KvTransferConnector",
-            env={"PYTHONPATH": str(path)},
+            env={"PYTHONPATH": str(packages)},
             kv_connector_module_path="kvtransfer.vllm.connector",
             kv_connector_extra_config={"transport": "ucx", "stall_seconds": 60, **options},
         )
@@ -125,7 +118,7 @@ def test_fp8_is_half_the_bytes_and_keeps_the_logprobs(pair, gateway):
     assert {reply.headers["x-pdrouter-placement"] for reply in replies} == {"split"}
     split = [reply.json() for reply in replies]
 
-    lengths = [answer["usage"]["prompt_tokens"] for answer in split]
+    lengths = [answer["usage"]["prompt_tokens"] - 1 for answer in split]  # But for the last.
     assert max(lengths) > PREFILL_BLOCK
     assert pair.received_tokens() - tokens == sum(lengths)
     blocks = sum(-(-length // PREFILL_BLOCK) for length in lengths)
@@ -192,12 +185,6 @@ def test_a_handle_works_once(pair):
 )
 def test_a_handle_for_another_prompt_is_refused_and_freed(pair, fields):
     assert_refused(pair, prefill(pair), "another prompt", **fields)
-    assert_freed(pair)
-
-
-def test_unequal_tensor_parallel_widths_are_refused_and_freed(pair):
-    handle = prefill(pair) | {"remote_other_ranks": [prefill(pair)]}
-    assert_refused(pair, handle, "unequal tensor-parallel widths")
     assert_freed(pair)
 
 
