@@ -249,6 +249,8 @@ class Dispatcher:
             self._faults.fail(request, decode, Fault.UNREACHABLE, can_retry=True)
         elif self._attempts.now > send_by:
             self._faults.fail(request, decode, Fault.STALE, can_retry=True)
+        elif (prefill.worker, decode.worker) in self.pairs.ejected:
+            self._attempts.try_again(request)
         else:
             request.reserved = None
             self._attempts.start(request, decode, send_by)

@@ -17,6 +17,7 @@ from pdrouter.routing.types import (
 from pdrouter.routing.worker import SERVE, Health, Worker
 
 MAX_ATTEMPTS = 16  # In all, since new output renews a request's retries.
+LATE_HANDOFF_SECONDS = 1.0
 MAX_SEARCHED = 64  # Workers that are asked in turn for a stored response whose holder is unknown.
 
 
@@ -48,7 +49,7 @@ class Faults:
             self._fleet.review(worker, before, self._attempts.now)
         if may_be_link and (placement := request.placement) and placement.prefill:
             if event.blames and not is_own:
-                self._fleet.rest_pair(placement, request.job, self._attempts.now)
+                self._rest_pairs(request, self.workers[placement.decode])
             request.avoid |= {worker.name} if goes_whole else {placement.prefill, placement.decode}
         if goes_whole and event.can_retry:
             request.job, request.handoff_failed = whole, True
@@ -79,6 +80,14 @@ class Faults:
             request = self._attempts.requests.get(leg.job)
             if request is not None and request.reserved == leg:
                 self.fail(request, leg, Fault.STALE, can_retry=True)
+
+    def _rest_pairs(self, failed: Request, decoder: Worker) -> None:
+        """Those with a late handoff there too, or all that has queued would be sent their way."""
+        now, handed = self._attempts.now, decoder.latency.batch.handed
+        late = [leg.job for leg, seq in handed.items() if now - seq.seen_at > LATE_HANDOFF_SECONDS]
+        for request in (failed, *map(self._attempts.requests.__getitem__, late)):
+            assert request.placement is not None
+            self._fleet.rest_pair(request.placement, request.job, now)
 
     def _add_strikes(self, request: Request, legs: list[Leg]) -> None:
         history = request.history = request.history or History()

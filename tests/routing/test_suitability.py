@@ -40,6 +40,19 @@ def test_with_no_pair_probe_a_pair_rests_for_a_time():
     assert phases == [Phase.WHOLE, Phase.WHOLE, Phase.PREFILL]
 
 
+def test_a_failed_handoff_rests_the_pairs_whose_handoffs_are_late_and_none_gets_another():
+    dispatcher = fleet(["p1", "p2", "p3", "d"], Mode.SPLIT, "round-robin")
+    prefills = [arrive(dispatcher, number)[0].leg for number in (1, 2, 3, 5)]
+    decodes = [
+        dispatcher.handle(m.Prefilled(leg), now)[0].leg
+        for leg, now in zip(prefills, (0.0, 0.0, 4.9), strict=False)
+    ]
+    dispatcher.handle(m.Failed(decodes[0], Fault.ERROR), 5.0)
+    assert dispatcher.pairs.resting == {(leg.worker, "d") for leg in prefills[:2]}
+    release, again = dispatcher.handle(m.Prefilled(prefills[3]), 5.0)
+    assert (release.leg, again.placement.prefill) == (prefills[3], prefills[2].worker)
+
+
 def test_a_handle_is_not_left_with_a_silent_worker_though_there_is_no_other():
     dispatcher = fleet(["p", "d"], Mode.SPLIT, "least-loaded")
     [prefill] = arrive(dispatcher, 1)
