@@ -43,6 +43,7 @@ from pdrouter.simulate.setup import Setup
 from pdrouter.workloads.request import MAX_REQUESTS, Request, Timing
 
 DRAIN_SECONDS = 25.0  # For the last answer of chat, at its target.
+SHORT_ID_DIGITS = 8  # A prefill leg's id starts with the end of its request's.
 ROLE_FLAGS = {Role.BOTH: "--worker", Role.PREFILL: "--prefill", Role.DECODE: "--decode"}
 BOUNDS = {
     "chat in target": (0.99, 1.0),
@@ -119,12 +120,14 @@ async def live(
     tenant_of = {}
     for line in _lines(logs, "gateway-*.log"):
         if "tenant" in line:
-            tenant_of[line["request_id"]] = line["tenant"]
+            for name in (line["request_id"], line["request_id"][-SHORT_ID_DIGITS:]):
+                tenant_of[name] = line["tenant"]
             outcome.billed[line["tenant"]] += line.get("gpu_seconds") or 0.0
     for step in _lines(logs, "*.steps"):
         if window[0] <= step["time"] - began < window[1]:
             for request, seconds in step["seconds"].items():
-                outcome.recorded[tenant_of.get(request, "")] += seconds
+                name = tenant_of.get(request) or tenant_of.get(request[:SHORT_ID_DIGITS], "")
+                outcome.recorded[name] += seconds
     return outcome
 
 
