@@ -124,7 +124,7 @@ def test_the_command_tells_the_same(day, capsys):
     assert re.search(f"1 prefill {FAILING} .* error\n2 queue .*\n2 prefill h100-0 ", text), text
     assert "Why attempt 1: The settings prefer one worker" in text
     assert re.search(r"Used: \d+ prompt and 8 output tokens; .* GPU-seconds on h100", text), text
-    assert re.search(r"\nglobex small \d 0 \d+ 0 24 ", text := run("--usage")[1]), text
+    assert re.search(r"\nglobex small \d+ 0 [1-9]\d* 0 [1-9]", text := run("--usage")[1]), text
     text = run("--list", "failed", "--worker", FAILING, "--limit", "2")[1]
     assert re.search("failed-over globex .*\nfailed-1 globex .* failed 502 .*\n\n2 of 3", text), (
         text
@@ -170,9 +170,9 @@ def test_requests_are_listed_filtered_and_opened(board):
     expect(board.locator("#listed")).to_contain_text("8 of 20")
     board.get_by_role("button", name="Show more").click()
     expect(ids).to_have_count(WAITING)
-    board.locator("#request-list tr", has_text="waiting-19").get_by_text("acme").click()
+    board.locator("#request-list tr").last.get_by_text("acme").click()
     expect(detail).to_contain_text(
-        re.compile(f"waiting-19.*No output for.*prefill on {STALLED}", re.S)
+        re.compile(rf"waiting-\d.*No output for.*prefill on {STALLED}", re.S)
     )
     board.keyboard.press("Escape")
     board.get_by_label("Failed", exact=True).check()

@@ -57,14 +57,14 @@ export class RequestList {
   }
 
   refresh() {
-    return performance.now() < this.#heldUntil || this.#load();
+    return this.#load({ unlessHeld: true });
   }
 
-  async #load() {
-    const round = ++this.#round;
+  async #load({ unlessHeld = false } = {}) {
+    const round = unlessHeld ? this.#round : ++this.#round;
     const query = new URLSearchParams([...new FormData(this.#form), ["limit", this.#limit]]);
     const { body, trouble } = await read(`requests?${query}`, this.#keys.headers);
-    if (round !== this.#round) return;
+    if (round !== this.#round || (unlessHeld && performance.now() < this.#heldUntil)) return;
     const { requests, total } = body ?? { requests: [], total: 0 };
     const none = trouble ?? "No running or recent request fits.";
     show(byId("request-list"), requests.length ? table("Requests", COLUMNS, requests.map(row)) : empty(none));
