@@ -236,7 +236,7 @@ class Attempts:
         job, bill = request.job, request.bill
         self.queue.discard(job.id)
         del self.requests[job.id]
-        bill.settle(self.now, usage)
+        bill.settle(self.now, usage, answered=request.answering or request.answering_since > 0)
         self.queue.reorder(bill.account)
         if bill.gpu_seconds:
             self.actions.append(m.Billed(job.id, bill.gpu_seconds))

@@ -18,7 +18,6 @@ from pdrouter.routing.handles import USABLE_SHARE_OF_LEASE
 from pdrouter.routing.pairs import Pairs
 from pdrouter.routing.placement import Placer
 from pdrouter.routing.policies.base import Wait
-from pdrouter.routing.tenants.ledger import tokens_of
 from pdrouter.routing.types import (
     DECODE,
     Fault,
@@ -119,7 +118,7 @@ class Dispatcher:
 
     def _admit(self, job: Job) -> None:
         attempts = self._attempts
-        quota = attempts.ledger.tenant(job.tenant).refusal(tokens_of(job), attempts.now)
+        quota = attempts.ledger.refusal(job, attempts.now)
         if quota is None:
             self._arrive(attempts.open(job, attempts.now))
         else:

@@ -28,7 +28,7 @@ class Suitability:
         if (holder := self._holders.get(job.stored)) is not None:
             self._holders.move_to_end(job.stored)
             return {worker.name for worker in fleet if worker.name != holder}
-        short = {worker.name for worker in fleet if worker.context_tokens < job.tokens}
+        short = {worker.name for worker in fleet if worker.context_tokens < job.context_tokens}
         return short.union(self.lacking.get(hash(job.model), ()))
 
     def note_stored(self, response: int, worker: str) -> None:

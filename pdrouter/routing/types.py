@@ -172,9 +172,16 @@ class Job(Struct, frozen=True, omit_defaults=True):
     process: int = 0  # Which of the gateway's processes relays it.
     tenant: str = ""  # Without one, it is not billed.
     sequences: int = 1
+    is_further: bool = False  # Whether it is a request's sequence after the first.
+    is_one_context: bool = True  # Not so the inputs to embed or score, which come and go in turn.
     # The dispatcher sets these two, from its tenant.
     slo: Slo | None = None
     share: Share = Share.UNCONTESTED
+
+    @property
+    def context_tokens(self) -> int:
+        """Those that a worker is known to hold at once."""
+        return self.tokens if self.is_one_context else 0
 
     @property
     def is_spare(self) -> bool:

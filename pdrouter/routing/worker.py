@@ -206,7 +206,7 @@ class Worker:
 
     def _take_prefix(self, leg: Leg, job: Job, computes: bool) -> None:
         hashes, latency = job.prefix_hashes, self.latency
-        self._hold(leg, None, max(0, job.tokens - hashes[-1][1]) if hashes else job.tokens)
+        self._hold(leg, None, max(0, job.tokens - hashes[-1][1]) if hashes else job.context_tokens)
         if hashes:
             memory = self.kv_tokens - self._private_tokens - self._unbooked_tokens
             span = self.prefixes.acquire(hashes, computes, max(0, memory))

@@ -25,7 +25,12 @@ MEDIA_HASHED_CHARS = 64 * 1024  # Of each end.
 MEDIA_TOKENS: Final = {"image": 1024, "audio": 768, "video": 8192, "file": 2048}
 MAX_MEDIA_TOKENS = 1 << 21  # Beyond any context.
 BILLING_HEADER = "x-anthropic-billing-header"  # It changes at each turn, so engines drop it.
-PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
+PROMPT_FIELDS = (
+    *("tools", "system", "instructions", "messages", "input", "prompt"),
+    # Of the routes that embed, score and rerank.
+    *("texts", "inputs", "query", "queries", "documents", "items"),
+    *("text_1", "text_2", "data_1", "data_2"),
+)
 MEDIA_KINDS: Final = {
     **dict.fromkeys(("image", "image_url", "input_image", "image_embeds"), "image"),
     **dict.fromkeys(("audio_url", "input_audio", "audio_embeds"), "audio"),

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from pdrouter.config.settings import MAX_MODEL_CHARS, MAX_PRIORITY
-from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, Api, Body, value_of
+from pdrouter.engines.base import CHUNKED_APIS, GENERATING_APIS, LOOKUP_APIS, Api, Body, value_of
 from pdrouter.engines.private import strip
 from pdrouter.engines.wire import dig
 from pdrouter.gateway.pacer import Steps
@@ -22,7 +22,7 @@ from pdrouter.gateway.protocol.errors import ApiError, unknown_model
 from pdrouter.gateway.protocol.json_text import Json
 from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
 from pdrouter.gateway.protocol.tenant import NOBODY, Tenant
-from pdrouter.routing.prefix.approximate import PrefixHash, hash_prefixes
+from pdrouter.routing.prefix.approximate import BYTES_PER_TOKEN, PrefixHash, hash_prefixes
 
 MAX_SESSION_CHARS = 256
 WHOLE_NUMBER = re.compile(rb"[+-]?[0-9]{1,18}")
@@ -106,6 +106,8 @@ class ClientRequest(msgspec.Struct):
     verbatim: Verbatim | None = None
     alias: str | None = None  # That it asked for, as the fleet file names it.
     response_mark: str = ""  # For the end of its response's id.
+    tokens: int = 0  # An estimate of its prompt or inputs, if it runs the model.
+    is_further: bool = False  # Whether it is a sequence of another, after the first.
 
     @property
     def may_be_stored(self) -> bool:
@@ -130,7 +132,7 @@ class ClientRequest(msgspec.Struct):
         return None
 
 
-# It puts a model in place of an alias. It is given the prompt's pieces, if the request generates.
+# It puts a model in place of an alias. It is given the prompt's pieces.
 Resolver = Callable[[ClientRequest, list[bytes]], None]
 
 
@@ -191,7 +193,7 @@ def parse_in_steps(
     body, pieces = confine(api, envelope.tenant, strip(cast(Body, fields))), None
     if envelope.engine_priority or envelope.tenant.priority > 0:
         _cap_engine_priority(envelope, body)
-    if len(raw) > json_text.SMALL_BYTES and api in GENERATING_APIS:
+    if len(raw) > json_text.SMALL_BYTES and api not in LOOKUP_APIS:
         pieces = yield from pieces_in_steps(body)
     request = describe(api, envelope, body, pieces, resolve)
     if envelope.session:
@@ -219,14 +221,16 @@ def describe(
     request = ClientRequest(api, envelope, body, model or None, streamed, sequences, (), priority)
     if not RARE_FIELDS.isdisjoint(body):
         _read_rare_fields(request)
-    generates = api in GENERATING_APIS
     if pieces is None:
-        pieces = pieces_of(body) if generates else []
+        pieces = [] if api in LOOKUP_APIS else pieces_of(body)
     if resolve is not None:
         resolve(request, pieces)
-    if generates:
+    if api in GENERATING_APIS:
         scope = msgspec.json.encode((request.model, body.get("cache_salt")))
-        request.prefix_hashes = hash_prefixes(scope, pieces)
+        hashes = request.prefix_hashes = hash_prefixes(scope, pieces)
+        request.tokens = hashes[-1][1] if hashes else 0
+    else:
+        request.tokens = sum(map(len, pieces)) // BYTES_PER_TOKEN
     return request
 
 

@@ -26,11 +26,13 @@ def parts_of(request: ClientRequest) -> Iterator[tuple[ClientRequest, bool]]:
     prompts = batched_prompts(request.api, body)
     bodies: list[Body] = [body | {"prompt": prompt} for prompt in prompts] if prompts else [body]
     seed = value_of(body, "seed")
-    for one_prompt in bodies:
+    for index, one_prompt in enumerate(bodies):
         for sample in range((request.sequences or 1) // len(bodies)):
             # One seed would make every sample the same.
             edits = {"n": 1} | ({"seed": seed + sample} if isinstance(seed, int) else {})
-            yield describe(request.api, request.envelope, one_prompt | edits), sample == 0
+            part = describe(request.api, request.envelope, one_prompt | edits)
+            part.is_further = bool(index or sample)
+            yield part, sample == 0
 
 
 class FanOut:

@@ -95,7 +95,7 @@ class ProxyService:
                     _fail_for_error(exchange)
 
     def _job_for(self, request: ClientRequest, located: Located | None = None) -> Job:
-        api, hashes, split_by = request.api, request.prefix_hashes, []
+        api, split_by = request.api, []
         if request.sequences == 1 and api in GENERATING_APIS:
             for name, dialect in self.context.registry.dialects.items():
                 if dialect.can_split(api, request.body):
@@ -103,8 +103,8 @@ class ProxyService:
         return Job(
             id=next(self._job_ids),
             model=request.model,
-            tokens=located.tokens if located else hashes[-1][1] if hashes else 0,
-            prefix_hashes=hashes,
+            tokens=located.tokens if located else request.tokens,
+            prefix_hashes=request.prefix_hashes,
             split_by=frozenset(split_by),
             runs_model=api not in LOOKUP_APIS,
             session=request.envelope.session,
@@ -116,6 +116,8 @@ class ProxyService:
             stored=request.stored,
             tenant=request.envelope.tenant.name,
             sequences=request.sequences or 1,
+            is_further=request.is_further,
+            is_one_context=api in GENERATING_APIS,
         )
 
     def _drops_salt(self) -> bool:

@@ -23,7 +23,7 @@ class Reading(NamedTuple):
 class _Use:
     def __init__(self, job: Job) -> None:
         self.sequences = job.sequences
-        self.tokens = job.tokens * job.sequences
+        self.tokens = job.context_tokens * job.sequences
         self.prompt_seconds = 0.0
         self.began: tuple[float, float, float] | None = None  # The running totals, at its answer.
 

@@ -74,7 +74,8 @@ class LatencyModel:
                 self._mark(seq, 0, now)
 
     def expect(self, leg: Leg, job: Job, cached: int, distance: int) -> Sequence:
-        seq = Sequence(job.tokens, job.streamed and not job.is_spare, job.tokens - cached, distance)
+        is_paced = job.streamed and not job.is_spare
+        seq = Sequence(job.context_tokens, is_paced, job.tokens - cached, distance)
         self.batch.add(leg, seq)
         return seq
 

@@ -6,7 +6,7 @@ from pdrouter.routing import tuning
 from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.tenants.quotas import Tenant
 from pdrouter.routing.tenants.shares import Account, Shares
-from pdrouter.routing.types import Job, Leg, TenantSpec
+from pdrouter.routing.types import Job, Leg, Quota, TenantSpec
 from pdrouter.routing.worker import Worker
 
 Group = tuple[Shares, Shares]  # For the same workers. Background work has shares of its own.
@@ -15,9 +15,12 @@ Group = tuple[Shares, Shares]  # For the same workers. Background work has share
 class Bill:
     """One job's GPU time. Its tenant's share is charged in advance, so that a burst is seen."""
 
-    def __init__(self, account: Account, tokens: int) -> None:
+    def __init__(self, account: Account, job: Job, now: float) -> None:
         self.account = account
-        self.tokens = tokens  # That its tenant's limit was charged.
+        # What its tenant's limits are charged in advance.
+        self._requests, self._tokens = (0, 0) if job.is_further else (1, job.tokens)
+        account.tenant.open += self._requests
+        account.tenant.charge(self._requests, self._tokens, now)
         self.gpu_seconds: dict[str, float] = {}  # Of its closed legs, by worker.
         self._prompts = self._answers = 0.0  # The parts of those that count against the share.
         self._charged = 0.0
@@ -40,15 +43,17 @@ class Bill:
             self._prompts += reading.prompt * gpus
             self._answers += reading.contended * gpus
 
-    def settle(self, now: float, usage: int | None) -> None:
+    def settle(self, now: float, usage: int | None, answered: bool) -> None:
         """`usage` is the job's tokens, if they are known."""
         account = self.account
         if self.gpu_seconds:
             account.answer_cost = _mean(account.answer_cost, self._answers)
         self._charge_up_to(self._prompts + self._answers)
+        refused = usage is None and not (answered or self.gpu_seconds)
         if usage is None:
-            usage = self.tokens if self.gpu_seconds else 0
-        account.tenant.end(usage - self.tokens, now)
+            usage = self._tokens if answered else 0
+        account.tenant.open -= self._requests
+        account.tenant.charge(-self._requests if refused else 0, usage - self._tokens, now)
 
     def _charge_up_to(self, total: float) -> None:
         self.account.charge(total - self._charged)
@@ -59,6 +64,7 @@ class Ledger:
     def __init__(self, workers: Mapping[str, Worker]) -> None:
         self._workers = workers
         self._tenants: dict[str, Tenant] = {}
+        self._unlisted: list[str] = []  # Tenants that have gone, until their last request has.
         self._unplaced: Group = Shares(), Shares()  # For jobs that no worker can serve yet.
         self._groups: dict[str, Group] = {}  # By worker, so that one outlasts its members.
         self._known: dict[Candidates, Group] = {}  # Since the last tick.
@@ -74,22 +80,20 @@ class Ledger:
         listed = {spec.name: spec for spec in specs}
         for name, spec in listed.items():
             self.tenant(name).configure(spec, now)
-        for name in [name for name, each in self._tenants.items() if name not in listed]:
-            if (tenant := self._tenants[name]).open:
-                tenant.configure(TenantSpec(name), now)
-                continue
-            del self._tenants[name]
-            for shares in self._shares:
-                shares.accounts.pop(tenant, None)
+        self._unlisted = [name for name in self._tenants if name not in listed]
+        for name in self._unlisted:
+            self._tenants[name].configure(TenantSpec(name), now)
+        self._forget_unlisted()
+
+    def refusal(self, job: Job, now: float) -> Quota | None:
+        return None if job.is_further else self.tenant(job.tenant).refusal(job.tokens, now)
 
     def open(self, job: Job, candidates: Candidates | None, now: float) -> Bill:
-        tenant, tokens = self.tenant(job.tenant), tokens_of(job)
         group = self._unplaced if candidates is None else self._known.get(candidates)
         if group is None:
             assert candidates is not None
             group = self._known[candidates] = self._group_of(candidates)
-        tenant.begin(tokens, now)
-        return Bill(group[job.flex].account_of(tenant), tokens)
+        return Bill(group[job.flex].account_of(self.tenant(job.tenant)), job, now)
 
     @property
     def is_contended(self) -> bool:
@@ -97,11 +101,19 @@ class Ledger:
 
     def tick(self, seconds: float) -> None:
         self._known.clear()
+        self._forget_unlisted()
         for shares in self._shares:
             if shares.waiting and len(self._tenants) > 1:
                 shares.tick(seconds)
             elif shares.active:
                 shares.forgive()
+
+    def _forget_unlisted(self) -> None:
+        for name in [name for name in self._unlisted if not self._tenants[name].open]:
+            self._unlisted.remove(name)
+            tenant = self._tenants.pop(name)
+            for shares in self._shares:
+                shares.accounts.pop(tenant, None)
 
     def _group_of(self, candidates: Candidates) -> Group:
         """What a tenant uses of one model's workers is not held against it on another's."""
@@ -116,10 +128,6 @@ class Ledger:
         groups.update(dict.fromkeys(names, group))
         group[0].gpus = group[1].gpus = sum([each.spec.gpus for each in candidates.workers], 0.0)
         return group
-
-
-def tokens_of(job: Job) -> int:
-    return job.tokens if job.runs_model else 0
 
 
 def _mean(mean: float, sample: float) -> float:

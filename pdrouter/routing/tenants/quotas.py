@@ -56,18 +56,12 @@ class Tenant:
         left = [each.allowance if each else None for each in (requests, bucket)]
         return Quota(limit, seconds, *left)
 
-    def begin(self, tokens: int, now: float) -> None:
-        self.open += 1
+    def charge(self, requests: int, tokens: int, now: float) -> None:
+        """Less than nothing gives back what was charged in advance."""
         if self._requests is not None:
-            self._requests.add(1, now)
+            self._requests.add(requests, now)
         if self._tokens is not None:
             self._tokens.add(tokens, now)
-
-    def end(self, more_tokens: int, now: float) -> None:
-        """The request came to so many more tokens than it began with, or fewer."""
-        self.open -= 1
-        if self._tokens is not None:
-            self._tokens.add(more_tokens, now)
 
 
 def _resized(bucket: Bucket | None, limit: int | None, now: float) -> Bucket | None:

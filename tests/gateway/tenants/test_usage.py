@@ -262,3 +262,28 @@ def test_a_refusal_says_which_limit_and_for_how_long(rig):
         refused = front.post(headers=key("b"))
     assert "`concurrency`" in refused.text
     assert refused.headers["x-ratelimit-limit-requests"] == "1"
+
+
+def test_sequences_that_are_served_apart_count_as_one_request(rig):
+    limits = TenantLimits(requests_per_minute=2, tokens_per_minute=1000, concurrency=1)
+    *_, front = rig.pair(sglang=True, tenants=[tenant("a", limits=limits)])
+    body = chat(n=4, messages=[{"role": "user", "content": "word" * 300}])
+    assert [front.post(body, headers=key("a")).status_code for _ in range(2)] == [200, 200]
+
+
+def test_inputs_are_charged_as_they_arrive(rig):
+    engine, text = rig.engine(), "word" * 1000
+    engine.behaviour = lambda call: call.reply(200, {})  # With no usage, so the estimate stands.
+    front = rig.gateway(pool("both", engine), **TEAMS)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + text * 50}}
+    for path, body in [
+        (Api.EMBEDDINGS, {"input": text}),
+        (Api.EMBEDDINGS, {"input": [text[:2000], text[:2000]]}),
+        (Api.EMBEDDINGS, {"messages": [{"role": "user", "content": [image]}]}),
+        (Api.RERANK, {"query": "x", "documents": [text]}),
+        (Api.SCORE, {"text_1": "x", "text_2": [text]}),
+        (Api.COHERE_RERANK, {"query": text, "documents": ["x"]}),
+    ]:
+        front.post(body, path, headers=key("a")).raise_for_status()
+        record = wait_until(lambda path=path: (it := front.records()[-1]).api is path and it)
+        assert record.prompt_tokens == pytest.approx(1000, rel=0.05), body.keys()

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from pdrouter.routing import events as m
-from pdrouter.routing.types import Allowance, Job, Quota, Refusal, TenantSpec
+from pdrouter.routing.types import Allowance, Fault, Job, Quota, Refusal, TenantSpec
 from tests.routing.test_dispatcher import fleet
 
 
@@ -61,10 +61,38 @@ def test_a_prompt_longer_than_the_limit_passes_once_all_of_it_is_back():
     assert caller.ask(60.0, 1200).retry_seconds == 60
 
 
-def test_a_request_that_no_worker_saw_gives_its_tokens_back():
-    caller = Caller(tokens_per_minute=600)
+def test_a_request_that_no_worker_saw_costs_nothing():
+    caller = Caller(tokens_per_minute=600, requests_per_minute=1)
     caller.ask(0.0, 600, model="unknown")
     assert (caller.ask(0.0, 600), len(caller.legs)) == (None, 1)
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_failure_costs_tokens_only_after_some_output(answered):
+    caller = Caller(tokens_per_minute=600)
+    caller.ask(0.0, 60_000)
+    if answered:
+        caller.dispatcher.handle(m.FirstToken(caller.legs[0]), 1.0)
+    caller.dispatcher.handle(m.Failed(caller.legs[0], Fault.TOO_LONG, can_retry=False), 1.0)
+    assert (caller.ask(1.0, 600) is not None) == answered
+
+
+def test_a_tenant_that_has_gone_is_forgotten_with_its_last_request():
+    caller = Caller()
+    caller.ask(0.0, tenant="gone")
+    caller.limit(0.0)
+    caller.finish(0.0)
+    caller.dispatcher.handle(m.Tick(), 0.1)
+    assert list(caller.dispatcher._attempts.ledger._tenants) == ["a"]
+
+
+def test_inputs_that_come_and_go_wait_for_no_memory():
+    dispatcher = fleet(["b1"])
+    dispatcher.workers["b1"].kv_room = 16  # As an encoder's, which has no KV.
+    for number in (1, 2):
+        job = Job(number, "m", 100, streamed=False, is_one_context=False)
+        assert [type(it) for it in dispatcher.handle(m.Arrived(job), 0.0)] == [m.StartLeg]
+    assert dispatcher.workers["b1"].kv_room == 16
 
 
 def test_a_new_limit_counts_what_is_open_and_what_was_used():

@@ -39,6 +39,7 @@ class Search:
 
     def __init__(self, job: Job, traffic: Traffic, skip: Set[str], now: float) -> None:
         self.job = job
+        self.context_tokens = job.context_tokens
         self.traffic = traffic
         self.skip = skip
         self.now = now
@@ -193,7 +194,7 @@ class Search:
 
     def _eviction(self, candidate: Candidate) -> float:
         """The time to compute again what sessions would lose. Infinite if it does not fit."""
-        worker, tokens = candidate.worker, self.job.tokens
+        worker, tokens = candidate.worker, self.context_tokens
         prefixes = worker.prefixes
         free = worker.kv_room - prefixes.pinned
         spare = free - prefixes.recent.tokens - worker.kv_headroom
@@ -229,7 +230,7 @@ class Search:
 
     def _rank_decoders(self, subset: Subset) -> list[Candidate]:
         """By the answer's steps, and what it adds to those of the others there."""
-        traffic, tokens, decoders = self.traffic, self.job.tokens, self.decoders
+        traffic, tokens, decoders = self.traffic, self.context_tokens, self.decoders
         length, pace, worth = traffic.answer_tokens, traffic.pace, traffic.price * traffic.prefill.b
         streamed = self.job.streamed
         decoders.clear()
@@ -254,7 +255,7 @@ class Search:
 
     def _step_obstacle(self, candidate: Candidate) -> Obstacle | None:
         batch = candidate.batch
-        over = (batch.next_step + batch.speed.c * self.job.tokens) / self.pace_limit - 1
+        over = (batch.next_step + batch.speed.c * self.context_tokens) / self.pace_limit - 1
         missing = min(1.0, over / (1 - tuning.MARGIN) - 1 / 2) * (batch.paced + self.yields)
         harms = batch.others and missing * tuning.MISS_SECONDS > self.patience
         return Obstacle.SLOW_TOKENS if harms else None
