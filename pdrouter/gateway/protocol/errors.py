@@ -173,7 +173,10 @@ def refusal(reason: Refusal, model: str | None) -> ApiError:
             message = "The fleet is too busy to answer this within its latency targets."
             return ApiError(429, reason, message)
         case Refusal.DISPLACED:
-            message = "The queue is full, and a more urgent request took this one's place."
+            message = (
+                "The queue is full, and this request's place went to a more urgent one, "
+                "or to a tenant with fewer waiting."
+            )
             return ApiError(429, reason, message)
         case Refusal.CRASHES_WORKERS:
             message = (
