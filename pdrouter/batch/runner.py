@@ -24,6 +24,7 @@ MAX_DELAY_SECONDS = 15.0
 MAX_PAUSE_SECONDS = 3600.0
 MAX_QUOTED_CHARACTERS = 500
 LOOK_SECONDS = 0.5
+NO_CONNECTION = (Failure.UNREACHABLE, Failure.TIMEOUT)
 
 
 class KeyRefused(Exception):
@@ -31,7 +32,7 @@ class KeyRefused(Exception):
 
 
 class Unreachable(UsageError):
-    """The gateway has not answered once, so the address is probably wrong."""
+    """The gateway has not been reached once, so the address is probably wrong."""
 
 
 @dataclass(slots=True)
@@ -53,7 +54,7 @@ class Runner:
         self._window = Window(most)
         self._due: deque[_Job] = deque()
         self._delayed = 0
-        self._has_answered = False
+        self._was_reached = False
         self._result_at = self._now()
         self._changed = asyncio.Event()
 
@@ -89,7 +90,7 @@ class Runner:
         except FetchFailed as failure:
             outcome: Fetched | FetchFailed = failure
         else:
-            outcome, self._has_answered = reply, True
+            outcome = reply
             if (queued := _number(reply, b"x-pdrouter-queue-ms")) is not None:
                 self._window.note_answer(window, self._now() - sent_at, queued / 1000)
         self.in_flight -= 1
@@ -107,11 +108,12 @@ class Runner:
 
     def _judge(self, job: _Job, reply: Fetched | FetchFailed) -> Result | float:
         """The request's result, or how long it waits before it is sent again."""
+        self._was_reached |= not isinstance(reply, FetchFailed) or reply.kind not in NO_CONNECTION
+        if not self._was_reached:
+            raise Unreachable(str(reply))
         if isinstance(reply, FetchFailed):
             if reply.kind is Failure.ERROR:
                 return self._after_error(job, _no_response("invalid_response", str(reply)))
-            if reply.kind in (Failure.UNREACHABLE, Failure.TIMEOUT) and not self._has_answered:
-                raise Unreachable(str(reply))
             return self._after_outage(job, str(reply))
         status, body = reply.status, _json_in(reply.body)
         if status == 401:

@@ -156,6 +156,20 @@ def test_an_outage_stops_the_run_and_fails_no_line(rig, batch, monkeypatch):
     assert "the gateway answered 503: No. The same command" in batch.said
 
 
+def test_a_gateway_may_restart_before_its_first_answer(rig, batch):
+    gateway = rig.engine()
+
+    async def restart():
+        await gateway.kill()
+        await asyncio.sleep(0.1)
+        await gateway.start()
+
+    gateway.once(lambda _: asyncio.shield(restart()))
+    batch.write([request(0)])
+    assert batch.run(gateway.url) == 0
+    batch.assert_each_answered_once()
+
+
 def test_the_input_is_never_the_output(batch):
     batch.write([request(0)])
     batch.out.symlink_to(batch.source)
