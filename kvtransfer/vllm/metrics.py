@@ -28,6 +28,7 @@ def publish_format(config: Any, metric_types: dict[type, Any]) -> None:
     """Runs in the API server, which knows neither the cache's encoding nor its scales."""
     model = config.model_config
     wire_dtype = read_options(config.kv_transfer_config.kv_connector_extra_config).wire_dtype
+    window = model.get_sliding_window() or None
     labels = KvClaim(
         model=model.served_model_name,
         layers=model.get_num_layers(config.parallel_config),
@@ -36,6 +37,7 @@ def publish_format(config: Any, metric_types: dict[type, Any]) -> None:
         block_size=config.cache_config.block_size,
         layout=KvLayout.HLND,
         ranks=config.parallel_config.tensor_parallel_size,
+        attention=window and f"window {window}",  # So that a probe's prompt is longer.
         dtype=wire_dtype,
         converts=True,
         rounds=wire_dtype is not None,

@@ -23,7 +23,6 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
-    "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",  # Otherwise the first call for logprobs runs a C++ compiler.
@@ -45,7 +44,8 @@ class Vllm(Server):
         self.side_channel_port = free_port()
         super().__init__(
             # In float32, greedy answers do not depend on what else is in the batch.
-            *("--host", "127.0.0.1", "--dtype", "float32", "--enforce-eager", *args),
+            *("--host", "127.0.0.1", "--dtype", "float32", "--enforce-eager"),
+            *("--kv-cache-memory-bytes", 1 << 30, *args),
             # This build's `vllm serve` fails on start.
             command=(VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server"),
             env={

@@ -9,6 +9,7 @@ import functools
 import json
 import random
 import secrets
+import subprocess
 from pathlib import Path
 
 import httpx
@@ -19,7 +20,7 @@ from tests.cluster import chart
 from tests.engines import calls
 from tests.real_vllm import servers
 from tests.real_vllm.pair import Pair
-from tests.support.processes import Server, wait_until
+from tests.support.processes import PDROUTER
 
 WINDOW = 64
 LENGTHS = (3 * WINDOW, 4 * WINDOW + 1, 300)
@@ -84,7 +85,6 @@ def fleet(model, random_models, packages):
     """The wide server and the narrow one."""
     path = [packages, Path(__file__).parent, chart.CHART / "files"]
     own = {"PYTHONPATH": ":".join(map(str, path)), "VLLM_SERVER_DEV_MODE": "1"}
-    own["VLLM_CPU_KVCACHE_SPACE"] = ""
 
     def start(args, env):
         env = {name: env[name] for name in env.keys() - {"HOME", "HF_HOME"}}
@@ -164,17 +164,6 @@ def test_the_comparison_fails_if_one_rank_loses_one_group(pair, gateway, model):
         assert gap(split, whole) > 20 * TOLERANCE
 
 
-def test_the_gateway_proves_the_pair_and_splits(pair):
-    with Server("serve", *pair.flags, *SPLIT, ready_path="/ready") as gateway:
-
-        def splits():
-            reply = post(gateway, "/v1/completions", prompt=WORDS, max_tokens=1)
-            return reply.headers.get("x-pdrouter-placement") == "split"
-
-        wait_until(splits, calls.TIMEOUT, "the pair to pass its probe")
-    wait_until(pair.is_idle, what="every KV block to be freed")
-
-
 def test_only_the_kv_that_will_be_read_crosses(fleet, pair, gateway, model):
     before = pair.decode.metric("vllm:nixl_bytes_transferred_sum")
     ranks = 2 if pair.decode is fleet[0] else 1
@@ -190,6 +179,13 @@ def test_only_the_kv_that_will_be_read_crosses(fleet, pair, gateway, model):
 
 def test_what_only_this_model_needs(pair, gateway, model):
     {"gpt-oss": check_prompt_ids, "deepseek": check_draft_layer}[model](pair, gateway)
+
+
+def test_the_pair_passes_its_probe(pair):
+    command = [*PDROUTER, "doctor", *pair.flags, "--worker-api-key", KEY, "--json"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    (found,) = json.loads(run.stdout)["pairs"]
+    assert (found["verdict"], found["probed"]) == ("ok", True), found
 
 
 def check_prompt_ids(pair, gateway):
