@@ -30,6 +30,8 @@ class Pool:
                 f"the pool's {memory.size} bytes are not {blocks or 'whole'} blocks of "
                 f"{' and '.join(map(str, sizes))}"
             )
+        if any(start % kv.dtype.itemsize for start, kv in zip(starts, formats, strict=True)):
+            raise ValueError("each cache group must begin at a multiple of its dtype's size")
         self.formats = tuple(formats)
         self.rank, self.ranks = formats[0].rank, formats[0].ranks
         self.memory = memory

@@ -272,3 +272,6 @@ async def test_groups_of_unequal_length_and_bad_block_lists(agents):
     for formats, words in [([FULL, WINDOW], "blocks of"), ([DRAFT], "draft"), ([], "1 to 256")]:
         with pytest.raises(ValueError, match=words):
             KvAgent(formats, pool)
+    odd = replace(LATENT, layers=1, head_size=1, block_size=1)
+    with pytest.raises(ValueError, match="must begin"):
+        KvAgent([odd, replace(odd, dtype=KvDtype.FLOAT16)], bytearray(3))

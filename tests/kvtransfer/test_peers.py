@@ -136,11 +136,15 @@ async def test_a_pull_that_waits_for_its_turn_renews_its_lease(agents, hold_read
 
 async def test_renewals_and_releases_share_a_connection(agents, connections):
     sender, reader = await agents(SMALL, SOURCE), await agents(SMALL, SOURCE.copy())
-    ends, failures = [], []
+    ends, failures = [], {}
     handles = [offer(sender, ends.append) for _ in range(800)]
     sender.withdraw(handles[400])
-    await asyncio.gather(*(reader.keep_alive(one, 2, failures.append) for one in handles))
-    assert [at for at, failure in enumerate(failures) if failure] == [400]
+
+    def renew_once(handle):
+        return reader.keep_alive(handle, 2, lambda failure: failures.update({handle: failure}))
+
+    await asyncio.gather(*map(renew_once, handles))
+    assert [handle for handle in handles if failures[handle]] == [handles[400]]
     await asyncio.gather(*map(reader.release, handles))
     assert (len(connections), ends) == (1, [LeaseEnd.RELEASED] * 800)
 
