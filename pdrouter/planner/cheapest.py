@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pdrouter.measure.results.schema import Cost, Point
@@ -141,5 +141,6 @@ class _Search:
         return Rated(fleet, self._mean, point.tokens_per_s, point)
 
 
-def _less(fleet: Arrangement) -> Iterator[Arrangement]:
-    return filter(is_possible, (without(fleet, group, 1) for group in fleet.groups))
+def _less(fleet: Arrangement) -> list[Arrangement]:
+    fleets = dict.fromkeys(without(fleet, group, 1) for group in fleet.groups)
+    return list(filter(is_possible, fleets))

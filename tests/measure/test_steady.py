@@ -78,6 +78,21 @@ def test_a_growing_queue_never_passes(driver, capacity, load, valid, seconds):
     assert any("still growing" in reason for reason in point.reasons) is not valid
 
 
+@pytest.mark.parametrize(
+    ("power", "limits", "valid"),
+    [
+        pytest.param(0.5, LOOSE, True, id="a-rising-load"),
+        pytest.param(0.5, LatencyLimits(600_000, 100), False, id="that-breaks-a-limit"),
+        pytest.param(0.5, LatencyLimits(), False, id="that-has-no-limit"),
+        pytest.param(1.0, LOOSE, False, id="an-even-overload"),
+    ],
+)
+def test_latency_may_rise_with_a_traces_load(power, limits, valid):
+    trace = [Request(40 * (n / 440) ** power, 10, 20) for n in range(440)]
+    trial = attempt(fleet(decode_token_ms=5), RunSettings(Scenario.REPLAY, trace, limits), None)
+    assert (trial.point.valid, not trial.warnings) == (valid, valid)
+
+
 def test_a_run_that_reaches_its_bound_says_that_it_was_not_steady():
     trial = attempt(replace(fleet(), most_requests=300), until_steady(Scenario.SERVER, LONG), 4)
     assert (trial.point.steady, trial.point.valid) == (False, True)

@@ -55,7 +55,7 @@ def summarize(
     reasons = _broken_limits(counted, limits) if limited else []
     if not reasons and errors.total() > LATE_SHARE * len(timings):
         reasons.append(TOO_MANY_FAILED)
-    if concurrency is None and part.overloaded:
+    if concurrency is None and part.overloaded and not (limited and part.load_rose):
         growth = max(part.waiting.growth, part.latency.growth)
         reasons.append(f"its queue was still growing: latency rose by {60 * growth:.1f} s a minute")
     within = sum(meets(timing, limits) for timing in timed) / max(1, len(counted))

@@ -35,6 +35,7 @@ class Window(NamedTuple):
     latency: Trend = Trend()
     is_whole: bool = False  # The run was too short to leave anything out.
     times_all: bool = False  # Whether the latencies of requests outside it count too.
+    load_rose: bool = False  # As a trace's does towards its peak. Latency then rises on any fleet.
 
     @property
     def steady(self) -> bool:
@@ -65,13 +66,13 @@ def under_load(
     the ramp that it needs, and no latency.
     """
     born = [timing.due for timing in timings]
-    end = max(born, default=0.0)
+    begun = born
     if sent:
-        end = max(at for at, request in zip(born, sent, strict=True) if request.follows is None)
+        begun = [at for at, request in zip(born, sent, strict=True) if request.follows is None]
         for index, request in enumerate(sent):
             if request.follows is not None:
                 born[index] = born[request.follows]
-    first = min(born, default=0.0)
+    first, end = min(born, default=0.0), max(begun, default=0.0)
     ages = [_end_by(t, end) - at for t, at in zip(timings, born, strict=True) if t.due <= end]
     lifetime = percentile(sorted(ages), LIFETIME_RANK) if ages else 0.0
     start = first + min(RAMP_SHARE * (end - first), lifetime if once else math.inf)
@@ -87,7 +88,8 @@ def under_load(
     waits = [timing.ttft or 0.0 for timing in done]
     latencies = [wait + tokens * (t.tpot or 0.0) for wait, t in zip(waits, done, strict=True)]
     trends = _trend(ends, waits), _trend(ends, latencies)
-    return Window(start, end, end - first, lifetime, *trends, times_all=once)
+    load_rose = once and _comes_faster(begun, start, end)
+    return Window(start, end, end - first, lifetime, *trends, times_all=once, load_rose=load_rose)
 
 
 def under_backlog(timings: Sequence[Timing]) -> Window:
@@ -135,6 +137,12 @@ def _span(timings: Sequence[Timing]) -> tuple[float, float]:
 
 def _end_by(timing: Timing, end: float) -> float:
     return end if timing.error == UNFINISHED else min(timing.ended, end)
+
+
+def _comes_faster(arrivals: Sequence[float], start: float, end: float) -> bool:
+    """Whether the later half has more of them than chance would explain."""
+    is_later = [at > (start + end) / 2 for at in arrivals if at >= start]
+    return 2 * sum(is_later) - len(is_later) > STANDARD_ERRORS * math.sqrt(len(is_later))
 
 
 def _trend(times: Sequence[float], values: Sequence[float]) -> Trend:

@@ -136,6 +136,8 @@ def _beside_mlperf(point: Point, timings: Sequence[Timing], settings: RunSetting
 def _unsteady(point: Point, window: Window, settings: RunSettings) -> list[str]:
     if point.steady is not False or TOO_MANY_FAILED in point.reasons:  # No length mends that.
         return []
+    if window.load_rose and point.valid:  # The workload itself is not steady.
+        return []
     if window.is_whole:
         cause = "it was too short to leave out its ramp and its drain, so tokens/s is low"
     elif window.overloaded and point.concurrency is None:
