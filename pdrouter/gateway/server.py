@@ -96,7 +96,7 @@ class Gateway:
         self._sizing = Sizing(dispatch, registry.endpoints, lambda: slo_of(self._settings.targets))
         metrics.registry.register(self._sizing)
         if recording := prepare(settings):
-            telemetry.recorder = Recorder(*recording, settings.record.max_bytes, registry)
+            telemetry.recorder = Recorder(*recording, settings.record.max_bytes, metrics)
             metrics.registry.register(telemetry.recorder)
             tasks.spawn(telemetry.recorder.keep_flushing())
         replies = ByteBudget(settings.limits.total_reply_bytes)

@@ -12,10 +12,10 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from pdrouter.engines.base import GENERATING_APIS
-from pdrouter.gateway.fleet.registry import Registry
 from pdrouter.gateway.protocol.errors import Outcome
 from pdrouter.gateway.protocol.request import ClientRequest
 from pdrouter.gateway.protocol.usage import Usage
+from pdrouter.gateway.telemetry.metrics import Metrics
 from pdrouter.gateway.telemetry.record import Record
 from pdrouter.gateway.telemetry.trace_files import TraceFiles, new_name
 from pdrouter.routing.prefix.approximate import PrefixHash
@@ -32,10 +32,10 @@ REJECTED = Outcome.REJECTED
 
 
 class Recorder(Collector):
-    def __init__(self, folder: Path, key: bytes, max_bytes: int, registry: Registry) -> None:
+    def __init__(self, folder: Path, key: bytes, max_bytes: int, metrics: Metrics) -> None:
         self._files = TraceFiles(folder, max_bytes)
         self._file_bytes = min(MAX_FILE_BYTES, max_bytes // FEWEST_FILES)
-        self._registry = registry
+        self._listed_model = metrics.listed_model
         self._now = asyncio.get_running_loop().time
         # Routing's hashes have no key, so anyone could work out those of a guessed prompt.
         self._keyed = blake2b(key=key, digest_size=ID_BYTES)
@@ -45,7 +45,7 @@ class Recorder(Collector):
         self._known: set[int] = set()  # The prefixes that this file has.
         self._name, self._room, self._ends = "", 0, 0.0
         self._models: set[str] = set()  # That a worker has listed. Another name is a client's text.
-        self._dropped = 0
+        self._gaps = 0
 
     def add(self, record: Record, request: ClientRequest) -> None:
         if record.outcome is REJECTED or record.api not in GENERATING_APIS:
@@ -56,8 +56,8 @@ class Recorder(Collector):
             self._name, self._room, self._ends = new_name(), self._file_bytes, now + FILE_SECONDS
             self._known.clear()
         ttft, session, model = record.ttft, request.envelope.session, request.model
-        if model and model not in self._models and model in self._registry.model_cards:
-            self._models.add(model)
+        if model is None or model not in self._models:
+            self._models.add(model := self._listed_model(record))
         usage = record.usage or Usage(record.prompt_tokens, 0, 0, estimated=True)
         line = Recorded(
             FORMAT_VERSION,
@@ -68,7 +68,7 @@ class Recorder(Collector):
             ttft and round(ttft, 4),
             round(record.ended - record.arrived, 4),
             record.outcome.value,
-            model if model and model in self._models else "",
+            model,
             record.tenant,
             request.priority,
             request.flex,
@@ -111,8 +111,8 @@ class Recorder(Collector):
             self._lines = bytearray()
             self._room -= len(lines)
             self._files.append(self._name, lines)
-        if self._dropped != self._files.dropped or len(self._known) > MAX_KNOWN_PREFIXES:
-            self._dropped = self._files.dropped
+        if self._gaps != self._files.gaps or len(self._known) > MAX_KNOWN_PREFIXES:
+            self._gaps = self._files.gaps
             self._known.clear()
 
     def collect(self) -> Iterator[Metric]:

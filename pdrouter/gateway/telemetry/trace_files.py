@@ -27,9 +27,11 @@ class TraceFiles:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.written = 0  # Lines.
         self._refused = self._failed = 0
+        self._taken = 0  # Files that went while they were in use.
         self._given_bytes = self._done_bytes = 0
         self._folder = folder
         self._max_bytes = max_bytes
+        self._name, self._path = "", folder
         self._next_check = 0
         self._is_failing = self._is_behind = False
         self._batches: SimpleQueue[tuple[str, bytearray] | None] = SimpleQueue()
@@ -39,6 +41,11 @@ class TraceFiles:
     @property
     def dropped(self) -> int:
         return self._refused + self._failed
+
+    @property
+    def gaps(self) -> int:
+        """Rises whenever the next lines cannot count on those before them."""
+        return self.dropped + self._taken
 
     def append(self, name: str, lines: bytearray) -> None:
         was_behind = self._is_behind
@@ -72,13 +79,16 @@ class TraceFiles:
             self._done_bytes += len(lines)
 
     def _write(self, name: str, lines: bytearray) -> None:
-        if self._is_failing:  # It may have been deleted, to make room.
-            self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)  # It may have been deleted, to make room.
         if self._done_bytes + len(lines) > self._next_check:
             self._next_check = self._done_bytes + self._max_bytes // CHECKS_PER_FOLDER
             self._trim(self._max_bytes - len(lines))
-        # Opened each time, so that a file may be moved or deleted.
-        with open(self._folder / name, "ab", buffering=0) as file:
+        if name != self._name:
+            self._name, self._path = name, self._folder / name
+        elif not self._path.exists():  # Under its old name, the rest would replace the moved part.
+            self._path = self._folder / new_name()
+            self._taken += 1
+        with open(self._path, "ab", buffering=0) as file:
             whole, rest = file.tell(), memoryview(lines)
             try:
                 while rest:

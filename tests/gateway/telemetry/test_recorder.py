@@ -65,7 +65,7 @@ def test_gateways_with_one_key_record_one_trace_with_nothing_that_a_client_wrote
     assert first.post(body | {"model": "herons"}).status_code == 404
     first.events(asking("Herons?", "More herons. " * 50, cache_salt="herons", priority=3))
     second.events(body | {"service_tier": "flex"})
-    stranger.post(body)
+    stranger.post({name: value for name, value in body.items() if name != "model"})
     wait_until(lambda: len(lines_in(folder)) == 4)
     lines, requests = lines_in(folder), read_traces([folder])
 
@@ -126,6 +126,19 @@ def test_the_oldest_files_make_room_and_other_files_stay(tmp_path):
         os.utime(tmp_path / name, (age, age))
     files.close(60)
     assert {file.name for file in tmp_path.iterdir()} == {other.name, *names[-3:]}
+
+
+def test_a_file_that_was_moved_away_never_comes_back_under_its_name(tmp_path):
+    folder, name = tmp_path / "recording", new_name()
+    files = TraceFiles(folder, 1000)
+    for count in range(3):
+        files.append(name, bytearray(b"%d\n" % count))
+        wait_until(lambda: files.written > count)  # noqa: B023
+        (file,) = folder.iterdir()
+        file.replace(tmp_path / file.name)
+        folder.rmdir()
+    files.close(60)
+    assert (sorted(stored(tmp_path).split()), files.gaps) == ([b"0", b"1", b"2"], 2)
 
 
 def test_a_disk_that_hangs_holds_up_nobody_and_takes_bounded_memory(tmp_path, monkeypatch):
