@@ -102,12 +102,13 @@ class Overview:
             ended.append(record)
             if len(ended) > MAX_SAMPLES:
                 break
-        now = clock()
+        decisions = await requests.first(ended[:MAX_DECISIONS], MAX_DECISIONS)
+        waits, now = await requests.first(running, MAX_WAITS), clock()
         return Recent(
             self._started - now,
             [self._sample(record, now) for record in reversed(ended)],
-            requests.first(ended[:MAX_DECISIONS], MAX_DECISIONS),
-            requests.first((record for record in running if not record.ended), MAX_WAITS),
+            decisions,
+            [it for it in waits if it.outcome == s.RUNNING],
             counts,
         )
 

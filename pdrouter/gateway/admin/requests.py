@@ -1,7 +1,7 @@
 """Lists and finds the requests of the whole fleet. Each process has the records of its own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from heapq import nsmallest
 from itertools import chain
 
@@ -42,14 +42,14 @@ class Requests:
     async def own(self, kind: s.Kind, tenant: str | None) -> AsyncIterator[Record]:
         """Those that run, and then the ended ones, newest first. None stands for every tenant."""
         ended = [] if kind is s.Kind.RUNNING else list(reversed(self._context.telemetry.recent))
-        records = ended if kind is s.Kind.ENDED else chain(running(self._proxy), ended)
-        for count, record in enumerate(records, 1):
+        exchanges = () if kind is s.Kind.ENDED else self._proxy.exchanges.values()
+        for count, record in enumerate(chain(running(exchanges), ended), 1):
             if tenant is None or record.tenant == tenant:
                 yield record
             if count % RECORDS_AT_A_TIME == 0:
                 await asyncio.sleep(0)
 
-    def first(self, records: Iterable[Record], limit: int) -> list[s.Decision]:
+    async def first(self, records: Sequence[Record], limit: int) -> list[s.Decision]:
         now = self._context.loop.time()
 
         def place(record: Record) -> tuple[bool, float, float]:
@@ -57,7 +57,14 @@ class Requests:
                 return True, -record.ended, 0.0
             return False, -_urgent_wait(record.wait(now), record.flex), record.arrived
 
-        return [decision(it, now, self.targets) for it in nsmallest(limit, records, key=place)]
+        best: list[Record] = []
+        for start in range(0, len(records), s.MAX_LISTED_REQUESTS):
+            if start:
+                await asyncio.sleep(0)
+                now = self._context.loop.time()
+            best += records[start : start + s.MAX_LISTED_REQUESTS]
+            best = nsmallest(limit, best, key=place)
+        return [decision(it, now, self.targets) for it in best]
 
     async def _list(self, query: Query) -> s.Listing:
         parts = await self._own_listing.gather(query)
@@ -66,7 +73,7 @@ class Requests:
 
     async def _list_own(self, query: Query) -> s.Listing:
         found = [it async for it in self.own(query.kind, query.tenant) if self._fits(it, query)]
-        return s.Listing(self.first(found, query.limit), len(found))
+        return s.Listing(await self.first(found, query.limit), len(found))
 
     def _fits(self, record: Record, query: Query) -> bool:
         if query.worker is not None and not _was_on(record, query.worker):

@@ -1,14 +1,17 @@
 """Shows trouble in the metrics and the log while it lasts, and not once a request has ended."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from heapq import nsmallest
 from math import inf
+from operator import attrgetter
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from pdrouter.gateway.admin.conditions import Conditions
+from pdrouter.gateway.proxy.exchange import Exchange
 from pdrouter.gateway.proxy.service import ProxyService
 from pdrouter.gateway.telemetry.record import Record, Step
 
@@ -19,10 +22,10 @@ WAITING_STEPS = (Step.QUEUE, Step.PREFILL, Step.HANDOFF, Step.DECODE)
 log = logging.getLogger(__name__)
 
 
-def running(proxy: ProxyService) -> Iterator[Record]:
-    """This process's requests, oldest first. Others may begin and end between two of them."""
+def running(exchanges: Iterable[Exchange]) -> Iterator[Record]:
+    """Their requests, in order. Others may begin and end between two of them."""
     seen: set[int] = set()  # Sequences that are served apart share one record.
-    for exchange in list(proxy.exchanges.values()):
+    for exchange in list(exchanges):
         record = exchange.record
         if not record.ended:
             exchange.note_output()
@@ -47,7 +50,12 @@ class Watch(Collector):
 
     def collect(self) -> Iterator[Metric]:
         oldest = dict.fromkeys(WAITING_STEPS, 0.0)
-        for seconds, record in self._waits():
+        # Tens of thousands may be queued, and of those only the earliest matters.
+        exchanges = self._proxy.exchanges.values()
+        begun = [it for it in exchanges if it.record.attempts]
+        queued = [it for it in exchanges if not (it.record.attempts or it.record.flex)]
+        earliest = nsmallest(1, queued, key=attrgetter("record.arrived"))
+        for seconds, record in self._waits(begun + earliest):
             step = record.stands_at[0]
             oldest[step] = max(oldest[step], seconds)
         text = "The longest that a running request has gone without output, flex work aside."
@@ -64,14 +72,15 @@ class Watch(Collector):
             stalls.add_metric(values, endpoint.server.stall is not None)
         yield stalls
 
-    def _waits(self) -> Iterator[tuple[float, Record]]:
+    def _waits(self, exchanges: Iterable[Exchange]) -> Iterator[tuple[float, Record]]:
         now = self._context.loop.time()
-        for record in running(self._proxy):
+        for record in running(exchanges):
             if not record.flex and (seconds := record.wait(now)) is not None:
                 yield seconds, record
 
     def _log_long_waits(self) -> None:
-        if long := [wait for wait in self._waits() if wait[0] >= LONG_WAIT_SECONDS]:
+        waits = self._waits(self._proxy.exchanges.values())
+        if long := [wait for wait in waits if wait[0] >= LONG_WAIT_SECONDS]:
             seconds, record = max(long, key=lambda wait: wait[0])
             step, worker = record.stands_at
             log.warning(

@@ -1,5 +1,7 @@
 """`GET /admin/status`, and the sums behind it."""
 
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -145,3 +147,20 @@ def test_the_list_of_pairs_is_capped():
 
 def test_every_reason_has_words():
     assert set(explain.WHY_PLACED) == set(Why)
+
+
+def test_the_longest_wait_is_found_in_a_queue_that_is_ranked_in_parts(rig, monkeypatch):
+    monkeypatch.setattr("pdrouter.gateway.protocol.admin.MAX_LISTED_REQUESTS", 2)
+    engine = rig.engine()
+    engine.behaviour = lambda call: call.cut("hang")
+    limits = {"queue_seconds": 3600, "first_token_seconds": 3600}
+    front = rig.gateway(pool("both", engine, max_inflight=1), limits=limits)
+    tiers = ["auto", "flex", "flex", "flex", "auto", "auto", "flex"]
+    with ExitStack() as stack:
+        for number, tier in enumerate(tiers):
+            body, headers = chat(stream=True, service_tier=tier), {"x-request-id": str(number)}
+            stack.enter_context(front.open(body, headers=headers))
+            wait_until(lambda: front.http.get(f"/admin/requests/{number}").is_success)  # noqa: B023
+        waits = front.http.get("/admin/status").json()["longest_waits"]
+        assert "".join(it["request_id"] for it in waits) == "0451236"
+        assert 1000 * front.metric("oldest_wait_seconds", step="queue") > waits[1]["waited_ms"] - 1
