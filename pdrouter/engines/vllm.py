@@ -102,6 +102,8 @@ def ending_by_length(api: Api, leg: Message) -> Message:
 
 
 def decode_leg(handoff: Handoff, params: object) -> Message:
+    if wire.first_set(handoff.body, "return_prompt_text"):  # Only rendering gives that text.
+        params = _without_prompt_ids(params)
     body = {**handoff.body, PARAMS: _beside_prompt_ids(handoff.body, params)}
     return Message(body, wire.headers(handoff.request_id, handoff.decode))
 
@@ -129,6 +131,11 @@ def _beside_prompt_ids(body: Body, params: object) -> object:
     return params | given if isinstance(given, dict) and isinstance(params, dict) else params
 
 
+def _without_prompt_ids(params: object) -> Json:
+    assert isinstance(params, dict)
+    return {key: value for key, value in params.items() if key != PROMPT_IDS}
+
+
 def with_grammar(chat: Body, grammar: Json) -> Body:
     """A structural tag's format, in place of any schema."""
     tag = msgspec.json.encode({"type": "structural_tag", "format": grammar}).decode()
@@ -146,12 +153,11 @@ def refused_leg(handoff: Handoff, handle: object) -> tuple[Api, Message]:
     The prefill worker has no route that frees blocks, but a decode worker that refuses a request
     tells it to, and moves no KV.
     """
-    assert isinstance(handle, dict)
     body: Body = {
         "model": f"pdrouter-release-{handoff.nonce:016x}",
         "prompt": "release",
         "max_tokens": 1,
-        PARAMS: {key: value for key, value in handle.items() if key != PROMPT_IDS},
+        PARAMS: _without_prompt_ids(handle),
     }
     return Api.COMPLETIONS, Message(body, wire.headers(handoff.request_id, handoff.decode))
 

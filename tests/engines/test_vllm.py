@@ -127,6 +127,12 @@ def test_a_handle_reaches_decode_with_the_prompts_ids_and_release_without(
     assert release.headers["x-data-parallel-rank"] == "2"
 
 
+def test_a_decode_worker_that_must_return_the_prompts_text_gets_no_ids():
+    wire, attempt = dialect("vllm/nixl"), handoff("vllm/nixl", CHAT | {"return_prompt_text": True})
+    read = wire.read_prefill(attempt, reply(NIXL_HANDLE, prompt_token_ids=[7, 8])).handle
+    assert params(wire.decode(attempt, read)) == NIXL_HANDLE
+
+
 @pytest.mark.parametrize(
     ("name", "prefill", "want"),
     [
