@@ -131,17 +131,23 @@ class DeviceMemory:
         self.tensor[offset : offset + len(data)].copy_(torch.frombuffer(data, dtype=torch.uint8))
 
     def zero(self, spans: Iterable[Span]) -> None:
-        from kvtransfer.convert.torch_arrays import TorchArrays
-
         for offset, length in spans:
             self.tensor[offset : offset + length] = 0
-        TorchArrays(self.tensor.device).wait()
+        self._wait()
 
     def allocate(self, size: int) -> "Memory":
-        return DeviceMemory(self.tensor.new_empty(size))
+        tensor = self.tensor.new_empty(size)
+        # torch reuses memory that queued kernels still work on, and a transport would not wait.
+        self._wait()
+        return DeviceMemory(tensor)
 
     def as_array(self) -> Any:
         return self.tensor
+
+    def _wait(self) -> None:
+        from kvtransfer.convert.torch_arrays import TorchArrays
+
+        TorchArrays(self.tensor.device).wait()
 
 
 Memory = HostMemory | DeviceMemory
