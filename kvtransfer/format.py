@@ -139,6 +139,7 @@ class KvFormat:
     window: int | None = None  # How many tokens a token attends to, itself included.
     latent: bool = False  # One tensor for each layer, as in MLA, and not K and V.
     draft: bool = False  # The layers of a draft model, which `model` then names.
+    layer_ids: tuple[int, ...] = ()  # Which of the model's layers these are, if that may vary.
     rank: int = 0
     ranks: int = 1
 
@@ -154,6 +155,7 @@ class KvFormat:
         object.__setattr__(self, "layout", KvLayout(self.layout))
         object.__setattr__(self, "dtype", KvDtype(self.dtype))
         object.__setattr__(self, "scales", tuple(map(float, self.scales)))
+        object.__setattr__(self, "layer_ids", tuple(self.layer_ids))
         per_tensor = self.layers * self.sides
         if len(self.scales) not in (0, per_tensor, per_tensor * len(self.heads)):
             raise ValueError(

@@ -87,6 +87,12 @@ def routes_between(
             continue
         source = unpaired.pop(source_group)
         check(source.claim(), destination.claim(converts=True))
+        if source.layer_ids and destination.layer_ids not in ((), source.layer_ids):
+            raise IncompatibleKv(
+                f"cannot use the KV of {peer}: a cache group holds layers {list(source.layer_ids)} "
+                f"at the source, {list(destination.layer_ids)} at the destination. "
+                "Give the same layers a KV dtype of their own on both"
+            )
         heads = _heads_from(source, destination)
         direct = _is_direct(source, destination, heads)
         check(source.claim(), destination.claim(converts or direct))

@@ -13,7 +13,7 @@ TORCH_DTYPES = {
     KvDtype.FLOAT16: torch.float16,
     KvDtype.FLOAT32: torch.float32,
 }
-_CODES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+CODES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class TorchArrays:
@@ -22,7 +22,7 @@ class TorchArrays:
         self.chunk = 1 << (18 if device.type == "cpu" else 24)
 
     def codes(self, array: Array, dtype: KvDtype) -> Array:
-        return array.view(_CODES[dtype.itemsize])
+        return array.view(CODES[dtype.itemsize])
 
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.is_contiguous())

@@ -7,6 +7,7 @@ model may cut them differently. These depend only on what each layer is.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ class Group:
     format: KvFormat  # As the cache holds it.
     layers: list[Layer]
     drops_blocks: bool  # If not, vLLM keeps and caches every token, even of a window.
+    chunk: int | None = None  # Tokens attend within chunks of this size.
+
+
+@dataclass(frozen=True)
+class _Member:
+    layer: Layer
+    scales: tuple[float, ...]
+    layer_id: int | None  # A draft's layers have none.
 
 
 def read_groups(
@@ -43,14 +52,16 @@ def read_groups(
         places |= {name: (table, spec, drops_blocks) for name, spec in specs.items()}
     modules = config.compilation_config.static_forward_context
     names = [name for name in modules if name in places]  # As built, so a draft's come last.
-    found: dict[tuple[KvFormat, bool], list[tuple[Layer, tuple[float, ...]]]] = {}
+    found: dict[tuple[KvFormat, bool, int | None], list[_Member]] = {}
+    layer_ids = count()
     for name in sorted(names, key=_numbers):
         module, (table, spec, drops_blocks) = modules[name], places[name]
         backend = support.backend_of(module)
         layer = Layer(tensors[name], support.page_of(backend, getattr(module, "isa", None)), table)
         latent, draft = layer.page is support.Page.LATENT, _is_draft(config, name, names[0])
         model = config.model_config.served_model_name
-        window = module.sliding_window or support.chunk_of(module)
+        chunk = support.chunk_of(module)
+        window = module.sliding_window or chunk
         kind = KvFormat(
             model=f"{model}/{config.speculative_config.method}" if draft else model,
             layers=1,
@@ -68,15 +79,21 @@ def read_groups(
         )
         if drops_blocks and not window:
             raise support.refusal(f"{name}, whose window is unknown")
-        found.setdefault((kind, drops_blocks), []).append((layer, _scales(module, kind)))
+        member = _Member(layer, _scales(module, kind), None if draft else next(layer_ids))
+        found.setdefault((kind, drops_blocks, chunk), []).append(member)
     return [
-        Group(
-            replace(kind, layers=len(members), scales=sum((own for _, own in members), ())),
-            [layer for layer, _ in members],
-            drops_blocks,
-        )
-        for (kind, drops_blocks), members in found.items()
+        Group(_format_of(kind, members), [each.layer for each in members], drops_blocks, chunk)
+        for (kind, drops_blocks, chunk), members in found.items()
     ]
+
+
+def _format_of(kind: KvFormat, members: list[_Member]) -> KvFormat:
+    return replace(
+        kind,
+        layers=len(members),
+        scales=sum((each.scales for each in members), ()),
+        layer_ids=tuple(each.layer_id for each in members if each.layer_id is not None),
+    )
 
 
 def _numbers(layer_name: str) -> list[int]:

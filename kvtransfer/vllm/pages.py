@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from kvtransfer.convert import convert_values
+from kvtransfer.convert.torch_arrays import CODES, TorchArrays
 from kvtransfer.format import KvDtype, KvFormat
 from kvtransfer.vllm.groups import Group, Layer
 from kvtransfer.vllm.metadata import Tables
 from kvtransfer.vllm.support import Page, refusal
 
-_CODES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Bounds the temporaries of a copy, however long the prompt is.
 _COPY_TOKENS = 8192
 _NULL_BLOCK = 0  # It stands in a table for each block that vLLM has dropped.
@@ -60,9 +60,9 @@ class PoolPart:
 
     def __init__(self, group: Group, wire: KvFormat, memory: torch.Tensor) -> None:
         self.format = wire
-        self.tensor = memory.view(_CODES[wire.dtype.itemsize]).view(-1, *wire.block_shape)
+        self.tensor = memory.view(CODES[wire.dtype.itemsize]).view(-1, *wire.block_shape)
         self.tables = {layer.table for layer in group.layers}
-        self._drops_blocks = group.drops_blocks
+        self._drops_blocks, self._chunk = group.drops_blocks, group.chunk
         self._cache_dtype = group.format.dtype
         self._cache_device = group.layers[0].tensor.device
         self._scale = 1.0 if wire == group.format else wire.scales[0]
@@ -76,6 +76,11 @@ class PoolPart:
         needed = self.format.needed_blocks(num_tokens, skip_tokens)
         first = needed.start if self._drops_blocks else skip_tokens // self.format.block_size
         return range(first, needed.stop)
+
+    def first_whole_block(self, num_tokens: int, first_token: int) -> int:
+        """Of those that were pulled. A sender may have dropped any block before the last chunk."""
+        chunk_start = num_tokens - num_tokens % self._chunk if self._chunk else 0
+        return self.format.blocks_for(max(first_token, chunk_start))
 
     @torch.inference_mode()
     def fill(self, slots: Sequence[int], tables: Tables, num_tokens: int) -> int:
@@ -126,8 +131,7 @@ class PoolPart:
 
     def _wait(self) -> None:
         """Transports read and write the pool outside the device's streams."""
-        if self._cache_device.type != "cpu":
-            torch.accelerator.current_stream(self._cache_device).synchronize()
+        TorchArrays(self._cache_device).wait()
 
 
 def _sides_of(layer: Layer, cache: KvFormat) -> list[torch.Tensor]:
@@ -143,7 +147,7 @@ def _sides_of(layer: Layer, cache: KvFormat) -> list[torch.Tensor]:
         or tensor.itemsize != cache.dtype.itemsize
     ):
         raise refusal(f"a layer of {tensor.dtype} with the shape {tuple(tensor.shape)}")
-    codes = tensor.view(_CODES[tensor.itemsize])
+    codes = tensor.view(CODES[tensor.itemsize])
     count, heads, tokens, _ = codes.shape
     if layer.page is Page.TRANSPOSED_KEYS:
         keys = codes.view(count, heads, 2, size, tokens)[:, :, 0].transpose(2, 3)

@@ -162,7 +162,7 @@ class Worker:
             places = part.places(load.num_tokens, load.skip_tokens)
             part.drain(slots, load.tables, places)
             if not part.format.draft:  # A draft's KV decides only the speed.
-                whole = max(places.start, part.format.blocks_for(first))
+                whole = part.first_whole_block(load.num_tokens, first)
                 first_blocks |= {key: max(whole, first_blocks.get(key, 0)) for key in part.tables}
         return first_blocks
 

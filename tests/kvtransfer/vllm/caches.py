@@ -30,6 +30,7 @@ class Cache:
     token_major: bool = False
     parts: int = 1
     window: int | None = None
+    chunk: int | None = None
     merged: bool = False
     rank: int = 0
     ranks: int = 1
@@ -54,7 +55,7 @@ class Cache:
 
     def pool(self, wire_dtype=None, wire_scale=1.0, blocks=BLOCKS):
         layers = [Layer(tensor, self.page, 0) for tensor in self.layers]
-        group = Group(self.format, layers, bool(self.window) and not self.merged)
+        group = Group(self.format, layers, bool(self.window) and not self.merged, self.chunk)
         tokens = blocks * self.block_size
         return WirePool([group], wire_dtype, wire_scale, tokens, torch.device("cpu"))
 

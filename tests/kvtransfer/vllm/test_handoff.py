@@ -88,6 +88,16 @@ def test_a_window_arrives_and_vllm_learns_which_blocks_are_whole(
     assert decode.reports[-1].first_blocks == {request.request_id: {0: first_whole_block}}
 
 
+@pytest.mark.parametrize("cached", [0, 8])
+def test_blocks_that_a_sender_of_chunks_had_dropped_stay_out_of_the_prefix_cache(start, cached):
+    prefill, decode = (start(Cache(window=15, chunk=16, merged=each)) for each in (False, True))
+    prefill.caches[0].write(BLOCKS, some_kv(19))
+    request = decode.expect(20, prefill.prefill(20, [0, 0, *BLOCKS[2:]])[1])
+    assert decode.load(request, BLOCKS, cached)
+    assert torch.equal(decode.caches[0].read(BLOCKS, 19)[16:], some_kv(19)[16:])
+    assert decode.reports[-1].first_blocks == {request.request_id: {0: 2}}
+
+
 def test_what_a_draft_writes_after_the_report_is_sent(start):
     prefill, decode = start(), start()
     (worker,), request = prefill.workers, Request(list(range(20)))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvtransfer import IncompatibleKv, KvDtype
+from kvtransfer.plan import routes_between
 from kvtransfer.vllm import support
 from kvtransfer.vllm.groups import read_groups
 from kvtransfer.vllm.options import read_options
@@ -41,18 +42,16 @@ def test_a_plain_model_is_accepted():
     assert support.page_of("CPUAttentionBackend", "vec") is support.Page.TRANSPOSED_KEYS
 
 
-@pytest.mark.parametrize("draft", ["model.layers.4", "draft_model.model.layers.0"])
-def test_layers_are_grouped_by_what_they_are_however_vllm_cuts_them(draft):
-    triton = type("TritonAttentionBackend", (), {})
+TRITON = type("TritonAttentionBackend", (), {})
 
-    def module(number, window=None, backend=triton, **more):
-        scales = {"_k_scale": torch.tensor(number + 1.0), "_v_scale": torch.tensor([0.5])}
-        fields = {"kv_cache_dtype": "fp8", "sliding_window": window, **scales, **more}
-        return SimpleNamespace(get_attn_backend=lambda: backend, **fields)
 
-    chunked = module(3, backend=type("Chunked", (triton,), {}), attention_chunk_size=64)
-    modules = [module(0, 128), module(1), module(2, 128), chunked, module(4)]
-    names = [*(f"model.layers.{number}" for number in range(4)), draft]
+def module(number, window=None, backend=TRITON, **more):
+    scales = {"_k_scale": torch.tensor(number + 1.0), "_v_scale": torch.tensor([0.5])}
+    fields = {"kv_cache_dtype": "fp8", "sliding_window": window, **scales, **more}
+    return SimpleNamespace(get_attn_backend=lambda: backend, **fields)
+
+
+def groups_of(names, modules, cut):
     config = SimpleNamespace(
         compilation_config=SimpleNamespace(
             static_forward_context=dict(zip(names, modules, strict=True))
@@ -65,15 +64,38 @@ def test_layers_are_grouped_by_what_they_are_however_vllm_cuts_them(draft):
         speculative_config=SimpleNamespace(method="eagle3"),
         parallel_config=SimpleNamespace(tensor_parallel_size=4),
     )
+    tensors = {
+        name: torch.zeros(1, dtype=torch.uint8 if it.kv_cache_dtype == "fp8" else torch.bfloat16)
+        for name, it in zip(names, modules, strict=True)
+    }
+    cache = SimpleNamespace(kv_cache_groups=cut)
+    return read_groups(config, cache, tensors, 3, torch.float8_e4m3fnuz)
+
+
+def test_servers_that_leave_different_layers_out_of_fp8_do_not_pair():
+    names = [f"model.layers.{number}" for number in range(4)]
+
+    def formats(skipped):
+        modules = [module(n, kv_cache_dtype="auto" if n == skipped else "fp8") for n in range(4)]
+        return [it.format for it in groups_of(names, modules, [group(names=names)])]
+
+    assert len(routes_between(formats(1), formats(1), True, "peer")) == 2
+    with pytest.raises(IncompatibleKv, match=r"layers \[0, 2, 3\] at the source"):
+        routes_between(formats(1), formats(2), True, "peer")
+
+
+@pytest.mark.parametrize("draft", ["model.layers.4", "draft_model.model.layers.0"])
+def test_layers_are_grouped_by_what_they_are_however_vllm_cuts_them(draft):
+    chunked = module(3, backend=type("Chunked", (TRITON,), {}), attention_chunk_size=64)
+    modules = [module(0, 128), module(1), module(2, 128), chunked, module(4)]
+    names = [*(f"model.layers.{number}" for number in range(4)), draft]
     cut = [
         managed("FullAttentionManager", draft, names[1]),
         managed("SlidingWindowManager", names[2]),
         group("SlidingWindowSpec", [names[0]]),
         managed("ChunkedLocalAttentionManager", names[3]),
     ]
-    tensors = dict.fromkeys(names, torch.zeros(1, dtype=torch.uint8))
-    cache = SimpleNamespace(kv_cache_groups=cut)
-    groups = read_groups(config, cache, tensors, 3, torch.float8_e4m3fnuz)
+    groups = groups_of(names, modules, cut)
     groups.sort(key=lambda each: each.format.draft)
     assert [
         (it.format.model, it.format.window, it.format.scales, [each.table for each in it.layers])
@@ -83,6 +105,12 @@ def test_layers_are_grouped_by_what_they_are_however_vllm_cuts_them(draft):
         ("m", None, (2, 0.5), [0]),
         ("m", 63, (4, 0.5), [3]),
         ("m/eagle3", None, (5, 0.5), [0]),
+    ]
+    assert [(it.format.layer_ids, it.chunk) for it in groups] == [
+        ((0, 2), None),
+        ((1,), None),
+        ((3,), 64),
+        ((), None),
     ]
     assert {(it.format.heads, it.format.dtype) for it in groups} == {
         (range(1, 2), KvDtype.FP8_E4M3FNUZ)
