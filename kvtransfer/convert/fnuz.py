@@ -7,7 +7,7 @@ import numpy as np
 from kvtransfer.convert.base import Array
 
 _SIGN = np.uint8(0x80)
-_CHUNK = 1 << 18  # Stays in a core's cache from one pass to the next.
+_CHUNK = 1 << 19  # Stays in a core's cache from one pass to the next.
 _memchr = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)(
     ("memchr", ctypes.CDLL(None))
 )
