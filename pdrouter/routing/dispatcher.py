@@ -91,8 +91,6 @@ class Dispatcher:
         self._attempts.now = now
         actions = self._attempts.actions = []
         if isinstance(event, m.Arrived):
-            if self._attempts.queue.by_job:  # Time alone frees room, and those who wait come first.
-                self._attempts.advance_queue()
             self._admit(event.job)
             return actions
         if isinstance(event, (m.Prefilled, m.FirstToken, m.Finished, m.Failed)):
@@ -136,8 +134,11 @@ class Dispatcher:
             request.history = self._fleet.crashes.recall(job.fingerprint, self._attempts.now)
         # It may pass its own tenant's jobs that a free worker does not suit, and no other's.
         takes_turn = request.bill.account.tenant.waiting < self.queued and not request.attempt
-        if not takes_turn and self._attempts.try_start(request) is None:
-            return
+        if not takes_turn:
+            if self.queued and not request.attempt:  # Time alone frees room, and they come first.
+                self._attempts.advance_queue()
+            if self._attempts.try_start(request) is None:
+                return
         since = self._attempts.now if request.attempt else request.arrived
         self._attempts.enqueue(request, since + self._attempts.limits.wait_seconds)
         if takes_turn:
