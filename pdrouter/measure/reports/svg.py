@@ -75,7 +75,7 @@ def _lines(chart: LineChart) -> tuple[int, list[str]]:
             tip = f"{chart.x_label}: {number(x)}. {chart.y_label}: {number(y)}"
             parts.append(_dot(across(x), up(y), tone, tip))
         if series.name:
-            parts.append(_text(LEFT + 24 * tone, LINE_HEIGHT - 6, series.name, f"key tone{tone}"))
+            parts.append(_text(LEFT + 40 * tone, LINE_HEIGHT - 6, series.name, f"key tone{tone}"))
     return LINE_HEIGHT, parts
 
 
