@@ -2,15 +2,15 @@
 
     python -m bench.record_cost [--rounds N]
 
-Two gateways, of which one records, take short turns in front of mock vLLM servers. Each answer has
-one token and each prompt is new, so no token's cost hides the recording's, and every prefix is
-written. A figure is the median of the rounds. The exit status is 1 if recording adds 5% or more.
+Two gateways, of which one records, serve mock vLLM servers at once and on one core, so that the
+machine's noise is the same for both. Each answer has one token and each prompt is new: no token's
+cost hides the recording's, and every prefix is written.
+The exit status is 1 if recording adds 5% or more.
 """
 
 import argparse
 import asyncio
 from dataclasses import replace
-from statistics import median
 
 from bench.harness import command, loads
 from bench.harness.command import Report
@@ -20,7 +20,7 @@ from bench.harness.routers import Launcher, Router
 from bench.replicas.group import parser_for
 from pdrouter.gateway.telemetry.recorder import FLUSH_SECONDS
 
-REQUESTS = {1000: 200, 100_000: 32}  # In a turn, by the prompt's tokens.
+REQUESTS = {1000: 200, 100_000: 32}  # In a round, by the prompt's tokens.
 WARM_UP_REQUESTS = 200
 MOST_ADDED = 0.05
 
@@ -36,15 +36,13 @@ async def measure(args: argparse.Namespace, launcher: Launcher) -> Report:
         for rig in rigs:
             await rig.warm_up(WARM_UP_REQUESTS)
         for tokens, count in REQUESTS.items():
-            used = dict.fromkeys(rigs, 0.0)
-            turns = []
+            before, sent = [rig.usage() for rig in rigs], count * args.rounds
             for _ in range(args.rounds):
-                rigs.reverse()
-                for rig in rigs:
-                    used[rig] = (await loads.requests(rig, 1, count, tokens))["cpu_us_per_request"]
-                turns.append((used[plain], used[recording], used[recording] / used[plain] - 1))
-            rows.append((tokens, *map(median, zip(*turns, strict=True))))
-        await asyncio.sleep(3 * FLUSH_SECONDS)
+                await asyncio.gather(*(loads.requests(rig, 1, count, tokens) for rig in rigs))
+            await asyncio.sleep(3 * FLUSH_SECONDS)  # Its writes count too.
+            used = (rig.usage() - start for rig, start in zip(rigs, before, strict=True))
+            without, with_it = (1e6 * each.router_cpu / sent for each in used)
+            rows.append((tokens, without, with_it, with_it / without - 1))
         lines = sum(file.read_bytes().count(b"\n") for file in folder.iterdir())
         if plain.tally.failures or lines != recording.tally.outcomes.total():
             raise BenchError(

@@ -39,6 +39,7 @@ class Recorder(Collector):
         self._now = asyncio.get_running_loop().time
         # Routing's hashes have no key, so anyone could work out those of a guessed prompt.
         self._keyed = blake2b(key=key, digest_size=ID_BYTES)
+        self._keyed.update(bytes(self._keyed.block_size + 1))  # Or each copy hashes the key anew.
         self._key_id = self._id(b"key")[:ID_BYTES]
         self._encode = msgspec.json.Encoder().encode_into
         self._lines = bytearray()
@@ -83,9 +84,11 @@ class Recorder(Collector):
 
     def _new_prefixes(self, hashes: Sequence[PrefixHash]) -> list[tuple[str, int]]:
         """From the longest that the file has already."""
-        prefixes, known = [], self._known
+        prefixes, known, copy = [], self._known, self._keyed.copy
         for digest, tokens in reversed(hashes):
-            prefixes.append((self._id(digest.to_bytes(ID_BYTES, "big")), tokens))
+            keyed = copy()  # As `_id`, whose call would cost a long prompt too much.
+            keyed.update(digest.to_bytes(ID_BYTES))
+            prefixes.append((keyed.hexdigest(), tokens))
             if digest in known:
                 break
             known.add(digest)
