@@ -90,10 +90,12 @@ def test_gateways_with_one_key_record_one_trace_with_nothing_that_a_client_wrote
 
 def test_each_process_records_and_a_full_disk_stops_only_that(rig, tmp_path):
     folder = tmp_path / "recording"
+    sent = []
     flags = "--worker", rig.engine().url, "--record", folder, "--processes", 2
     with Server("serve", *flags, ready_path="/ready") as server:
 
         def post():
+            sent.append(None)
             assert httpx.post(server.url + CHAT, json=asking("?"), timeout=60).status_code == 200
 
         def count(result):
@@ -108,9 +110,9 @@ def test_each_process_records_and_a_full_disk_stops_only_that(rig, tmp_path):
         wait_until(lambda: post() or count("dropped"), 120)
         limit_files(resource.RLIM_INFINITY)
         post()
-        answered = server.metric("pdrouter_requests_total")
-        wait_until(lambda: count("written") + count("dropped") == answered, 120)
-        written = count("written")
+        written = wait_until(
+            lambda: (n := count("written")) + count("dropped") == len(sent) and n, 120
+        )
         post()  # Stopping writes it.
     lines = lines_in(folder)
     assert len(lines) == written + 1
