@@ -41,6 +41,9 @@ class NixlLink:
     def open(self) -> bytes:
         """Returns what a peer needs to connect, which as yet holds no key to any memory."""
         self._agent = self._new_agent()
+        # NIXL also connects to itself. Over RDMA, a peer's endpoint can appear at any later time.
+        self._ucp = lanes.owner_of(self._agent.name)
+        self._own_endpoints = lanes.endpoints(self._ucp, self._agent.name)
         return self._agent.metadata()
 
     def lane_if_prepared(self, remote: NixlAddress, local: Memory) -> Lane | None:
@@ -52,13 +55,13 @@ class NixlLink:
 
     def prepare(self, remote: NixlAddress, local: Memory) -> Lane:
         if self._agent is None:
-            self._agent = self._new_agent()
-        self._agent.register(local)
+            self.open()
+        self._open.register(local)
         self._remote = remote.region
         if not self._metadata:
             self._connect(remote, local)
         elif remote.metadata != self._metadata:  # It has registered more memory.
-            self._agent.connect(remote.metadata)
+            self._open.connect(remote.metadata)
         self._metadata = remote.metadata
         return self._lane
 
@@ -122,15 +125,12 @@ class NixlLink:
         return self._agent
 
     def _connect(self, remote: NixlAddress, local: Memory) -> None:
-        context = self._open.name
-        ucp = lanes.owner_of(context)
-        before = lanes.endpoints(ucp, context)  # NIXL also connects to itself.
         self._peer = self._open.connect(remote.metadata)
-        new = lanes.endpoints(ucp, context) - before
+        new = lanes.endpoints(self._ucp, self._open.name) - self._own_endpoints
         gpu_ends = sum(end.device is not None for end in (remote.region, Region.of(local)))
         self._lane = Lane.UNKNOWN
         if len(new) == 1:
-            self._lane = lanes.endpoint_lane(ucp, new.pop(), gpu_ends=gpu_ends)
+            self._lane = lanes.endpoint_lane(self._ucp, new.pop(), gpu_ends=gpu_ends)
 
     def _move(
         self,
