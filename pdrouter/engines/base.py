@@ -136,6 +136,7 @@ class Load:
     output_tokens: float | None = None
     kv_tokens: int | None = None  # The size of its KV memory.
     asleep: bool = False
+    caches_prefixes: bool | None = None  # Where the engine tells.
 
 
 class Dialect(ABC):
@@ -152,6 +153,9 @@ class Dialect(ABC):
     # Whether a lower `priority` is more urgent, as it is in the gateway.
     low_priority_first: ClassVar[bool] = True
     salts_messages: ClassVar[bool] = True  # Whether that route takes `cache_salt`.
+    # The routes that use its prefix cache with no salt, and the flag that turns that cache off.
+    unsalted_apis: ClassVar[frozenset[Api]] = frozenset({Api.TRANSCRIPTIONS, Api.TRANSLATIONS})
+    no_cache_flag: ClassVar[str] = "--no-enable-prefix-caching"
     # The keys that a fleet file may put under `options`, with their defaults.
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {}
 

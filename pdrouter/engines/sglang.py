@@ -7,6 +7,8 @@ import msgspec
 
 from pdrouter.engines import wire
 from pdrouter.engines.base import (
+    GENERATING_APIS,
+    LOOKUP_APIS,
     Abilities,
     Api,
     Body,
@@ -54,6 +56,8 @@ class Sglang(Dialect):
     max_load_bytes = 512 * 1024  # A rank takes under 1 KB.
     low_priority_first = False  # By default.
     salts_messages = False
+    unsalted_apis = frozenset(Api) - GENERATING_APIS - LOOKUP_APIS
+    no_cache_flag = "--disable-radix-cache"
     option_defaults: ClassVar[Mapping[str, str | int | None]] = {
         "bootstrap_host": None,
         "bootstrap_port": 8998,

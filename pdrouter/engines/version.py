@@ -1,4 +1,4 @@
-"""The one reader of an engine's version."""
+"""The one reader of an engine's version, and of the settings that SGLang tells with it."""
 
 import re
 
@@ -11,6 +11,17 @@ RELEASE = re.compile(r"([\w.!-]{1,64})(\+.*)?", re.ASCII)
 
 class _Reply(msgspec.Struct):
     version: str
+
+
+class _Settings(msgspec.Struct):
+    disable_radix_cache: bool = False
+
+
+def may_cache_prefixes(reply: bytes) -> bool:
+    try:
+        return not msgspec.json.decode(reply, type=_Settings).disable_radix_cache
+    except (ValueError, RecursionError):
+        return True
 
 
 def read_version(reply: bytes) -> str:

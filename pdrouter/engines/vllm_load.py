@@ -85,17 +85,23 @@ def read_load(reply: bytes) -> dict[int, Load]:
             ranks.setdefault(rank, {})[name] = value
     # Every rank of a server has the same format and size.
     exact, config = first.get(b"kvtransfer_format_info"), first.get(b"vllm:cache_config_info")
-    claim, kv_tokens = _read_config(config[0]) if config else (None, None)
+    claim, kv_tokens, caches = _read_config(config[0]) if config else (None, None, None)
     start = first.get(b"process_start_time_seconds") or first.get(b"vllm:prompt_tokens_created")
     claim, started = _read_format(exact[0]) if exact else claim, start[1] if start else None
     return {
-        rank: _load(values, claim, kv_tokens, started)
+        rank: _load(values, claim, kv_tokens, started, caches)
         for rank, values in sorted(ranks.items())
         if b"vllm:num_requests_running" in values and b"vllm:num_requests_waiting" in values
     }
 
 
-def _load(values: _Values, kv: KvClaim | None, tokens: int | None, started: float | None) -> Load:
+def _load(
+    values: _Values,
+    kv: KvClaim | None,
+    tokens: int | None,
+    started: float | None,
+    caches: bool | None,
+) -> Load:
     return Load(
         running=int(values[b"vllm:num_requests_running"]),
         waiting=int(values[b"vllm:num_requests_waiting"]),
@@ -110,6 +116,7 @@ def _load(values: _Values, kv: KvClaim | None, tokens: int | None, started: floa
         output_tokens=values.get(b"vllm:generation_tokens_total"),
         kv_tokens=tokens,
         asleep=values.get(b"vllm:engine_sleep_state") == 0,
+        caches_prefixes=caches,
     )
 
 
@@ -161,8 +168,8 @@ def _read_format(text: bytes) -> KvClaim:
 
 
 @lru_cache(_REMEMBERED_LABELS)
-def _read_config(text: bytes) -> tuple[KvClaim, int | None]:
-    """The KV format, and the tokens that the KV memory holds."""
+def _read_config(text: bytes) -> tuple[KvClaim, int | None, bool | None]:
+    """The KV format, the tokens that the KV memory holds, and whether prefixes are cached."""
     labels = _labels(text) or {}
 
     def number(label: str) -> int:
@@ -179,7 +186,8 @@ def _read_config(text: bytes) -> tuple[KvClaim, int | None]:
     )
     if dtype and not claim.dtype:
         claim = replace(claim, fp8=dtype.startswith("fp8"))
-    return claim, number("kv_cache_size_tokens") or None
+    caches = {"True": True, "False": False}.get(labels.get("enable_prefix_caching", ""))
+    return claim, number("kv_cache_size_tokens") or None, caches
 
 
 def _labels(text: bytes) -> _Labels | None:

@@ -35,6 +35,7 @@ class Server:
         self.problem: str | None = None  # Why its last probe failed.
         self.stall: Stall | None = None  # While it answers nothing, or computes nothing.
         self.started: float | None = None  # When its process did, if it tells.
+        self.caches_prefixes = True  # Unless it tells otherwise.
         self.losses = 0  # Times that the network was found to have lost its connections.
         self.endpoints = [
             WorkerEndpoint(spec.name, quote(spec.name).encode(), self, self._peer(rank, {}))

@@ -11,7 +11,7 @@ import msgspec
 from pdrouter.config.settings import Limits
 from pdrouter.engines.base import Load
 from pdrouter.engines.models import MAX_MODELS_BYTES, MODELS_PATH, context_tokens, read_cards
-from pdrouter.engines.version import MAX_VERSION_BYTES, read_version
+from pdrouter.engines.version import MAX_VERSION_BYTES, may_cache_prefixes, read_version
 from pdrouter.gateway.fleet.endpoint import Server, Stall, WorkerEndpoint
 from pdrouter.gateway.fleet.stall import StallWatch, Work
 from pdrouter.http.client import Fetched, Pool
@@ -162,6 +162,10 @@ class Monitor:
             reply = await self._get_optional(server.dialect.version_path, MAX_VERSION_BYTES)
             told = read_version(reply)
             self._version, self._version_in_doubt = told or self._version, not told
+            server.caches_prefixes = may_cache_prefixes(reply)
+        for load in loads.values():
+            if load.caches_prefixes is not None:
+                server.caches_prefixes = load.caches_prefixes
         return await self._read_models() if was_away or is_due or server.models_in_doubt else None
 
     async def _read_models(self) -> frozenset[str] | None:

@@ -13,6 +13,8 @@ def confine(api: Api, tenant: Tenant, body: Body) -> Body:
         last = value_of(body, "previous_response_id")
         if api is Api.RESPONSES and last and isinstance(last, str):
             check_owner(tenant, last, "previous_response_id")
+    if "background" in body and tenant.has_neighbours and api is Api.RESPONSES:
+        _check_foreground(body)
     if tenant.models is not None and "lora_path" in body:
         _check_adapters(tenant, value_of(body, "lora_path"))
     if "priority" in body and tenant.is_capped:
@@ -26,6 +28,16 @@ def check_owner(tenant: Tenant, response_id: str, param: str) -> None:
     if not tenant.owns(response_id):
         message = f"Response with id {response_id[:200]!r} not found."
         raise ApiError(404, "response_not_found", message, param)
+
+
+def _check_foreground(body: Body) -> None:
+    """Streamed too, since vLLM goes on with such a stream when its client has left."""
+    if value_of(body, "background") not in (None, False):  # An engine makes true of "yes".
+        message = (
+            "Tenants share this fleet, and a `background` response would run outside their limits "
+            "and usage. Leave it out and stream the response, or use `pdrouter batch`."
+        )
+        raise ApiError(400, "background_not_allowed", message, "background")
 
 
 def _check_adapters(tenant: Tenant, given: object) -> None:

@@ -44,7 +44,7 @@ class _Key(str):
     """A type of our own makes the decoder show us each key."""
 
 
-def fields_of(raw: Buffer) -> dict[str, msgspec.Raw]:
+def fields_of(raw: Buffer | msgspec.Raw) -> dict[str, msgspec.Raw]:
     """An object's fields, with their values undecoded. Raises ValueError."""
     if len(raw) <= FEW_FIELDS_BYTES:
         fields = _FIELDS.decode(raw)

@@ -20,6 +20,7 @@ from pdrouter.gateway.protocol.admin import REQUEST_ID_PATTERN
 from pdrouter.gateway.protocol.confine import confine
 from pdrouter.gateway.protocol.errors import ApiError, unknown_model
 from pdrouter.gateway.protocol.json_text import Json
+from pdrouter.gateway.protocol.media_ids import scoped_fields
 from pdrouter.gateway.protocol.prompt import pieces_in_steps, pieces_of
 from pdrouter.gateway.protocol.tenant import NOBODY, Tenant
 from pdrouter.routing.prefix.approximate import BYTES_PER_TOKEN, PrefixHash, hash_prefixes
@@ -174,6 +175,7 @@ def parse_in_steps(
     api: Api, envelope: Envelope, raw: bytearray, max_depth: int, resolve: Resolver | None = None
 ) -> Steps[ClientRequest]:
     """It takes more than one step only for a large body."""
+    tenant = envelope.tenant
     if raw.startswith(codecs.BOM_UTF8):
         del raw[: len(codecs.BOM_UTF8)]
     try:
@@ -184,22 +186,25 @@ def parse_in_steps(
             as_sent = bytes(raw)
             yield from json_text.mask(raw)
             fields = json_text.fields_of(raw)
+        scoped = (yield from scoped_fields(tenant, cast(Body, fields))) if tenant.salt else None
     except json_text.TooDeep as error:
         raise ApiError(400, "json_too_deep", f"The JSON body {error}.") from None
     except json_text.TooMany as error:
         raise ApiError(400, "json_too_large", f"The JSON body {error}.") from None
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
-    body, pieces = confine(api, envelope.tenant, strip(cast(Body, fields))), None
-    if envelope.engine_priority or envelope.tenant.priority > 0:
+    body, pieces = confine(api, tenant, strip(cast(Body, fields))), None
+    if envelope.engine_priority or tenant.priority > 0:
         _cap_engine_priority(envelope, body)
     if len(raw) > json_text.SMALL_BYTES and api not in LOOKUP_APIS:
         pieces = yield from pieces_in_steps(body)
     request = describe(api, envelope, body, pieces, resolve)
-    if envelope.session:
-        envelope.session = envelope.tenant.tag + envelope.session
+    envelope.session = envelope.session and tenant.tag + envelope.session
     if as_sent:
         raw[:] = as_sent  # The fields are views of it.
+    if scoped:
+        encoded = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in scoped.items()}
+        request.body = request.body | encoded
     return request
 
 

@@ -21,6 +21,8 @@ class Tenant(msgspec.Struct, frozen=True):
     concurrency: int | None = None
     salt: str = ""  # Empty if no tenant has a cache of its own.
     tag: str = ""  # In its responses' ids. The default tenant has the ids that engines choose.
+    has_neighbours: bool = False  # Whether the fleet has other tenants.
+    shares_cache: bool = True
 
     @property
     def is_capped(self) -> bool:
@@ -31,6 +33,9 @@ class Tenant(msgspec.Struct, frozen=True):
 
     def salt_with(self, clients: str) -> str:
         return _digest(self.salt, clients)
+
+    def media_id(self, clients: str) -> str:
+        return _digest(self.salt, "media", clients)
 
     def response_id(self, nonce: int) -> str:
         return f"resp_{self.tag}{nonce:016x}"
@@ -49,11 +54,11 @@ def tenants_by_key(settings: Settings) -> dict[bytes, Tenant]:
     listed = tenants_of(settings)
     # Those that share a cache are salted too, or they could send another's salt as their own.
     is_salted = not all(each.shared_cache for each in listed)
-    tenants = [(each.keys, _tenant(each, is_salted)) for each in listed]
+    tenants = [(each.keys, _tenant(each, is_salted, len(listed) > 1)) for each in listed]
     return {key.encode(): tenant for keys, tenant in tenants for key in keys}
 
 
-def _tenant(settings: TenantSettings, is_salted: bool) -> Tenant:
+def _tenant(settings: TenantSettings, is_salted: bool, has_neighbours: bool) -> Tenant:
     name = settings.name
     return Tenant(
         name,
@@ -63,6 +68,8 @@ def _tenant(settings: TenantSettings, is_salted: bool) -> Tenant:
         settings.limits.concurrency,
         salt=_digest("salt", "" if settings.shared_cache else name) if is_salted else "",
         tag="" if name == DEFAULT_TENANT else f"t{_digest('tag', name)[:TAG_DIGITS]}_",
+        has_neighbours=has_neighbours,
+        shares_cache=settings.shared_cache,
     )
 
 

@@ -39,7 +39,10 @@ class ProxyService:
         if request.model is None and request.api not in UNNAMED_APIS and self._has_unlike_models():
             message = "Name a `model`: this gateway has several. GET /v1/models lists them."
             raise ApiError(400, "model_required", message, "model")
-        if request.api is Api.MESSAGES and request.envelope.tenant.salt and self._drops_salt():
+        tenant = request.envelope.tenant
+        if tenant.has_neighbours and not tenant.shares_cache:
+            self._check_isolated(request)
+        if request.api is Api.MESSAGES and tenant.salt and self._drops_salt():
             request, reply = as_chat(request, reply)
         context, job = self.context, self._job_for(request, located)
         if (
@@ -119,6 +122,26 @@ class ProxyService:
             is_further=request.is_further,
             is_one_context=api in GENERATING_APIS,
         )
+
+    def _check_isolated(self, request: ClientRequest) -> None:
+        """Where a prefix cache takes no salt, an answer's time tells what others have sent."""
+        api, registry = request.api, self.context.registry
+        if not any(api in dialect.unsalted_apis for dialect in registry.dialects.values()):
+            return
+        workers = self.context.dispatch.workers
+        for name, endpoint in registry.endpoints.items():
+            server = endpoint.server
+            if not (server.caches_prefixes and api in server.dialect.unsalted_apis):
+                continue
+            # One that is still starting passes for serving every model.
+            is_known = server.model_cards or (server.probed.is_set() and server.problem is None)
+            if is_known and name in workers and workers[name].serves(request.model):
+                message = (
+                    f"This model's workers take no cache salt on {api}, so it cannot keep "
+                    f"tenants' prompts apart. Start them with {server.dialect.no_cache_flag}, or "
+                    "set `shared_cache` for this tenant."
+                )
+                raise ApiError(403, "route_not_isolated", message)
 
     def _drops_salt(self) -> bool:
         return not all(it.salts_messages for it in self.context.registry.dialects.values())

@@ -38,6 +38,7 @@ def state_of(
         server.started,
         msgspec.json.encode(server.model_cards) if with_cards else None,
         server.stall.cause if server.stall else None,
+        server.caches_prefixes,
     )
 
 
@@ -124,6 +125,7 @@ class Mirror:
         server.problem, server.started = theirs.problem, theirs.started
         since = server.stall.since if server.stall else asyncio.get_running_loop().time()
         server.stall = Stall(theirs.stall, since) if theirs.stall else None
+        server.caches_prefixes = theirs.caches_prefixes
         server.model_cards = self._cards.get(url, [])
         server.note_discovery({rank: it.discovered for rank, it in enumerate(theirs.workers)})
         for endpoint, state in zip(server.endpoints, theirs.workers, strict=True):

@@ -100,6 +100,7 @@ class ServerState(Struct, frozen=True):
     started: float | None  # As the worker tells it. It is only compared with itself.
     cards: bytes | None = None  # As JSON, if they have changed.
     stall: str | None = None  # Its cause.
+    caches_prefixes: bool = True
 
 
 class State(Message, frozen=True):

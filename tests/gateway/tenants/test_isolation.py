@@ -1,13 +1,16 @@
 """What one tenant may ask of an engine, and what it can learn of another."""
 
 import json
+import re
 
+import msgspec
 import pytest
 
 from bench.harness.reading import read
 from pdrouter.config.settings import Limits, Settings
 from pdrouter.engines.base import Api
 from pdrouter.gateway.protocol.errors import ApiError
+from pdrouter.gateway.protocol.json_text import SMALL_BYTES
 from pdrouter.gateway.protocol.request import parse, read_envelope
 from pdrouter.gateway.protocol.tenant import Tenant, tenants_by_key
 from pdrouter.gateway.tenants.bodies import BodyMemory
@@ -90,6 +93,97 @@ def test_no_request_is_more_urgent_than_its_tenant(
     forwarded = b"x-vllm-priority: %b\r\n" % in_header if in_header else b""
     assert (request.priority, request.body.get("priority")) == (ranked, in_body)
     assert request.envelope.forwarded == forwarded
+
+
+def relayed(who, text, api=Api.CHAT, tenants=TEAMS):
+    envelope = read_envelope({}, True)
+    envelope.tenant = tenants_by_key(Settings(tenants=tenants))[who.encode()]
+    return msgspec.json.encode(parse(api, envelope, text.encode(), 16).body)
+
+
+@pytest.mark.parametrize(
+    ("api", "shape"),
+    [
+        (Api.CHAT, '{"messages": [{"role": "user", "content": "Hi"}, {"content": [@]}]}'),
+        (Api.CHAT, r'{"m\u0065ssages": [{"c\u006fntent" : [@], "x": [NaN, "\ud83d"]}]}'),
+        (Api.CHAT_BATCH, '{"messages": [[{"content": [@]}]]}'),
+        (Api.TOKENIZE, '{"messages": [{"content": [@]}]}'),
+        (Api.RESPONSES, '{"input": [{"type": "function_call_output", "output": [@]}]}'),
+        (Api.EMBEDDINGS, '{"input": [{"content": [@]}]}'),
+        (Api.RERANK, '{"query": {"content": [@]}, "documents": ["x", {"content": [@]}]}'),
+        (Api.SCORE, '{"text_1": {"content": [@]}, "data_2": [{"content": [@]}]}'),
+    ],
+)
+def test_a_media_uuid_is_its_tenants_own_however_it_is_written(api, shape):
+    def scoped(who, member):
+        body = relayed(who, shape.replace("@", f'{{"image_url": null, {member}}}'), api)
+        (found,) = set(re.findall(r'"uuid":"(\w+)"', body.decode()))
+        expected = shape.replace("@", f'{{"image_url": null, "uuid": "{found}"}}')
+        got = {name: value for name, value in json.loads(body).items() if name != "cache_salt"}
+        assert json.dumps(got) == json.dumps(json.loads(expected))
+        return found
+
+    spellings = ['"uuid":"7"', '"uuid" : 7', r'"\u0075u\u0069d":"\u0037"', '"uuid":"x","uuid":"7"']
+    (own,) = {scoped("a", member) for member in spellings}
+    tries = [scoped(who, f'"uuid":"{given}"') for who in "bc" for given in ("7", own)]
+    assert len({"7", own, scoped("a", '"uuid":"8"'), *tries}) == 7
+    assert scoped("d", spellings[0]) == scoped("c", spellings[0])
+
+
+def test_a_uuid_is_found_across_the_steps_of_a_large_body():
+    head, part = '[{"content":[{"image_url":"', r'","\u0075\u0075\u0069\u0064":"mine"}]}]'
+    for before in (0, 3, 27, 40):
+        messages = head.ljust(SMALL_BYTES - before, "A") + part
+        assert b"mine" not in relayed("a", f'{{"messages":{messages}}}')
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "tenants"),
+    [
+        ("messages", [{"content": [{"type": "tool_use", "input": {"uuid": "7"}}]}], TEAMS),
+        ("messages", [{"content": [{"image_url": "x", "uuid": None}, {"text": "uuid"}]}], TEAMS),
+        ("documents", [{"uuid": "7", "text": '{"uuid": "7"}'}], TEAMS),
+        ("messages", [{"content": [{"image_url": None, "uuid": "7"}]}], TEAMS[2:]),
+    ],
+)
+def test_any_other_uuid_passes_byte_for_byte(field, value, tenants):
+    assert json.dumps(value).encode() in relayed("c", json.dumps({field: value}), tenants=tenants)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("background", [True, "yes", 1])
+def test_only_a_lone_tenant_may_leave_a_response_running(background, stream):
+    body = {"background": background, "stream": stream}
+    for tenants in (TEAMS, TEAMS[2:]):
+        with pytest.raises(ApiError, match="pdrouter batch") as refusal:
+            sent("c", body, api=Api.RESPONSES, tenants=tenants)
+        assert (refusal.value.status, refusal.value.code) == (400, "background_not_allowed")
+    assert "background" in sent("a", body, api=Api.RESPONSES, tenants=TEAMS[:1]).body
+    assert "background" in sent("a", body | {"background": False}, api=Api.RESPONSES).body
+
+
+@pytest.mark.parametrize("sglang", [False, True])
+def test_a_route_that_drops_the_salt_needs_workers_with_no_prefix_cache(rig, sglang):
+    role = "both" if sglang else None
+    engines = [rig.engine(models=(name,), sglang_role=role) for name in ("cached", "plain")]
+    for engine, caches in zip(engines, (True, False), strict=True):
+        info = {"version": "1", "disable_radix_cache": not caches}
+        engine.routes["/server_info"] = lambda call, info=info: call.reply(200, info)
+        engine.metrics = (
+            "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
+            f'vllm:cache_config_info{{enable_prefix_caching="{caches}"}} 1\n'
+        )
+        engine.behaviour = lambda call: call.reply(200, {})
+    front = rig.gateway(pool("both", *engines), tenants=TEAMS)
+
+    def statuses(who, model):
+        form = {"data": {"model": model}, "files": {"file": b"sound"}, "headers": key(who)}
+        heard = front.http.post(Api.TRANSCRIPTIONS, **form)
+        embedded = front.post({"model": model, "input": "x"}, Api.EMBEDDINGS, headers=key(who))
+        return heard.status_code, embedded.status_code
+
+    assert statuses("a", "cached") == (403, 403 if sglang else 200)
+    assert statuses("a", "plain") == statuses("c", "cached") == (200, 200)
 
 
 def test_a_tenant_sees_and_uses_only_its_models(rig):
