@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from pdrouter.routing import events as m
 from pdrouter.routing.attempts import Attempts, Request
+from pdrouter.routing.candidates import Candidates
 from pdrouter.routing.crashes import History
 from pdrouter.routing.fleet import Fleet
 from pdrouter.routing.retry_budget import RetryBudget
@@ -11,6 +12,7 @@ from pdrouter.routing.types import (
     DECODE,
     PREFILL,
     Fault,
+    Job,
     Leg,
     Refusal,
 )
@@ -49,7 +51,7 @@ class Faults:
             self._fleet.review(worker, before, self._attempts.now)
         if may_be_link and (placement := request.placement) and placement.prefill:
             if event.blames and not is_own:
-                self._rest_pairs(request, self.workers[placement.decode])
+                self._rest_pairs(request.job, placement.prefill, self.workers[placement.decode])
             request.avoid |= {worker.name} if goes_whole else {placement.prefill, placement.decode}
         if goes_whole and event.can_retry:
             request.job, request.handoff_failed = whole, True
@@ -81,13 +83,15 @@ class Faults:
             if request is not None and request.reserved == leg:
                 self.fail(request, leg, Fault.STALE, can_retry=True)
 
-    def _rest_pairs(self, failed: Request, decoder: Worker) -> None:
-        """Those with a late handoff there too, or all that has queued would be sent their way."""
-        now, handed = self._attempts.now, decoder.latency.batch.handed
-        late = [leg.job for leg, seq in handed.items() if now - seq.seen_at > LATE_HANDOFF_SECONDS]
-        for request in (failed, *map(self._attempts.requests.__getitem__, late)):
-            assert request.placement is not None
-            self._fleet.rest_pair(request.placement, request.job, now)
+    def _rest_pairs(self, job: Job, prefill: str, decoder: Worker) -> None:
+        """With more handoffs late there, all its pairs: what has queued would go to the next."""
+        now, fleet = self._attempts.now, self._fleet
+        fleet.rest_pairs({(prefill, decoder.name)}, job, now)
+        waits = (now - seq.seen_at for seq in decoder.latency.batch.handed.values())
+        if max(waits, default=0.0) > LATE_HANDOFF_SECONDS:
+            found = fleet.placer.candidates(job, self.workers.values())
+            partners = found.partners(decoder) if isinstance(found, Candidates) else []
+            fleet.rest_pairs({(each.name, decoder.name) for each in partners}, job, now)
 
     def _add_strikes(self, request: Request, legs: list[Leg]) -> None:
         history = request.history = request.history or History()

@@ -10,7 +10,6 @@ from pdrouter.routing.suitability import Suitability
 from pdrouter.routing.types import (
     Intent,
     Job,
-    Placement,
 )
 from pdrouter.routing.worker import DOWN, Worker
 
@@ -47,12 +46,12 @@ class Fleet:
         elif not worker.is_trusted(now):
             self.placer.suspect(worker)
 
-    def rest_pair(self, placement: Placement, job: Job, now: float) -> None:
+    def rest_pairs(self, names: Set[tuple[str, str]], job: Job, now: float) -> None:
         """Unless nothing else could serve such a job, since the fault may be the job's own."""
-        pairs, names = self.placer.pairs, (placement.prefill or "", placement.decode)
-        if not pairs.allows(*names):
+        pairs = self.placer.pairs
+        if not (names := {each for each in names if pairs.allows(*each)}):
             return
-        self.set_pairs(pairs.with_resting(pairs.resting | {names}))
+        self.set_pairs(pairs.with_resting(pairs.resting | names))
         if self.placer.can_serve(job, self.workers.values(), NOBODY):
             self._rest_ends = now + REST_SECONDS
         else:

@@ -1,5 +1,7 @@
 """Workers that come, go and restart, and pairs that rest."""
 
+import pytest
+
 from pdrouter.routing import events as m
 from pdrouter.routing import suitability
 from pdrouter.routing.fleet import REST_SECONDS
@@ -40,17 +42,17 @@ def test_with_no_pair_probe_a_pair_rests_for_a_time():
     assert phases == [Phase.WHOLE, Phase.WHOLE, Phase.PREFILL]
 
 
-def test_a_failed_handoff_rests_the_pairs_whose_handoffs_are_late_and_none_gets_another():
+@pytest.mark.parametrize(("waited", "resting"), [(0.1, 1), (5.0, 3)])
+def test_a_failed_handoff_rests_its_pair_or_if_others_are_late_all_of_that_workers(waited, resting):
     dispatcher = fleet(["p1", "p2", "p3", "d"], Mode.SPLIT, "round-robin")
-    prefills = [arrive(dispatcher, number)[0].leg for number in (1, 2, 3, 5)]
-    decodes = [
-        dispatcher.handle(m.Prefilled(leg), now)[0].leg
-        for leg, now in zip(prefills, (0.0, 0.0, 4.9), strict=False)
-    ]
-    dispatcher.handle(m.Failed(decodes[0], Fault.ERROR), 5.0)
-    assert dispatcher.pairs.resting == {(leg.worker, "d") for leg in prefills[:2]}
-    release, again = dispatcher.handle(m.Prefilled(prefills[3]), 5.0)
-    assert (release.leg, again.placement.prefill) == (prefills[3], prefills[2].worker)
+    first, second, _, fourth = [arrive(dispatcher, number)[0].leg for number in (1, 2, 3, 5)]
+    failed, _ = [dispatcher.handle(m.Prefilled(leg), 0.0)[0].leg for leg in (first, second)]
+    dispatcher.handle(m.Failed(failed, Fault.ERROR), waited)
+    assert (first.worker, "d") in dispatcher.pairs.resting
+    assert len(dispatcher.pairs.resting) == resting
+    release, again = dispatcher.handle(m.Prefilled(fourth), waited)
+    assert (release.leg, again.leg.attempt) == (fourth, 2)
+    assert again.placement.prefill != fourth.worker == first.worker
 
 
 def test_a_handle_is_not_left_with_a_silent_worker_though_there_is_no_other():
