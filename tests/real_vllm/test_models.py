@@ -214,4 +214,5 @@ def check_draft_layer(pair, gateway):
         weights.append(control(pair.decode, "weigh_and_clear_cache")[-1])
     assert len(weights[0]) == 3
     assert min(weights[0]) > 0
-    assert weights[1] == pytest.approx(weights[0], rel=1e-4)
+    # After a load, vLLM pads the first step with one more token.
+    assert weights[1] == pytest.approx(weights[0], rel=1.5 / LENGTHS[0])
