@@ -34,3 +34,9 @@ def rig(caplog):
     running.close()
     crashes = [r for r in caplog.get_records("call") if r.levelno >= logging.ERROR and r.exc_info]
     assert not crashes
+
+
+@pytest.fixture
+def _no_bytecode(monkeypatch):
+    """For children under a limit on file size, which would leave cut-off bytecode to every test."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

@@ -46,6 +46,7 @@ def test_the_output_is_openais(batch):
     assert (failed["status_code"], failed["body"]["error"]["code"]) == (404, "model_not_found")
 
 
+@pytest.mark.usefixtures("_no_bytecode")
 def test_kills_and_a_full_disk_lose_no_line_and_double_none(rig, batch):
     engine = rig.engine()
     front = rig.gateway(pool("both", engine))

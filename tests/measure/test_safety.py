@@ -313,6 +313,7 @@ def test_a_split_arm_never_counts_if_it_is_served_whole(server, capsys, verdict,
 
 
 @pytest.mark.parametrize("out", ["", "--out out"])
+@pytest.mark.usefixtures("_no_bytecode")
 def test_a_full_disk_does_not_lose_a_finished_run(server, out):
     """No file may grow past a few bytes, LoadGen's logs included."""
     line = f"bench run --url {server.url} --rate 50 --duration 0.2 --output-tokens 4 --json {out}"

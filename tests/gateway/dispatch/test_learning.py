@@ -27,7 +27,7 @@ def told(monkeypatch):
     ("fields", "tokens"),
     [
         pytest.param({}, 8, id="unstreamed"),
-        pytest.param({"stream": True}, 9, id="eight-and-the-finish"),
+        pytest.param({"stream": True}, 8, id="usage-not-asked-for"),
         pytest.param({"stream": True, "stream_options": {"include_usage": True}}, 8, id="usage"),
     ],
 )

@@ -88,6 +88,7 @@ def test_gateways_with_one_key_record_one_trace_with_nothing_that_a_client_wrote
     assert whole
 
 
+@pytest.mark.usefixtures("_no_bytecode")
 def test_each_process_records_and_a_full_disk_stops_only_that(rig, tmp_path):
     folder = tmp_path / "recording"
     sent = []
