@@ -56,6 +56,10 @@ def test_kills_and_a_full_disk_lose_no_line_and_double_none(rig, batch):
     def fill_disk_early():
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 
+    def hear_interrupts():
+        """A test run in the background passes on that they are ignored."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     full = subprocess.run(command, preexec_fn=fill_disk_early, capture_output=True, text=True)
     assert (full.returncode, "cannot write" in full.stderr) == (2, True), full.stderr
     assert 0 < len(batch.rows) < 15
@@ -64,7 +68,7 @@ def test_kills_and_a_full_disk_lose_no_line_and_double_none(rig, batch):
         due = len(batch.rows) + 10
         engine.behaviour = lambda call: call.cut("hang")
         in_turn(engine, *[serve] * 10)
-        with subprocess.Popen(command) as process:
+        with subprocess.Popen(command, preexec_fn=hear_interrupts) as process:
             try:
                 wait_until(lambda due=due: batch.out.read_bytes().count(b"\n") == due, 120)
             finally:

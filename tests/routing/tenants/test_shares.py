@@ -76,7 +76,10 @@ def test_a_cached_prompt_is_billed_for_what_was_computed():
 
 def test_a_tenants_own_target_sets_the_pace_and_one_out_of_reach_does_not():
     def tpot_of_chat(chat, bulk):
-        tenants = TenantSpec("chat", slo=Slo(tpot=chat)), TenantSpec("bulk", slo=Slo(tpot=bulk))
+        tenants = (
+            TenantSpec("chat", slo=Slo(2, tpot=chat)),
+            TenantSpec("bulk", slo=Slo(2, tpot=bulk)),
+        )
         setup = replace(fleet(PROFILE, 2), targets=Targets(), tenants=tenants)
         timings = simulated(setup, both(3, 0.1, 40), (0, 40)).timings["chat"]
         return sorted(t.tpot for t in timings if t.due > 10)[-3]

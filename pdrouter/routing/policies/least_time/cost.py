@@ -78,8 +78,8 @@ class Search:
                 self.obstacle = self.obstacle if all(map(self._judge, busy)) else Obstacle.BUSY
             return
         # A long prompt that can wait leaves some worker soon free for one that cannot.
-        soon = self.urgent_ttft / 2
-        if first.seconds > soon and len(free) == 1 and busy and min(map(BACKLOG, busy)) > soon:
+        long = self.urgent_ttft / 2
+        if first.seconds > long and len(free) == 1 and busy and min(map(BACKLOG, busy)) > long / 2:
             return
         self._estimate(busy)
         ranked = self.ranked = free + busy
