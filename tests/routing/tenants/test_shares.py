@@ -84,7 +84,7 @@ def test_a_tenants_own_target_sets_the_pace_and_one_out_of_reach_does_not():
         timings = simulated(setup, both(3, 0.1, 40), (0, 40)).timings["chat"]
         return sorted(t.tpot for t in timings if t.due > 10)[-3]
 
-    assert tpot_of_chat(0.025, 0.001) < 0.025 < tpot_of_chat(0.2, 0.2)
+    assert tpot_of_chat(0.025, 0.001) < 0.025 < tpot_of_chat(0.08, 0.08)
 
 
 def one_slot(*tenants, length=12):
