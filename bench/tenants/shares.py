@@ -218,7 +218,7 @@ def main() -> None:
     add("--simulated", action="store_true", help="in the simulator, in place of live processes")
     add("--only", choices=RUNS, action="append", help="one run; may be repeated")
     add_fleet_arguments(parser)
-    add("--seconds", type=positive_float, default=120.0, help="of each run (default: 120)")
+    add("--seconds", type=positive_float, default=180.0, help="of each run (default: 180)")
     command.run(parser, measure, render)
 
 
