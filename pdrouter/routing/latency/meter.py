@@ -60,8 +60,8 @@ class Meter:
         work = prompts.work_of(self._line.pop(leg))
         if not is_first:
             seconds = min(work, seconds) if computed else 0.0
-        elif self._line and seconds > work:  # The next in line may have shared its last step.
-            seconds -= min(seconds - work, prompts.speed.b * min(prompts.tokens, STEP_TOKENS))
+        elif self._line and seconds > work:  # Those behind it may have shared its last steps.
+            seconds = work * max(1.0, seconds / (work + prompts.work))
         self._for_prompts -= seconds
         self._uses[leg].prompt_seconds = seconds
 
@@ -114,7 +114,7 @@ class Meter:
         fill = self.fill
         if with_prompts:  # Each step then takes a chunk of them too.
             prompts, fill = self._prompts, 1.0
-            work = prompts.speed.b * prompts.tokens + prompts.speed.c * prompts.pairs
+            work = prompts.work
             chunk = work * min(1.0, STEP_TOKENS / max(1.0, prompts.tokens))
             part = max(0.0, min(work - self._for_prompts, with_prompts * chunk / (chunk + step)))
             self._for_prompts += part

@@ -56,6 +56,11 @@ class Prompts:
         """The most of its line that the worker can rightly report as waiting."""
         return len(self.line) - (self._first is not None and not self._first.heard)
 
+    @property
+    def work(self) -> float:
+        """Of the whole line."""
+        return self.speed.b * self.tokens + self.speed.c * self.pairs
+
     def backlog(self, now: float) -> float:
         """How long a prompt that is sent now would wait for those in line."""
         first, speed = self._first, self.speed
@@ -80,8 +85,7 @@ class Prompts:
         """A running total of the seconds that it has spent on prompts."""
         if self._first is None or now < self.began:
             return self._done
-        work = self.speed.b * self.tokens + self.speed.c * self.pairs
-        return self._done + min(work, now - self.began)
+        return self._done + min(self.work, now - self.began)
 
     def work_of(self, prompt: Prompt) -> float:
         return self.speed.b * prompt.tokens + self.speed.c * prompt.pairs
@@ -90,8 +94,7 @@ class Prompts:
         if self._first is None:
             self._first, self.began = prompt, now + self.speed.a
         else:
-            work = self.speed.b * self.tokens + self.speed.c * self.pairs
-            left = min(1.0, max(0.0, 1 - (now + self.speed.a - self.began) / work))
+            left = min(1.0, max(0.0, 1 - (now + self.speed.a - self.began) / self.work))
             prompt.tokens_ahead, prompt.pairs_ahead = self.tokens * left, self.pairs * left
         self.usual_seconds += (self.work_of(prompt) - self.usual_seconds) * tuning.NOISE
         self.line[leg] = self._last = prompt
