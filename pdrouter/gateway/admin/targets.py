@@ -37,7 +37,7 @@ class Targets:
         slo = self.of(record.tenant)
         if slo.ttft is None or record.flex:
             return None
-        if record.least_ttft(now) > slo.ttft + slo.ttft_per_token * record.prompt_tokens:
+        if record.least_ttft(now) > _first_token_limit(slo, record):
             return False
         return None if record.first_output is None else True
 
@@ -48,10 +48,21 @@ class Targets:
     def is_slow(self, record: Record, now: float) -> bool:
         if record.flex or record.outcome is Outcome.REJECTED:
             return False
-        slo = self.of(record.tenant)
+        slo, usage = self.of(record.tenant), record.usage
+        first, each = _first_token_limit(slo, record), slo.tpot or SLOW_TPOT_SECONDS
+        if record.least_ttft(now) > first:
+            return True
+        if record.first_output is not None:
+            return (record.tpot or 0.0) > each or (record.wait(now) or 0.0) > SLOW_WAIT_SECONDS
+        # An unstreamed answer shows only its whole time.
         return (
-            self.ttft_met(record, now) is False
-            or (slo.ttft is None and record.least_ttft(now) > SLOW_WAIT_SECONDS)
-            or (record.tpot or 0.0) > (slo.tpot or SLOW_TPOT_SECONDS)
-            or (record.first_output is not None and (record.wait(now) or 0.0) > SLOW_WAIT_SECONDS)
+            usage is not None
+            and record.outcome is Outcome.OK
+            and record.ended - record.arrived > first + each * usage.completion_tokens
         )
+
+
+def _first_token_limit(slo: Slo, record: Record) -> float:
+    if slo.ttft is None:
+        return SLOW_WAIT_SECONDS
+    return slo.ttft + slo.ttft_per_token * record.prompt_tokens

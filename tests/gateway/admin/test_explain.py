@@ -1,11 +1,13 @@
 """`GET /admin/requests`, and `pdrouter status --request`."""
 
+import asyncio
 import json
 
 import pytest
 from msgspec.structs import replace
 
 from pdrouter.cli.main import build_parser
+from pdrouter.config.settings import Targets
 from pdrouter.errors import UsageError
 from pdrouter.routing import events as m
 from pdrouter.routing.dispatcher import Dispatcher
@@ -106,6 +108,22 @@ def test_the_list_is_newest_first_and_bounded(rig):
     assert [row["request_id"] for row in listed] == ["c", "b"]
     for limit in ("0", "1001", "-1", "many", "9" * 5000):
         assert front.http.get(f"/admin/requests?limit={limit}").status_code == 400
+
+
+def test_an_unstreamed_answer_is_slow_for_its_length(rig):
+    async def late(call):
+        await asyncio.sleep(1)
+        await call.serve()
+
+    engine = rig.engine()
+    targets = Targets(ttft_seconds=0.5, tpot_seconds=0.1)
+    front = rig.gateway(pool("both", engine), targets=targets)
+    engine.behaviour = late
+    for name, tokens in (("short", 2), ("long", 1000)):
+        front.post(chat(max_tokens=tokens), headers={"x-request-id": name})
+        explained(front, name)
+    listed = front.http.get("/admin/requests?only=slow").json()["requests"]
+    assert [row["request_id"] for row in listed] == ["short"]
 
 
 def test_they_take_a_key(rig):
