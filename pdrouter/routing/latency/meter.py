@@ -5,11 +5,13 @@ an answer has what its tokens add to each step, with an equal part of the rest.
 """
 
 from math import sqrt
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from pdrouter.routing.latency.decode import SEQ_TOKENS, Batch
 from pdrouter.routing.latency.prefill import STEP_TOKENS, Prompt, Prompts
 from pdrouter.routing.types import Job, Leg
+
+MOST_OVER_ESTIMATE: Final = 2.0  # Prompts that take longer are taken to wait, as for memory.
 
 
 class Reading(NamedTuple):
@@ -116,7 +118,8 @@ class Meter:
             prompts, fill = self._prompts, 1.0
             work = prompts.work
             chunk = work * min(1.0, STEP_TOKENS / max(1.0, prompts.tokens))
-            part = max(0.0, min(work - self._for_prompts, with_prompts * chunk / (chunk + step)))
+            most = MOST_OVER_ESTIMATE * work - self._for_prompts
+            part = max(0.0, min(most, with_prompts * chunk / (chunk + step)))
             self._for_prompts += part
             seconds -= part
         each = seconds * (1 - speed.c * self._tokens / step) / count

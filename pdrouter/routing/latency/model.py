@@ -214,8 +214,10 @@ class LatencyModel:
         if seconds <= 0:
             return
         self._settled, worked = now, self.prompts.worked(now)
-        if self.prompts.line and now > self.prompts.began:
-            self._busy += min(seconds, now - self.prompts.began)
+        if self.prompts.line:
+            # A long fixed delay may hide work on the next prompt, so it times no step.
+            began = self.prompts.began - max(0.0, self.prompts.speed.a - tuning.LOOKAHEAD_SECONDS)
+            self._busy += max(0.0, min(seconds, now - began))
         batch = self.batch
         if not batch.streaming:
             self.behind = self.stall_per_token = 0.0

@@ -24,6 +24,7 @@ class Bill:
         self.gpu_seconds: dict[str, float] = {}  # Of its closed legs, by worker.
         self._prompts = self._answers = 0.0  # The parts of those that count against the share.
         self._charged = 0.0
+        self._expected = 0.0  # Of its answer. Set once, or noise would move all bills together.
 
     def accrue(self, leg: Leg, worker: Worker, now: float) -> None:
         """Due as an attempt starts, and now and then while it runs."""
@@ -32,7 +33,8 @@ class Bill:
             prompts = self._prompts + reading.prompt * gpus
             if not self._charged:
                 account.prompt_cost = _mean(account.prompt_cost, prompts)
-            answers = max(account.answer_cost, self._answers + reading.contended * gpus)
+                self._expected = account.answer_cost
+            answers = max(self._expected, self._answers + reading.contended * gpus)
             self._charge_up_to(prompts + answers)
 
     def close(self, leg: Leg, worker: Worker, now: float, waived: bool) -> None:

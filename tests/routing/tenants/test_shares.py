@@ -54,6 +54,14 @@ def test_weights_divide_gpu_time_through_four_gateways():
     assert recorded["bulk"] / recorded["chat"] == pytest.approx(3, rel=0.05)
 
 
+def test_bills_do_not_drift_while_every_step_has_a_prompt():
+    """The first token then comes a step late, after work on the next prompt."""
+    setup = fleet(PROFILE, 2, bulk_weight=3)
+    late = [replace(machine, samples_with_prefill=False) for machine in setup.machines]
+    recorded = simulated(replace(setup, machines=late), both(1.1, 0.6, 200), (120, 200)).recorded
+    assert recorded["bulk"] / recorded["chat"] == pytest.approx(3, rel=0.1)
+
+
 def test_a_tenant_alone_gets_the_shares_of_those_that_are_idle():
     setup = fleet(PROFILE, 2, bulk_weight=0.01)
     timings = simulated(setup, BULK.requests(1.5 * bulk_capacity(), 300), (0, 300)).timings
