@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_POOL_BYTES = 1 << 30
 TIMER_SLACK_SECONDS = 0.002
+HOST_SLACK_SECONDS = 0.02  # Between a batch's steps. More means that the process was held up.
 
 
 @dataclass(slots=True)
@@ -48,8 +49,11 @@ class TimedRunner:
 
     async def run(self, chunks: list[Chunk]) -> list[Sample]:
         now = time.monotonic()
-        # Steps that follow one another keep to one timetable, so timer errors do not add up.
-        began = self._due if now - self._due < TIMER_SLACK_SECONDS else now
+        # Steps that follow one another keep to one timetable. Timer errors then do not add up,
+        # nor does the host's work between steps, which a profile includes already.
+        continues = any(chunk.sequence in self._contexts for chunk in chunks)
+        slack = HOST_SLACK_SECONDS if continues else TIMER_SLACK_SECONDS
+        began = self._due if now - self._due < slack else now
         self._due = began + self._profile.step_seconds(step_load(chunks))
         if self._step_log:
             self._step_log.add(chunks)

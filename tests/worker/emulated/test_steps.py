@@ -2,11 +2,15 @@
 
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from kvtransfer import KvDtype, KvFormat, KvLayout
 from pdrouter.hardware.files import load_profile
 from pdrouter.hardware.profile import Profile
+from pdrouter.worker.emulated import runner
+from pdrouter.worker.emulated.pool import HEAD_SIZE, ToyPool
 from pdrouter.worker.emulated.steps import shares, step_load
 from pdrouter.worker.engine.scheduler import Chunk, Sequence
 from tests.worker.support import Worker
@@ -42,3 +46,25 @@ def test_the_step_log_names_requests_by_their_ids(slow_profile, tmp_path):
         for line in (tmp_path / "steps").read_text().splitlines():
             seconds.update(json.loads(line)["seconds"])
     assert seconds == pytest.approx({"a": 0.03, "b": 0.06})  # A step for the prompt, too.
+
+
+@pytest.mark.parametrize(
+    ("same_request", "pause", "step"),
+    [(True, 0.006, 0.024), (False, 0.006, 0.03), (True, 0.5, 0.03)],
+    ids=["host-work-is-part-of-a-step", "idle-time-is-not", "nor-is-a-freeze"],
+)
+async def test_a_batch_keeps_to_its_timetable(monkeypatch, same_request, pause, step):
+    clock = SimpleNamespace(now=1.0)
+
+    async def sleep(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(runner, "asyncio", SimpleNamespace(sleep=sleep))
+    kv_format = KvFormat("toy", 1, 1, HEAD_SIZE, 16, KvLayout.NHD, KvDtype.FP8_E4M3FN)
+    timed = runner.TimedRunner(Profile(1, step_ms=30), ToyPool(kv_format, 1), None)
+    first, other = Sequence([1, 1]), Sequence([1, 1])
+    await timed.run([Chunk(first, 0, 1, [0], True)])
+    clock.now = began = clock.now + pause
+    await timed.run([Chunk(first if same_request else other, 1, 2, [0], True)])
+    assert clock.now - began == pytest.approx(step)
