@@ -2,6 +2,9 @@
 
 The models are tiny, and answer at once. So a proxy passes on only the first events of each stream,
 and holds it there. When all are held, their server gets SIGKILL, and the proxy drops them.
+
+A sampled case can fail because the model left its script. `--record` keeps what the servers said,
+which tells that from a fault of the gateway.
 """
 
 import contextlib
