@@ -289,6 +289,7 @@ class Worker:
     def _go_down(self) -> None:
         if self.health is Health.HEALTHY:
             self.health = Health.DOWN
+        self.foreign_requests = 0  # No later report would take them off.
 
     def is_replaced_in(self, report: WorkerReport) -> bool:
         """Whether this healthy report is of another process or revision than the last."""
