@@ -4,9 +4,9 @@ from math import ceil
 
 from pdrouter.planner.schema import Gateways
 
-TOKEN_SECONDS = 31e-6  # Of a core, for each token relayed.
-REQUEST_SECONDS = 900e-6
-PROMPT_TOKEN_SECONDS = 41e-9
+TOKEN_SECONDS = 35e-6  # Of a core, for each token relayed.
+REQUEST_SECONDS = 1000e-6
+PROMPT_TOKEN_SECONDS = 67e-9
 BUSIEST = 0.5  # Of its core. Beyond that, tokens wait in the process.
 # Of the leader's core, for each request: see docs/replicas.md.
 DISPATCH_SECONDS = 250e-6

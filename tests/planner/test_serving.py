@@ -164,7 +164,7 @@ def test_spread_experts_reach_the_engine_the_chart_and_the_simulator(engine, wan
 def test_gateways_are_counted_as_the_manual_counts_them():
     gateways = gateways_for(73_000 / 500, 5000, 500, 16)
     assert (round(gateways.cores, 1), gateways.replicas, gateways.processes_per_replica) == (
-        2.4,
+        2.7,
         3,
         3,
     )
