@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from math import inf
 from typing import Final
 
 from msgspec import Struct
@@ -94,6 +95,10 @@ class Slo(Struct, frozen=True):
     ttft_per_token: float = 0.0  # Added for each token of the prompt.
     tpot: float | None = None
     refuse_late: bool = False
+
+    def ttft_for(self, prompt_tokens: float) -> float:
+        """Infinite if there is no target."""
+        return (self.ttft or inf) + self.ttft_per_token * prompt_tokens
 
 
 class TenantSpec(Struct, frozen=True):

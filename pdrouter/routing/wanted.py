@@ -162,7 +162,7 @@ def _workers_for(load: Load, up: Sequence[Worker], seats: float, slo: Slo) -> fl
     memory = fmean([worker.kv_tokens for worker in up]) * tuning.KV_SHARE
     fewest = max(load.prefill, load.resting / memory) / FULLNESS
     if slo.ttft and load.prefill:
-        fewest = max(fewest, load.prefill + _spare_for_prompts(load, slo.ttft, slo.ttft_per_token))
+        fewest = max(fewest, load.prefill + _spare_for_prompts(load, slo))
     if not (load.tokens and load.answers):
         return fewest
     speeds = [worker.latency.batch.speed for worker in up]
@@ -195,9 +195,9 @@ def _workers_for(load: Load, up: Sequence[Worker], seats: float, slo: Slo) -> fl
     return max(fewest, found * unit)
 
 
-def _spare_for_prompts(load: Load, ttft: float, ttft_per_token: float) -> float:
+def _spare_for_prompts(load: Load, slo: Slo) -> float:
     """Prompts come at random. These workers keep the line for them within the TTFT target."""
     usual = load.squares / load.prefill  # Of the prompt that is under way at a random moment.
-    slack = (ttft + ttft_per_token * load.lengths / load.prefill) * tuning.MARGIN - usual
+    slack = slo.ttft_for(load.lengths / load.prefill) * tuning.MARGIN - usual
     nobody_waits = TAIL_DEVIATIONS * sqrt(load.prefill)
     return min(nobody_waits, TAIL_WAITS * usual / slack) if slack > 0 else nobody_waits

@@ -37,7 +37,7 @@ class Targets:
         slo = self.of(record.tenant)
         if slo.ttft is None or record.flex:
             return None
-        if record.least_ttft(now) > _first_token_limit(slo, record):
+        if record.least_ttft(now) > slo.ttft_for(record.prompt_tokens):
             return False
         return None if record.first_output is None else True
 
@@ -49,7 +49,8 @@ class Targets:
         if record.flex or record.outcome is Outcome.REJECTED:
             return False
         slo, usage = self.of(record.tenant), record.usage
-        first, each = _first_token_limit(slo, record), slo.tpot or SLOW_TPOT_SECONDS
+        first = slo.ttft_for(record.prompt_tokens) if slo.ttft else SLOW_WAIT_SECONDS
+        each = slo.tpot or SLOW_TPOT_SECONDS
         if record.least_ttft(now) > first:
             return True
         if record.first_output is not None:
@@ -60,9 +61,3 @@ class Targets:
             and record.outcome is Outcome.OK
             and record.ended - record.arrived > first + each * usage.completion_tokens
         )
-
-
-def _first_token_limit(slo: Slo, record: Record) -> float:
-    if slo.ttft is None:
-        return SLOW_WAIT_SECONDS
-    return slo.ttft + slo.ttft_per_token * record.prompt_tokens

@@ -147,7 +147,7 @@ class Traffic:
         self._urgent_waited *= kept
 
     def _usual_ttft(self, slo: Slo) -> float:
-        return (slo.ttft or inf) + slo.ttft_per_token * self._prompt_tokens / (self._started or 1.0)
+        return slo.ttft_for(self._prompt_tokens / (self._started or 1.0))
 
     def _strictest(self) -> Slo:
         """One tenant's target that is out of reach does not undo the others'."""

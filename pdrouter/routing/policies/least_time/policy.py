@@ -98,7 +98,7 @@ class LeastTime(Policy):
         slo = job.slo or self._slo
         if not slo.ttft or job.flex or not traffic.can_meet_ttft(slo):
             return inf
-        return (slo.ttft + slo.ttft_per_token * job.tokens) * tuning.MARGIN - traffic.handoff
+        return slo.ttft_for(job.tokens) * tuning.MARGIN - traffic.handoff
 
     def _decide(self, search: Search, subset: Subset) -> Decision:
         prefiller, decoder = search.prefiller, search.decoder
